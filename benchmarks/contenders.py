@@ -1,0 +1,72 @@
+"""What gets timed: our submission, other submissions, and the built-in baselines."""
+
+import importlib.util
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import torch
+
+import reference
+from benchmarks.saved import OURS
+from benchmarks.settings import PrivateSettings
+from trimul.cases import Input
+from trimul.measure import Kernel
+
+_module_numbers = itertools.count()
+
+
+@dataclass
+class Contender:
+    load: Callable[[], Kernel]
+    settings: PrivateSettings = field(default_factory=PrivateSettings)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """Loaded on first use, which belongs inside `settings.applied()`: an import may change them."""
+        return self.load()
+
+
+def load_submission(path: Path) -> Kernel:
+    # A module name of its own, since many peers are called submission.py.
+    loader = SourceFileLoader(f"contender_{next(_module_numbers)}", str(path.resolve()))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[loader.name] = module  # dataclasses and torch.compile look the module up there.
+    loader.exec_module(module)
+    kernel: Kernel = module.custom_kernel
+    return kernel
+
+
+def load_compiled() -> Kernel:
+    @torch.compile(dynamic=False, fullgraph=True)
+    def update(x: torch.Tensor, mask: torch.Tensor, weights: dict[str, torch.Tensor]) -> torch.Tensor:
+        with torch.autocast(x.device.type, dtype=torch.float16):
+            return reference.formula(x, mask, weights).float()
+
+    def kernel(data: Input) -> torch.Tensor:
+        x, mask, weights, _ = data
+        return update(x, mask, weights)
+
+    return kernel
+
+
+def gather(ours: Path, peers: Sequence[Path], baselines: Sequence[str]) -> dict[str, Contender]:
+    """The contenders by name, ours first. A peer is named after its file, with a number if that is taken."""
+    built_in = {}
+    if "compile" in baselines:
+        built_in["torch.compile fp16"] = Contender(load_compiled)
+    if "reference" in baselines:
+        built_in["PyTorch reference"] = Contender(lambda: reference.ref_kernel)
+
+    files = {OURS: Contender(partial(load_submission, ours))}
+    for path in peers:
+        names = itertools.chain([path.stem], (f"{path.stem} ({number})" for number in itertools.count(2)))
+        name = next(name for name in names if name not in files and name not in built_in)
+        files[name] = Contender(partial(load_submission, path))
+    return files | built_in

@@ -1,0 +1,145 @@
+"""Check and time submission.py on the leaderboard's 7 shapes, beside other implementations."""
+
+import argparse
+import importlib.util
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+if __name__ == "__main__":
+    # Use the checkout's code, installed or not, and let peers import task, utils and reference.
+    sys.path[:0] = [str(ROOT), str(ROOT / "src")]
+
+from benchmarks import saved, tables  # noqa: E402
+
+BASELINES = ("reference", "compile")
+CHART_SUFFIXES = (".svg", ".png", ".pdf")
+
+
+def existing_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"no such file: {text}")
+    return Path(text)
+
+
+def writable_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"expected a file name, but {text} is a folder")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"no such folder: {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"no permission to write {text}")
+    return path
+
+
+def chart_file(text: str) -> Path:
+    if Path(text).suffix not in CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"expected a name ending in {', '.join(CHART_SUFFIXES)}; got {text}")
+    return writable_file(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python benchmarks/run.py", description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--peer",
+        type=existing_file,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also run this file's custom_kernel; may be repeated",
+    )
+    parser.add_argument(
+        "--baselines",
+        nargs="*",
+        choices=BASELINES,
+        metavar="NAME",
+        help="built-in contenders: reference (float32 PyTorch), compile (torch.compile, fp16 autocast); "
+        "both by default, and neither if no name follows",
+    )
+    parser.add_argument(
+        "--output",
+        type=writable_file,
+        metavar="FILE",
+        help="where to save the results (default: a new file in benchmarks/results/)",
+    )
+    parser.add_argument(
+        "--chart",
+        type=chart_file,
+        metavar="FILE",
+        help="where to draw the chart, as .svg, .png or .pdf (default: docs/benchmark.svg)",
+    )
+    parser.add_argument(
+        "--show",
+        type=existing_file,
+        metavar="FILE",
+        help="print and draw saved results instead of measuring; needs no GPU",
+    )
+    args = parser.parse_args(argv)
+    if args.show and (args.peer or args.output or args.baselines is not None):
+        parser.error("--show measures nothing, so it takes no --peer, --baselines or --output")
+    return args
+
+
+def command_line(args: argparse.Namespace) -> str:
+    """The command that repeats this measurement, without this machine's paths."""
+    words = ["python", "benchmarks/run.py"]
+    for peer in args.peer:
+        words += ["--peer", peer.name]
+    if args.baselines is not None:
+        words += ["--baselines", *args.baselines]
+    return shlex.join(words)
+
+
+def measure(args: argparse.Namespace) -> saved.Results:
+    # Imported late, so that --show and a mistyped argument do not wait for PyTorch.
+    import torch
+
+    from benchmarks import contenders, leaderboard
+    from trimul.cases import BENCHMARKS
+
+    if not torch.cuda.is_available():
+        sys.exit("No GPU found: the benchmark needs one. Without it, --show FILE prints saved results.")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        sys.exit("TRITON_INTERPRET is set, so this would time Triton's interpreter. Unset it.")
+    baselines = BASELINES if args.baselines is None else args.baselines
+    field = contenders.gather(ROOT / "submission.py", args.peer, baselines)
+    return leaderboard.measure(field, BENCHMARKS, "cuda", command_line(args))
+
+
+def draw_chart(results: saved.Results, path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        print("No chart: matplotlib is not installed. Install it, then use --show.", file=sys.stderr)
+        return
+    from benchmarks import chart
+
+    chart.draw(results, path)
+    print(f"Drew {path}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
+    if args.show:
+        try:
+            results = saved.load(args.show)
+        except ValueError as error:
+            sys.exit(f"Cannot show {args.show}: {error}")
+    else:
+        results = measure(args)
+        output = args.output or ROOT / "benchmarks" / "results" / saved.file_name(results)
+        saved.save(results, output)
+        print(f"Saved {output}", file=sys.stderr)
+
+    print(tables.render(results), flush=True)
+    if results.status(saved.OURS) != "correct":
+        print("No chart: trimul was not correct on every shape.", file=sys.stderr)
+        return 1
+    draw_chart(results, args.chart or ROOT / "docs" / "benchmark.svg")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

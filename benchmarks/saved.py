@@ -1,0 +1,116 @@
+"""The results of a run, and their JSON file.
+
+Every later release must read format 1: give a new field a default, and never rename one or change its
+meaning. A file holds its own floors and labels, so it reads the same when the code that made them changes.
+"""
+
+import json
+import re
+import statistics
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+FORMAT = 1
+MODE = "leaderboard"
+OURS = "trimul"
+
+Status = Literal["correct", "wrong", "error"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One contender on one shape. A wrong result still has its times; an error has none."""
+
+    status: Status
+    mean_us: float | None = None
+    median_us: float | None = None
+    repeats: int = 0
+    tolerance_used: float | None = None  # None also stands for infinity, which JSON lacks.
+    error: str | None = None  # Only the exception's type: its message may hold the machine's paths.
+
+
+@dataclass(frozen=True)
+class Shape:
+    label: str
+    case: dict[str, Any]  # The arguments of generate_input.
+    floor_us: dict[str, float]  # By pass.
+    outcomes: dict[str, Outcome]  # By contender.
+    passes_us: dict[str, float] | None = None  # Our kernels' time by pass, if it was profiled.
+
+    @property
+    def total_floor_us(self) -> float:
+        return sum(self.floor_us.values())
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    copy_bytes_per_s: float  # Bytes read plus bytes written.
+    fp16_flop_per_s: float
+
+
+@dataclass(frozen=True)
+class Results:
+    date: str  # ISO 8601, in UTC.
+    command: str
+    card: str
+    versions: dict[str, str | None]
+    ceilings: Ceilings
+    shapes: list[Shape]
+
+    @property
+    def contenders(self) -> list[str]:
+        return list(self.shapes[0].outcomes)
+
+    @property
+    def floor_us(self) -> float:
+        return statistics.geometric_mean(shape.total_floor_us for shape in self.shapes)
+
+    def outcomes(self, name: str) -> list[Outcome]:
+        return [shape.outcomes[name] for shape in self.shapes]
+
+    def status(self, name: str) -> Status:
+        """The contender's worst status over the shapes."""
+        found = {outcome.status for outcome in self.outcomes(name)}
+        return "error" if "error" in found else "wrong" if "wrong" in found else "correct"
+
+    def score_us(self, name: str) -> float | None:
+        """The geometric mean of the shapes' mean times; None unless every shape has one."""
+        means = [outcome.mean_us for outcome in self.outcomes(name) if outcome.mean_us is not None]
+        return statistics.geometric_mean(means) if len(means) == len(self.shapes) else None
+
+
+def file_name(results: Results) -> str:
+    card = re.sub(r"[^a-z0-9]+", "-", results.card.lower()).strip("-")
+    return f"{MODE}-{card}-{datetime.fromisoformat(results.date):%Y%m%d-%H%M%S}.json"
+
+
+def save(results: Results, path: Path) -> None:
+    text = json.dumps({"format": FORMAT, "mode": MODE, **asdict(results)}, indent=1, allow_nan=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def load(path: Path) -> Results:
+    """Read a saved run, or raise a ValueError that says why it cannot be read."""
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"it is not readable as JSON ({error})") from error
+    if not isinstance(fields, dict) or "format" not in fields:
+        raise ValueError("it is not a file of benchmark results")
+    kind = fields.pop("format"), fields.pop("mode", None)
+    if kind != (FORMAT, MODE):
+        raise ValueError(f"its format and mode are {kind}, and this release reads {(FORMAT, MODE)}")
+    try:
+        for shape in fields["shapes"]:
+            shape["outcomes"] = {name: Outcome(**outcome) for name, outcome in shape["outcomes"].items()}
+        fields["shapes"] = [Shape(**shape) for shape in fields["shapes"]]
+        fields["ceilings"] = Ceilings(**fields["ceilings"])
+        results = Results(**fields)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"it is damaged, or from a later release ({error!r})") from error
+    if not results.shapes or any(set(s.outcomes) != {OURS, *results.contenders} for s in results.shapes):
+        raise ValueError("it lacks some contender's results")
+    return results

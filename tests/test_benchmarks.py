@@ -1,0 +1,268 @@
+"""The benchmark script, run on tiny shapes on the CPU with stand-ins for CUDA's timers."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from benchmarks import contenders, floor, leaderboard, passes, run, saved, settings, tables
+from trimul import cases, measure
+from trimul.cases import BENCHMARKS, Case
+
+TINY = (Case(4, 1, 8, 8), Case(5, 2, 8, 8, nomask=False))
+CORRECT = "from reference import ref_kernel as custom_kernel"
+
+# What the first release wrote, with invented numbers. Never update it: such files must stay readable.
+FORMAT_1 = """{
+ "format": 1, "mode": "leaderboard", "date": "2026-01-02T03:04:05+00:00", "card": "Example card",
+ "command": "python benchmarks/run.py --peer other.py --baselines",
+ "versions": {"python": "3.12.0", "torch": "2.11.0", "triton": "3.6.0", "cuda": null},
+ "ceilings": {"copy_bytes_per_s": 3e12, "fp16_flop_per_s": 7e14},
+ "shapes": [
+  {"label": "small", "case": {}, "floor_us": {"project": 20, "contract": 10, "finish": 20},
+   "passes_us": {"pack": 5, "project": 40, "contract": 15, "finish": 25},
+   "outcomes": {
+    "trimul": {"status": "correct", "mean_us": 100, "median_us": 99, "repeats": 100,
+               "tolerance_used": 0.1, "error": null},
+    "other": {"status": "correct", "mean_us": 300, "median_us": 299, "repeats": 100,
+              "tolerance_used": 0.2, "error": null}}},
+  {"label": "large", "case": {}, "floor_us": {"project": 80, "contract": 40, "finish": 80},
+   "passes_us": null,
+   "outcomes": {
+    "trimul": {"status": "correct", "mean_us": 400, "median_us": 399, "repeats": 100,
+               "tolerance_used": 0.15, "error": null},
+    "other": {"status": "wrong", "mean_us": 1200, "median_us": 1199, "repeats": 100,
+              "tolerance_used": null, "error": null}}}]}
+"""
+
+
+def rows(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs the script in a checkout at tmp_path, on a pretended GPU where everything takes 1 ms."""
+    log = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            log.append("time")
+
+        def elapsed_time(self, end):
+            return 1.0
+
+    def profile_passes(kernel, data):
+        log.append("profile")
+        return {"pack": 10, "project": 400, "contract": 200, "finish": 300}
+
+    real_measure = leaderboard.measure
+    monkeypatch.setattr(leaderboard, "measure", lambda *args: real_measure(*args[:2], "cpu", *args[3:]))
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Pretend GPU")
+    monkeypatch.setattr(leaderboard, "versions", lambda: {"torch": "any"})  # Leaves Triton unimported.
+    monkeypatch.setattr(passes, "profile_passes", profile_passes)
+    monkeypatch.setattr(cases, "BENCHMARKS", TINY)
+    monkeypatch.setattr(floor, "COPY_BYTES", 1000)
+    monkeypatch.setattr(floor, "MATMUL_SIDE", 10)
+    monkeypatch.setattr(measure, "MAX_REPEATS", 3)
+    monkeypatch.setattr(run, "ROOT", tmp_path)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def bench(*peers, ours=CORRECT, baselines=(), arguments=()):
+        (tmp_path / "submission.py").write_text(ours)
+        arguments = [*arguments, "--baselines", *baselines]
+        for number, source in enumerate(peers):
+            peer = tmp_path / str(number) / "peer.py"
+            peer.parent.mkdir()
+            peer.write_text(source)
+            arguments += ["--peer", str(peer)]
+        code = run.main(arguments)
+        (path,) = tmp_path.rglob("*.json")
+        return SimpleNamespace(code=code, path=path, results=saved.load(path), log=log)
+
+    return bench
+
+
+def test_floor_of_an_h100():
+    ceilings = saved.Ceilings(copy_bytes_per_s=3.0e12, fp16_flop_per_s=767e12)
+    floors = [floor.floor_us(case, ceilings) for case in BENCHMARKS]
+    assert [round(sum(each.values())) for each in floors] == [134, 604, 224, 268, 1164, 1007, 1880]
+    assert floors[-1] == pytest.approx({"project": 805, "contract": 358, "finish": 716}, abs=0.5)
+
+
+def test_a_run_prints_saves_and_draws(bench, tmp_path, capsys):
+    done = bench(CORRECT + "\nprint('chatter')", baselines=["reference"])
+    assert done.code == 0
+    assert done.path.parent == tmp_path / "benchmarks" / "results"
+    assert str(tmp_path) not in done.path.read_text()
+    assert done.results.command == "python benchmarks/run.py --peer peer.py --baselines reference"
+    assert done.results.contenders == ["trimul", "peer", "PyTorch reference"]
+    assert done.results.ceilings == saved.Ceilings(2 * 1000 / 1e-3, 2 * 10**3 / 1e-3)
+    assert done.results.outcomes("peer") == [saved.Outcome("correct", 1000, 1000, 3, 0)] * 2
+    assert done.log[done.log.index("profile") :] == ["profile", "profile"]
+    assert ElementTree.parse(tmp_path / "docs" / "benchmark.svg").getroot().tag.endswith("svg")
+    printed = capsys.readouterr()
+    assert printed.out == tables.render(done.results) + "\n"
+    assert "[2/2]" in printed.err
+
+
+def test_bad_peers_are_reported_and_disturb_nobody(bench, tmp_path, capsys):
+    start = (
+        "from reference import ref_kernel\ndef custom_kernel(data):\n    x, mask, weights, config = data\n"
+    )
+    peers = [
+        (start + "    return ref_kernel((x, mask.fill_(1), weights, config))", ["correct", "wrong"]),
+        (start + "    return x.fill_(float('nan'))", ["wrong", "wrong"]),
+        (start + "    return ref_kernel((x, mask, first.setdefault(0, weights), config))\nfirst = {}",
+         ["wrong", "wrong"]),
+        (start + "    assert len(x) == 2, __file__\n    return ref_kernel(data)", ["error", "correct"]),
+        (start + "    return None", ["error", "error"]),
+        ("raise SystemExit(3)", ["error", "error"]),
+        ("no_custom_kernel = True", ["error", "error"]),
+        (CORRECT, ["correct", "correct"]),
+    ]  # fmt: skip
+    output, chart = tmp_path / "mine.json", tmp_path / "mine.png"
+    done = bench(*(source for source, _ in peers), arguments=["--output", str(output), "--chart", str(chart)])
+    assert (done.code, done.path) == (0, output)
+    assert str(tmp_path) not in output.read_text()
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    statuses = [[each.status for each in done.results.outcomes(name)] for name in done.results.contenders[1:]]
+    assert statuses == [expected for _, expected in peers]
+    assert ["peer (4)", "-", "-", "0.00", "error on 1 of 2"] in rows(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("ours", ["custom_kernel = lambda data: data[0]", "import no_such_module"])
+def test_our_own_failure_fails_the_run_and_spares_the_chart(ours, bench, tmp_path):
+    assert bench(CORRECT, ours=ours).code == 1
+    assert not (tmp_path / "docs").exists()
+
+
+def test_a_peers_settings_apply_to_it_alone(bench):
+    changes = """
+import torch, reference
+torch.backends.cuda.matmul.allow_tf32 = True
+torch.set_grad_enabled(False)
+calls = []
+def custom_kernel(data):
+    assert torch.backends.cuda.matmul.allow_tf32 and not torch.is_grad_enabled()
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation == bool(calls)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    calls.append(1)
+    return reference.ref_kernel(data)
+"""
+    fails = "import torch\ntorch.set_float32_matmul_precision('medium')\nraise RuntimeError"
+    watches = """
+import torch, reference
+def custom_kernel(data):
+    assert not torch.backends.cuda.matmul.allow_tf32 and torch.is_grad_enabled()
+    assert not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return reference.ref_kernel(data)
+"""
+    results = bench(changes, fails, watches, ours=watches).results
+    assert [results.status(name) for name in results.contenders] == ["correct", "correct", "error", "correct"]
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs PyTorch 2.9")
+def test_the_precision_that_all_backends_inherit_is_private_too():
+    before = torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+    private = settings.PrivateSettings()
+    with private.applied():
+        torch.backends.fp32_precision = "tf32"
+    with private.applied():
+        assert torch.backends.fp32_precision == "tf32"
+    assert (torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision) == before
+
+
+def test_timings_survive_a_profiler_that_fails(bench, monkeypatch, capsys):
+    def refuse(kernel, data):
+        raise RuntimeError("not permitted")
+
+    monkeypatch.setattr(passes, "profile_passes", refuse)
+    assert bench().results.score_us("trimul") == pytest.approx(1000)
+    assert "not profiled" in capsys.readouterr().out
+
+
+def test_kernels_are_added_up_by_pass():
+    call = [("pack_weights", 4), ("project_hopper", 50), ("Memset", 1), ("nvjet", 20), ("finish", 30)]
+    launches = [*call, ("pack_weights", 2)] * 10
+    expected = {"pack": 6, "project": 50, "contract": 21, "finish": 30}
+    assert passes.add_up(launches, 10) == expected
+    assert passes.add_up(launches[2:], 10) == pytest.approx(expected, rel=0.02)  # Dropped records.
+    assert passes.add_up([], 10) is None
+
+
+@pytest.mark.gpu
+def test_the_profiler_finds_our_passes():
+    kernel = contenders.load_submission(run.ROOT / "submission.py")
+    found = passes.profile_passes(kernel, cases.draw(BENCHMARKS[0], "cuda"))
+    assert min(found["project"], found["contract"], found["finish"]) > 0
+
+
+def test_show_reads_format_1(tmp_path, capsys):
+    (tmp_path / "old.json").write_text(FORMAT_1)
+    assert run.main(["--show", str(tmp_path / "old.json"), "--chart", str(tmp_path / "chart.svg")]) == 0
+    assert "Example card" in (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    printed = rows(capsys.readouterr().out)
+    assert ["large", "400", "1200 (wrong)", "200", "2.00x"] in printed
+    assert ["geometric mean", "200", "600", "100", "2.00x"] in printed
+    assert ["small", "5 (5%)", "40 (40%, 2.00x)", "15 (15%, 1.50x)", "25 (25%, 1.25x)", "15 (15%)"] in printed
+    assert ["other", "600", "3.00x", "inf", "wrong on 1 of 2"] in printed
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "not readable as JSON"),
+        ("[]", "not a file of benchmark results"),
+        (json.dumps(json.loads(FORMAT_1) | {"format": 2}), "this release reads"),
+        (json.dumps(json.loads(FORMAT_1) | {"shapes": [{}]}), "damaged"),
+        (json.dumps(json.loads(FORMAT_1) | {"shapes": []}), "lacks"),
+    ],
+    ids=["empty", "other JSON", "later format", "missing field", "no shapes"],
+)
+def test_show_says_why_it_cannot_read_a_file(text, reason, tmp_path):
+    (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(SystemExit, match=reason):
+        run.main(["--show", str(tmp_path / "bad.json"), "--chart", str(tmp_path / "chart.svg")])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("--peer absent.py", "no such file"),
+        ("--baselines eager", "invalid choice"),
+        ("--output absent/results.json", "no such folder"),
+        ("--output .", "is a folder"),
+        ("--chart chart.txt", "ending in .svg"),
+        ("--show present --baselines", "--show measures nothing"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, reason, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("present").touch()
+    with pytest.raises(SystemExit, match="2"):
+        run.parse(arguments.split())
+    assert reason in capsys.readouterr().err
+
+
+def test_the_script_runs_from_anywhere_and_says_when_there_is_no_gpu(tmp_path):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("PYTHONPATH", None)
+    done = subprocess.run(
+        [sys.executable, run.__file__], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("No GPU found")
