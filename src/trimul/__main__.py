@@ -10,8 +10,8 @@ import torch
 
 from trimul import custom_kernel
 from trimul.cases import BENCHMARKS, Case, Input, draw
+from trimul.leaderboard import leaderboard_update
 from trimul.measure import time_kernel, tolerance_used, versions
-from trimul.naive import leaderboard_update
 
 # Small because the interpreter is slow; masked, and with an N that fills no tile, so that it can fail.
 SMALL_CASE = Case(seqlen=12, bs=1, dim=32, hiddendim=16, nomask=False)

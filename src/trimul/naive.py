@@ -1,30 +1,32 @@
 """The formula in plain PyTorch: read this first. It also serves machines that cannot run the kernels."""
 
-from collections.abc import Mapping
-
 import torch
 from torch.nn.functional import layer_norm, linear
 
-EPS = 1e-5
+from trimul.problem import Variant, Weights
 
 
-def leaderboard_update(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Mapping[str, torch.Tensor]
+def naive_update(
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
 ) -> torch.Tensor:
-    """The leaderboard's variant, computed in x's dtype."""
-
-    def weight(name: str) -> torch.Tensor:
-        return weights[name].to(x.dtype)
-
-    def norm(values: torch.Tensor, name: str) -> torch.Tensor:
-        return layer_norm(values, values.shape[-1:], weight(f"{name}.weight"), weight(f"{name}.bias"), EPS)
-
-    def project(name: str) -> torch.Tensor:
-        return linear(normed, weight(f"{name}.weight"))
-
-    normed = norm(x, "norm")
+    """The update of x, [..., N, N, dim], computed in x's dtype."""
+    w = Weights._make(None if weight is None else weight.to(x.dtype) for weight in weights)
     keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
-    left = project("left_proj") * keep * project("left_gate").sigmoid()
-    right = project("right_proj") * keep * project("right_gate").sigmoid()
-    product = torch.einsum("bikh,bjkh->bijh", left, right)
-    return linear(norm(product, "to_out_norm") * project("out_gate").sigmoid(), weight("to_out.weight"))
+
+    normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)
+    left = (
+        linear(normed, w.left, w.left_bias) * keep * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
+    )
+    if w.right is None or w.right_gate is None:
+        left, right = left.chunk(2, -1)
+    else:
+        right = linear(normed, w.right, w.right_bias) * keep
+        right = right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
+
+    z = torch.einsum("...kih,...kjh->...ijh" if variant.incoming else "...ikh,...jkh->...ijh", left, right)
+
+    z = layer_norm(z, w.out_norm_weight.shape, w.out_norm_weight, w.out_norm_bias, variant.eps)
+    gate = linear(normed, w.out_gate, w.out_gate_bias).sigmoid()
+    if variant.gate_last:
+        return linear(z, w.out, w.out_bias) * gate
+    return linear(z * gate, w.out, w.out_bias)

@@ -1,0 +1,85 @@
+"""Small pieces that the kernels share."""
+
+import triton
+import triton.language as tl
+
+from trimul.problem import TILE
+from trimul.support import interpreting
+from trimul.tables import MASK_SHARES
+
+# Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
+constant = (lambda value: value) if interpreting() else tl.constexpr
+BLOCK = constant(TILE)
+PEAKS = constant(MASK_SHARES)
+
+
+@triton.jit
+def unit_above(magnitude: tl.tensor) -> tl.tensor:
+    """The least power of two that is at least `magnitude`, kept within 2^-100 and 2^100."""
+    bits = magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    bits = tl.minimum(tl.maximum(bits, (127 - 100) << 23), (127 + 100) << 23)
+    return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def invert_unit(unit: tl.tensor) -> tl.tensor:
+    """The exact reciprocal of a power of two."""
+    return (0x7F000000 - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
+    """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
+    return value / (1.0 + tl.exp2(logit))
+
+
+@triton.jit
+def packed_row(channel: tl.tensor) -> tl.tensor:
+    return channel + channel // BLOCK * BLOCK
+
+
+@triton.jit
+def locate(tile: tl.tensor, n: tl.tensor, row_tiles: tl.tensor) -> tl.tuple:
+    """A tile's line (batch element * n + row), its first column, and its row and offset in the planes."""
+    line = tile // row_tiles
+    column = (tile - line * row_tiles) * BLOCK
+    element = line // n
+    return line, column, line - element * n, element * row_tiles * BLOCK + column
+
+
+@triton.jit
+def normalise(
+    x: tl.tensor, real: tl.tensor, eps: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """LayerNorm without weight or bias of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces.
+
+    Moments are taken about the row's first element. That is exact for a constant row, and a large offset
+    cancels before anything is squared.
+    """
+    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
+    origin = tl.load(x, real, 0.0).to(tl.float32)[:, None]
+    pieces: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        columns = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+        piece = tl.load(x[:, None] + columns, real[:, None] & (columns < DIM), 0.0).to(tl.float32) - origin
+        if (chunk + 1) * CHUNK > DIM:
+            piece = tl.where(columns < DIM, piece, 0.0)
+        pieces = pieces + (piece,)
+    total = pieces[0]
+    squares = pieces[0] * pieces[0]
+    for chunk in tl.static_range(1, CHUNKS):
+        total += pieces[chunk]
+        squares += pieces[chunk] * pieces[chunk]
+    scale, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
+    normed: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        normed = normed + ((pieces[chunk] * scale[:, None] + shift[:, None]).to(dtype),)
+    return normed
+
+
+@triton.jit
+def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The scale and shift that give values with these sums zero mean and unit variance."""
+    mean = total * (1.0 / COUNT)
+    scale = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
+    return scale, -mean * scale

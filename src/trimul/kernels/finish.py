@@ -1,0 +1,99 @@
+"""Pass 3: LayerNorm over the channels, output gate and output projection."""
+
+import triton
+import triton.language as tl
+
+from trimul.kernels.common import BLOCK, locate
+from trimul.launch import Launch, Pointer
+from trimul.problem import TILE, Problem, power_of_two
+from trimul.tables import channel_of, lay_out_tables
+from trimul.tiles import FinishTiles
+
+
+@triton.jit(do_not_specialize=["n", "row_tiles"])
+def finish_kernel(
+    product: tl.tensor,
+    gate: tl.tensor,
+    y: tl.tensor,
+    weights: tl.tensor,
+    output_affine: tl.tensor,
+    product_affine: tl.tensor,
+    mask_unit: tl.tensor,
+    n: tl.int32,
+    row_tiles: tl.int32,
+    product_stride: tl.int64,
+    gate_stride: tl.int64,
+    channel_stride: tl.int64,
+    eps: tl.float32,
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr,
+    GATE_LAST: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
+    PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
+    start = tl.program_id(0) * POSITIONS
+    line, column, row, offset = locate(start // BLOCK, n, row_tiles)
+    steps = start % BLOCK + tl.arange(0, POSITIONS)
+    product += row.to(tl.int64) * product_stride + offset + steps[:, None]
+    gate += row.to(tl.int64) * gate_stride + offset + steps[:, None]
+    hidden = tl.arange(0, HIDDEN_SPAN)
+    used = hidden < HIDDEN
+    channels = hidden.to(tl.int64)[None, :] * channel_stride
+
+    # Positions in the padding may hold anything. Each row of the tile keeps to itself, and is not stored.
+    z = tl.load(product + channels, used[None, :], 0.0).to(tl.float32)
+    if not GATE_LAST:
+        opening = tl.load(gate + channels, used[None, :], 0.0)
+    unit = tl.load(mask_unit)
+    z *= (tl.load(product_affine + hidden, used, 0.0) * unit * unit)[None, :]
+    z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
+    if HIDDEN < HIDDEN_SPAN:
+        z = tl.where(used[None, :], z, 0.0)
+    z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
+    z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    if not GATE_LAST:
+        z *= opening.to(tl.float32)
+    operand = z.to(weights.dtype.element_ty)
+
+    y += (line.to(tl.int64) * n + column + steps[:, None]) * DIM
+    for first in range(0, DIM, OUTPUTS):
+        outputs = first + tl.arange(0, OUTPUTS)
+        places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
+        weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
+        update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
+        if GATE_LAST:
+            update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
+            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * channel_stride).to(tl.float32)
+        tl.store(y + outputs[None, :], update, (column + steps < n)[:, None] & (outputs < DIM)[None, :])
+
+
+def plan_finish(problem: Problem, tiles: FinishTiles) -> Launch:
+    """Called with (product, gate_source, tables, y), where the gate's source is the planes."""
+    tables = lay_out_tables(problem, 2)
+    return Launch(
+        finish_kernel,
+        programs=problem.tiles * TILE // tiles.positions,
+        pointers=(
+            *(Pointer(0), channel_of(problem, 1, 2 * problem.padded_hidden), Pointer(3)),
+            *(tables.output, tables.output_affine, tables.product_affine, tables.mask_unit),
+        ),
+        constants={
+            "n": problem.n,
+            "row_tiles": problem.row_tiles,
+            "product_stride": problem.product.strides[0],
+            "gate_stride": problem.planes.strides[0],
+            "channel_stride": problem.planes.strides[1],
+            "eps": problem.variant.eps,
+            "DIM": problem.dim,
+            "HIDDEN": problem.hidden,
+            "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
+            "GATE_LAST": problem.variant.gate_last,
+            "POSITIONS": tiles.positions,
+            "OUTPUTS": tiles.outputs,
+        },
+        options={"num_warps": tiles.warps, "num_stages": 1},
+    )

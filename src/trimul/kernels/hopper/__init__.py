@@ -1,0 +1,1 @@
+"""Warp-specialised Gluon forms of the passes, for Hopper GPUs."""

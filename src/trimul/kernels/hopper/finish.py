@@ -1,0 +1,334 @@
+"""Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
+
+The weights stay in shared memory. Everything else reaches a warpgroup through its two rings, in blocks of 64
+by 64: the product through one, and through the other the stored output gate, or x to compute it from. The
+loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order,
+and tells each warpgroup its tile in a mailbox.
+"""
+
+from trimul.kernels.common import locate
+from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
+from trimul.kernels.hopper.gluon import gl, gluon, hopper, tma_load
+from trimul.kernels.hopper.memory import (
+    allocate_blocks,
+    await_empty,
+    await_ready,
+    describe,
+    describe_planes,
+    fill,
+    load_vectors,
+    make_barriers,
+    make_ring,
+    signal,
+    store_block,
+)
+from trimul.launch import Launch, Pointer
+from trimul.problem import Problem, ceil_div
+from trimul.tables import channel_of, lay_out_tables
+from trimul.tiles import FinishRings
+
+
+@gluon.jit
+def post(mailbox: gl.tuple, lap: gl.tensor, tile: gl.tensor) -> None:
+    slot, ready = await_empty(mailbox, lap)
+    slot.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    signal(ready)
+
+
+@gluon.jit
+def collect(mailbox: gl.tuple, lap: gl.tensor) -> gl.tensor:
+    slot, empty = await_ready(mailbox, lap)
+    tile = gl.max(slot.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    signal(empty)
+    return tile
+
+
+@gluon.jit
+def feed(
+    source: hopper.tma.tensor_descriptor,
+    rings: gl.tuple,
+    places: gl.tuple,
+    lap: gl.tensor,
+    COUNT: gl.constexpr,
+    PLANES: gl.constexpr,
+) -> None:
+    """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
+    for block in range(COUNT):
+        for group in gl.static_range(len(rings)):
+            line, column, row, offset, real = places[group]
+            if real:
+                corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
+                fill(rings[group], lap * COUNT + block, source, corner)
+
+
+@gluon.jit
+def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
+    """A ring's `use`-th block, as float32 [positions, channels]."""
+    slot, empty = await_ready(ring, use)
+    block = slot.reshape([64, 64])
+    values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
+    signal(empty)
+    return values.to(gl.float32)
+
+
+@gluon.jit
+def load_role(
+    sources: gl.tuple,
+    rings: gl.tuple,
+    next_tile: gl.tensor,
+    sizes: gl.tuple,
+    BLOCKS: gl.constexpr,
+    GATE_BLOCKS: gl.constexpr,
+    REGATE: gl.constexpr,
+) -> None:
+    product, gate_source = sources
+    product_rings, gate_rings, mailboxes = rings
+    n, row_tiles, tiles = sizes
+    WARPGROUPS: gl.constexpr = len(mailboxes)
+    lap = 0
+    first = WARPGROUPS * gl.program_id(0)
+    while first < tiles:
+        places: gl.tuple = ()
+        for group in gl.static_range(WARPGROUPS):
+            post(mailboxes[group], lap, first + group)  # A tile past the end tells the warpgroup to stop.
+            line, column, row, offset = locate(first + group, n, row_tiles)
+            places = places + ((line, column, row, offset, first + group < tiles),)
+        if REGATE:
+            feed(gate_source, gate_rings, places, lap, GATE_BLOCKS, False)
+        feed(product, product_rings, places, lap, BLOCKS, True)
+        if not REGATE:
+            feed(gate_source, gate_rings, places, lap, GATE_BLOCKS, True)
+        lap += 1
+        first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
+    for group in gl.static_range(WARPGROUPS):
+        post(mailboxes[group], lap, tiles)
+
+
+@gluon.jit
+def across(table: gl.shared_memory_descriptor, row: gl.tensor, mma: gl.constexpr) -> gl.tensor:
+    return table.index(row).load(gl.SliceLayout(0, mma))[None, :]
+
+
+@gluon.jit
+def as_operand(chunk: gl.tensor, mma: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(chunk.to(gl.float16), gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
+
+
+@gluon.jit
+def start_product(
+    operands: gl.tuple,
+    weights: gl.shared_memory_descriptor,
+    block: gl.tensor,
+    total: gl.tensor,
+    ADD: gl.constexpr,
+) -> hopper.warpgroup_mma_accumulator:
+    """Start multiplying the operands by the `block`-th 64 rows of the weights."""
+    for part in gl.static_range(len(operands)):
+        weight = weights.index(block * len(operands) + part).permute((1, 0))
+        total = hopper.warpgroup_mma(operands[part], weight, total, use_acc=ADD or part > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def compute_gates(
+    ring: gl.tuple, gating: gl.tuple, lap: gl.tensor, eps: gl.tensor, mma: gl.constexpr
+) -> gl.tuple:
+    """The output gate from x, as float16 blocks."""
+    weights, bias = gating
+    GATES: gl.constexpr = bias.shape[0]
+    CHUNKS: gl.constexpr = weights.shape[0] // GATES
+    x: gl.tuple = ()
+    for chunk in gl.static_range(CHUNKS):
+        x = x + (take(ring, lap * CHUNKS + chunk, mma, False),)
+    x = normalise_chunks(x, eps)
+    operands: gl.tuple = ()
+    for chunk in gl.static_range(CHUNKS):
+        operands = operands + (as_operand(x[chunk], mma),)
+    logits: gl.tuple = ()
+    for block in gl.static_range(GATES):
+        logits = logits + (
+            start_product(operands, weights, block, across(bias, block, mma).broadcast_to([64, 64]), True),
+        )
+    gates: gl.tuple = ()
+    for block in gl.static_range(GATES):
+        logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
+        gates = gates + (fast_sigmoid(logit).to(gl.float16),)
+    return gates
+
+
+@gluon.jit
+def gate_block(
+    computed: gl.tuple, ring: gl.tuple, first: gl.tensor, block: gl.constexpr, mma: gl.constexpr
+) -> gl.tensor:
+    if len(computed) > 0:
+        return computed[block].to(gl.float32)
+    else:
+        return take(ring, first + block, mma, True)
+
+
+@gluon.jit
+def finish_role(
+    y: hopper.tma.tensor_descriptor,
+    inputs: gl.tuple,
+    rings: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    GROUP: gl.constexpr,
+    GATE_LAST: gl.constexpr,
+) -> None:
+    weights, weights_ready, product_affine, output_affine, gating, mask_unit, sizes, eps = inputs
+    product_ring, gate_ring, mailbox = rings[0][GROUP], rings[1][GROUP], rings[2][GROUP]
+    n, row_tiles, tiles = sizes
+    BLOCKS: gl.constexpr = product_affine.shape[0] // 3
+    CHUNKS: gl.constexpr = output_affine.shape[0] // 2
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+    hopper.mbarrier.wait(weights_ready, 0)
+    stored = 0
+    lap = 0
+    tile = collect(mailbox, lap)
+    while tile < tiles:
+        gates: gl.tuple = ()
+        if len(gating) > 0:
+            gates = compute_gates(gate_ring, gating, lap, eps, mma)
+
+        # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
+        z: gl.tuple = ()
+        for block in gl.static_range(BLOCKS):
+            unit = across(product_affine, block, mma) * mask_unit * mask_unit
+            z = z + (take(product_ring, lap * BLOCKS + block, mma, True) * unit,)
+        z = normalise_chunks(z, eps)
+        operands: gl.tuple = ()
+        for block in gl.static_range(BLOCKS):
+            normed = z[block] * across(product_affine, BLOCKS + block, mma)
+            normed += across(product_affine, 2 * BLOCKS + block, mma)
+            if not GATE_LAST:
+                normed *= gate_block(gates, gate_ring, lap * BLOCKS, block, mma)
+            operands = operands + (as_operand(normed, mma),)
+
+        line, column, _, _ = locate(tile, n, row_tiles)
+        for chunk in gl.static_range(CHUNKS):
+            total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
+            unit = across(output_affine, chunk, mma)
+            update = hopper.warpgroup_mma_wait(0, (total,)) * unit
+            if GATE_LAST:
+                update += across(output_affine, CHUNKS + chunk, mma)
+                update *= gate_block(gates, gate_ring, lap * CHUNKS, chunk, mma)
+            stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
+        lap += 1
+        tile = collect(mailbox, lap)
+    hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
+
+
+@gluon.jit
+def load_resident(
+    source: hopper.tma.tensor_descriptor,
+    ready: gl.shared_memory_descriptor,
+    DOWN: gl.constexpr,
+    ACROSS: gl.constexpr,
+) -> gl.shared_memory_descriptor:
+    blocks = gl.allocate_shared_memory(gl.float16, [DOWN * ACROSS, 64, 64], source.layout)
+    hopper.mbarrier.expect(ready, DOWN * ACROSS * source.block_type.nbytes)
+    for index in range(DOWN * ACROSS):
+        tma_load(source, [index // ACROSS * 64, index % ACROSS * 64], ready, blocks.index(index))
+    return blocks
+
+
+@gluon.jit(do_not_specialize=["n", "row_tiles", "tiles"])
+def finish_hopper_kernel(
+    product: hopper.tma.tensor_descriptor,
+    gate_source: hopper.tma.tensor_descriptor,
+    y: hopper.tma.tensor_descriptor,
+    weights: hopper.tma.tensor_descriptor,
+    gate_weights: hopper.tma.tensor_descriptor,
+    gate_bias: gl.tensor,
+    output_affine: gl.tensor,
+    product_affine: gl.tensor,
+    mask_unit: gl.tensor,
+    next_tile: gl.tensor,
+    n: gl.int32,
+    row_tiles: gl.int32,
+    tiles: gl.int32,
+    eps: gl.float32,
+    CHUNKS: gl.constexpr,
+    BLOCKS: gl.constexpr,
+    GATE_LAST: gl.constexpr,
+    REGATE: gl.constexpr,
+    PRODUCT_SLOTS: gl.constexpr,
+    GATE_SLOTS: gl.constexpr,
+    STAGING: gl.constexpr,
+) -> None:
+    GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
+    ready = make_barriers(1, 2 if REGATE else 1).index(0)
+    resident = load_resident(weights, ready, CHUNKS, BLOCKS)
+    gating: gl.tuple = ()
+    if REGATE:
+        gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
+    product_table = load_vectors(product_affine, 3 * BLOCKS, 64)
+    output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
+    product_rings: gl.tuple = ()
+    gate_rings: gl.tuple = ()
+    mailboxes: gl.tuple = ()
+    staging: gl.tuple = ()
+    for _ in gl.static_range(2):
+        product_rings = product_rings + (make_ring(allocate_blocks(product, PRODUCT_SLOTS), 1),)
+        gate_rings = gate_rings + (make_ring(allocate_blocks(gate_source, GATE_SLOTS), 1),)
+        letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        mailboxes = mailboxes + (make_ring(letters, 1),)
+        staging = staging + (allocate_blocks(y, STAGING),)
+    # This kernel may start while the contraction is ending. So far it has read only what pack wrote.
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+    sizes = (n, row_tiles, tiles)
+    rings = (product_rings, gate_rings, mailboxes)
+    inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), sizes, eps)
+    GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
+    gl.warp_specialize(
+        [
+            (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST)),
+            (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST)),
+            (load_role, ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, REGATE)),
+        ],
+        [4, 1],
+        [232, 40],  # registers; the first role gets the rest
+    )
+
+
+def plan_hopper_finish(problem: Problem, rings: FinishRings, processors: int) -> Launch:
+    """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes."""
+    tables = lay_out_tables(problem, 2)
+    pairs = (problem.batch * problem.n, problem.n, problem.dim), (1, 64, 64)
+    gate_row = 4 * problem.hidden
+    if problem.regate:
+        gate_source = describe(Pointer(1), *pairs)
+    else:
+        rows, _, width = problem.planes.shape
+        stored = problem.planes._replace(shape=(rows, problem.gates, width))
+        gate_source = describe_planes(channel_of(problem, 1, 2 * problem.hidden), stored)
+    return Launch(
+        finish_hopper_kernel,
+        programs=min(processors, ceil_div(problem.tiles, 2)),
+        descriptors=(
+            describe_planes(Pointer(0), problem.product),
+            gate_source,
+            describe(Pointer(3), *pairs),
+            describe(tables.output, (problem.dim, problem.hidden), (64, 64)),
+            describe(tables.projection.plus(gate_row * problem.dim), (problem.gates, problem.dim), (64, 64)),
+        ),
+        pointers=(
+            *(tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
+            *(tables.mask_unit, tables.next_tile),
+        ),
+        constants={
+            "n": problem.n,
+            "row_tiles": problem.row_tiles,
+            "tiles": problem.tiles,
+            "eps": problem.variant.eps,
+            "CHUNKS": problem.dim // 64,
+            "BLOCKS": problem.hidden // 64,
+            "GATE_LAST": problem.variant.gate_last,
+            "REGATE": problem.regate,
+            "PRODUCT_SLOTS": rings.product_slots,
+            "GATE_SLOTS": rings.gate_slots,
+            "STAGING": rings.staging,
+        },
+        options={"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
+    )

@@ -1,0 +1,96 @@
+"""The entry point of GPU MODE's `trimul` problem."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+
+import torch
+
+from trimul.naive import naive_update
+from trimul.problem import Variant, Weights
+from trimul.route import MALFORMED, ROUTES, Route, choose_route, forms, in_pytorch, remember, wants_gradients
+from trimul.support import warn_once
+from trimul.validate import check_floats, check_mask, check_sizes, check_weight
+
+Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
+
+SHAPES = {  # in the order of `Weights`
+    "norm.weight": ("dim",),
+    "norm.bias": ("dim",),
+    "left_proj.weight": ("hidden_dim", "dim"),
+    "left_gate.weight": ("hidden_dim", "dim"),
+    "right_proj.weight": ("hidden_dim", "dim"),
+    "right_gate.weight": ("hidden_dim", "dim"),
+    "out_gate.weight": ("hidden_dim", "dim"),
+    "to_out_norm.weight": ("hidden_dim",),
+    "to_out_norm.bias": ("hidden_dim",),
+    "to_out.weight": ("dim", "hidden_dim"),
+}
+NO_BIASES = (None,) * 6
+in_order = itemgetter(*SHAPES)
+
+
+def custom_kernel(data: Data) -> torch.Tensor:
+    """The outgoing triangle multiplicative update of `(x, mask, weights, config)`, as a new float32 tensor.
+
+    x is [batch, N, N, dim]. The mask is None or broadcasts to [batch, N, N]. Raises TypeError or ValueError
+    for anything else, before any kernel is launched.
+    """
+    try:
+        x, mask, named, config = data
+        weights = in_order(named)
+        form = (config["dim"], config["hidden_dim"], torch.is_grad_enabled(), *forms((x, mask, *weights)))
+        route = ROUTES.get(form)
+    except MALFORMED:
+        check_data(data)  # It says what is wrong.
+        raise
+    if route is None:
+        route = remember(form, leaderboard_route(data))
+    return route(x, mask, weights + NO_BIASES)
+
+
+def leaderboard_route(data: Data) -> Route:
+    check_data(data)
+    x, mask, named, _ = data
+    weights = Weights(*in_order(named))
+    if wants_gradients((x, mask, *weights)):
+        warn_once("plain PyTorch", "custom_kernel was asked for gradients; without them, use torch.no_grad()")
+        return functools.partial(in_pytorch, Variant())
+    return choose_route(x, mask, weights, Variant())
+
+
+def leaderboard_update(
+    x: torch.Tensor, mask: torch.Tensor | None, named: Mapping[str, torch.Tensor]
+) -> torch.Tensor:
+    """The same in plain PyTorch and in x's dtype, to check against."""
+    return naive_update(x, mask, Weights(*in_order(named)), Variant())
+
+
+def check_data(data: object) -> None:
+    if not isinstance(data, Sequence) or len(data) != 4:
+        got = f"has {len(data)} items" if isinstance(data, Sequence) else f"is {type(data).__name__}"
+        raise TypeError(f"data {got}; expected the tuple (x, mask, weights, config)")
+    x, mask, weights, config = data
+    if check_floats("x", x).dim() != 4:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected [batch, N, N, dim]")
+    for name, mapping, keys in (("weights", weights, SHAPES), ("config", config, ("dim", "hidden_dim"))):
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"{name} is {type(mapping).__name__}; expected a dict")
+        if missing := [key for key in keys if key not in mapping]:
+            raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}; expected all of {list(keys)}")
+    for key in ("dim", "hidden_dim"):
+        if not isinstance(config[key], int):
+            raise TypeError(f"config[{key!r}] is {config[key]!r}; expected an int")
+    dim, hidden = config["dim"], config["hidden_dim"]
+    if dim != x.shape[-1]:
+        raise ValueError(f"config['dim'] is {dim}; expected {x.shape[-1]}, the last size of x")
+    check_sizes(x, hidden, "config['hidden_dim']")
+    check_mask(mask, x)
+
+    # Blame the config if the weights agree among themselves, and otherwise the odd one out.
+    tall = [key for key, sizes in SHAPES.items() if sizes[0] == "hidden_dim"]
+    heights = {check_floats(f"weights[{key!r}]", weights[key]).shape[:1] for key in tall}
+    if len(heights) == 1 and (height := heights.pop()) and height[0] != hidden:
+        raise ValueError(f"config['hidden_dim'] is {hidden}; expected {height[0]}, as in the weights")
+    for key, sizes in SHAPES.items():
+        check_weight(f"weights[{key!r}]", weights[key], [config[size] for size in sizes], x.device)

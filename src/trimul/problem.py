@@ -1,0 +1,135 @@
+"""What a call asks for, apart from the values in its tensors."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+TILE = 64
+"""Rows of the planes, and their channels, are padded to a multiple of this."""
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def power_of_two(value: int) -> int:
+    """The least power of two that is at least `value`."""
+    return 1 << (value - 1).bit_length()
+
+
+class Weights(NamedTuple):
+    """Every parameter, as the caller stores it.
+
+    Without `right` and `right_gate`, the four tensors for left hold right's rows too, in their second halves.
+    """
+
+    norm_weight: torch.Tensor
+    norm_bias: torch.Tensor
+    left: torch.Tensor
+    left_gate: torch.Tensor
+    right: torch.Tensor | None
+    right_gate: torch.Tensor | None
+    out_gate: torch.Tensor
+    out_norm_weight: torch.Tensor
+    out_norm_bias: torch.Tensor
+    out: torch.Tensor
+    left_bias: torch.Tensor | None = None
+    left_gate_bias: torch.Tensor | None = None
+    right_bias: torch.Tensor | None = None
+    right_gate_bias: torch.Tensor | None = None
+    out_gate_bias: torch.Tensor | None = None
+    out_bias: torch.Tensor | None = None
+
+
+class Variant(NamedTuple):
+    """Which formula. The defaults are the leaderboard's."""
+
+    incoming: bool = False
+    gate_last: bool = False  # The output gate follows the output projection, as in real models.
+    eps: float = 1e-5
+    ieee: bool = False  # float32 throughout, instead of float16 operands
+    output: torch.dtype = torch.float32
+
+
+class Planes(NamedTuple):
+    """The layout of a [row, channel, batch element and column] array."""
+
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+
+    @property
+    def elements(self) -> int:
+        return self.shape[0] * self.shape[1] * self.shape[2]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """x is a contiguous [batch, n, n, dim] of `dtype`."""
+
+    batch: int
+    n: int
+    dim: int
+    hidden: int
+    dtype: torch.dtype
+    variant: Variant
+    regate: bool = False  # The last pass computes the output gate from x, and the first does not store it.
+
+    @property
+    def operand(self) -> torch.dtype:
+        """The dtype of the planes and the packed weights."""
+        return torch.float32 if self.variant.ieee else torch.float16
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.n, TILE)
+
+    @property
+    def tiles(self) -> int:
+        """Runs of TILE positions, over the whole batch."""
+        return self.batch * self.n * self.row_tiles
+
+    @property
+    def padded_dim(self) -> int:
+        return round_up(self.dim, TILE)
+
+    @property
+    def padded_hidden(self) -> int:
+        return round_up(self.hidden, TILE)
+
+    @property
+    def gates(self) -> int:
+        return self.dim if self.variant.gate_last else self.hidden
+
+    @property
+    def stored_gates(self) -> int:
+        return 0 if self.regate else round_up(self.gates, TILE)
+
+    @property
+    def projection_rows(self) -> int:
+        """Rows of the packed projection: left and right with their gates, then the output gate."""
+        return 4 * self.padded_hidden + round_up(self.gates, 2 * TILE)
+
+    @property
+    def planes(self) -> Planes:
+        """What the first pass writes: left, then right, then the output gate."""
+        return self.lay_out(2 * self.padded_hidden + self.stored_gates)
+
+    @property
+    def product(self) -> Planes:
+        return self.lay_out(self.hidden)
+
+    def lay_out(self, channels: int) -> Planes:
+        # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
+        # never written, and what is computed from them lands in padding.
+        rows, width = round_up(self.n, 8), self.batch * self.row_tiles * TILE
+        # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
+        # each over the whole buffer costs the contraction more than that gains.
+        together = self.n <= 2048 or self.batch > 1
+        return Planes(
+            (rows, channels, width), (channels * width, width, 1) if together else (width, rows * width, 1)
+        )

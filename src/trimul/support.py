@@ -1,0 +1,76 @@
+"""Which family of kernels a device can run."""
+
+import functools
+import itertools
+import os
+import shutil
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+HOPPER_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
+"""The Triton releases on which the Hopper kernels are known to compile. Gluon is still changing."""
+OLDEST_RELEASE = (3, 3)
+
+
+@dataclass(frozen=True)
+class Support:
+    family: Literal["hopper", "portable", "interpreter", "pytorch"]
+    reason: str = ""  # why it is not the fastest family
+    processors: int = 1
+    shared_memory: int = 0  # bytes that one program may have
+
+
+def triton_release() -> tuple[int, ...] | None:
+    try:
+        import triton
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise  # It is installed, and broken.
+        return None
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+
+
+def has_gluon() -> bool:
+    """Whether the Hopper kernels can be imported."""
+    return triton_release() in HOPPER_RELEASES and not interpreting()
+
+
+@functools.cache
+def find_support(device: torch.device) -> Support:
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+        return Support("pytorch", f"the tensors are on {device.type}, not on a CUDA or ROCm GPU")
+    release = triton_release()
+    if release is None:
+        return Support("pytorch", "Triton is not installed")
+    name = "Triton " + ".".join(map(str, release))
+    if release < OLDEST_RELEASE:
+        return Support("pytorch", f"{name} is older than 3.3")
+    if interpreting():
+        return Support("interpreter", "TRITON_INTERPRET is set")
+    card = torch.cuda.get_device_properties(device)
+    if not torch.version.hip and card.major < 8:
+        return Support("pytorch", f"{card.name} is older than Ampere")
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return Support("pytorch", "Triton needs a C compiler and there is none: install gcc, or set CC")
+    resources = card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 0)
+    if torch.version.hip or card.major != 9:
+        return Support("portable", f"{card.name} is not a Hopper GPU", *resources)
+    if not has_gluon():
+        return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
+    return Support("hopper", "", *resources)
+
+
+@functools.cache
+def warn_once(path: str, reason: str) -> None:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda name: name.partition(".")[0] == __name__.partition(".")[0], callers)
+    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=len([*ours]) + 1)
