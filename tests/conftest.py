@@ -1,0 +1,72 @@
+"""Where the tests run: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import dataclasses
+import os
+
+import pytest
+import torch
+
+from trimul import route
+from trimul.support import find_support, interpreting
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+
+ON_GPU = not interpreting()
+FAMILIES = ("hopper", "portable") if ON_GPU else ("interpreter",)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:trimul is using:RuntimeWarning")
+    # The interpreter computes on padding with NumPy, which warns about whatever it finds there.
+    config.addinivalue_line("filterwarnings", "ignore:.* encountered in :RuntimeWarning")
+    if not config.pluginmanager.hasplugin("xdist"):
+        config.addinivalue_line("markers", "xdist_group(name): pytest-xdist runs these one after another")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("TRITON_INTERPRET is set" if torch.cuda.is_available() else "needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", torch.cuda.current_device()) if ON_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def families(device):
+    """The names of the kernel families that this machine can run, fastest first."""
+    support = find_support(device)
+    if support.family == "pytorch":
+        pytest.skip(f"no kernel can run: {support.reason}")
+    return FAMILIES[FAMILIES.index(support.family) :]
+
+
+@pytest.fixture
+def use_family(device, families, monkeypatch):
+    """A function that sends later calls to one family, and makes a fall back to plain PyTorch fail."""
+    naive_update = route.naive_update
+
+    def only_if_empty(x, *arguments):
+        assert x.numel() == 0, "the call took plain PyTorch instead of the kernels"
+        return naive_update(x, *arguments)
+
+    def use(name):
+        if name not in families:
+            pytest.skip(f"the {name} kernels cannot run: {find_support(device).reason}")
+        monkeypatch.setattr(
+            route, "find_support", lambda on: dataclasses.replace(find_support(on), family=name)
+        )
+        monkeypatch.setattr(route, "naive_update", only_if_empty)
+        route.ROUTES.clear()
+
+    yield use
+    route.ROUTES.clear()
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request, use_family):
+    """Each family in turn. "hopper" still hands the shapes that it cannot serve to the portable kernels."""
+    use_family(request.param)
+    return request.param
