@@ -1,0 +1,76 @@
+"""The public function, with cuEquivariance's argument names and weight layout."""
+
+import enum
+
+import torch
+
+from trimul.op import model_variant, update
+from trimul.problem import Weights
+
+PRECISIONS = {"default": False, "tf32": False, "ieee": True, "tf32x3": True}
+"""Whether each needs full float32. `default` and `tf32x3` are cuEquivariance's names."""
+
+
+def is_incoming(direction: str) -> bool:
+    if direction not in ("outgoing", "incoming"):
+        raise ValueError(f"direction is {direction!r}; expected 'outgoing' or 'incoming'")
+    return direction == "incoming"
+
+
+def is_ieee(precision: str | enum.Enum | None) -> bool:
+    if precision is None:
+        return False
+    name = precision.name if isinstance(precision, enum.Enum) else precision
+    if not isinstance(name, str) or name.lower() not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}; expected None, 'tf32' or 'ieee'")
+    return PRECISIONS[name.lower()]
+
+
+def checked_eps(eps: float) -> float:
+    if not isinstance(eps, int | float):
+        raise TypeError(f"eps is {type(eps).__name__}; expected a float")
+    if not eps > 0:  # Padding is normalised too, and is all zeros.
+        raise ValueError(f"eps is {eps}; expected a positive number")
+    return float(eps)
+
+
+def triangle_multiplicative_update(
+    x: torch.Tensor,
+    direction: str = "outgoing",
+    mask: torch.Tensor | None = None,
+    norm_in_weight: torch.Tensor | None = None,
+    norm_in_bias: torch.Tensor | None = None,
+    p_in_weight: torch.Tensor | None = None,
+    p_in_bias: torch.Tensor | None = None,
+    g_in_weight: torch.Tensor | None = None,
+    g_in_bias: torch.Tensor | None = None,
+    norm_out_weight: torch.Tensor | None = None,
+    norm_out_bias: torch.Tensor | None = None,
+    p_out_weight: torch.Tensor | None = None,
+    p_out_bias: torch.Tensor | None = None,
+    g_out_weight: torch.Tensor | None = None,
+    g_out_bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+    precision: str | enum.Enum | None = None,
+) -> torch.Tensor:
+    """AlphaFold's triangle multiplicative update of x, [..., N, N, C], without the residual.
+
+        xn   = LayerNorm(x)
+        a, b = halves of p_in(xn) * sigmoid(g_in(xn)) * mask
+        z    = einsum("ikh,jkh->ijh", a, b), or "kih,kjh->ijh" if incoming
+        y    = p_out(LayerNorm(z)) * sigmoid(g_out(xn))
+
+    `p_in_weight` and `g_in_weight` are [2H, C], `p_out_weight` is [C, H] and `g_out_weight` is [C, C]. Their
+    biases are optional; everything else, the norms' biases too, is required. The mask broadcasts to
+    [..., N, N].
+
+    A float32 x gets TF32-class accuracy unless `precision="ieee"`. The result has x's dtype, or autocast's.
+    Raises TypeError or ValueError for a bad argument, before any kernel is launched.
+    """
+    given = (
+        *(norm_in_weight, norm_in_bias, p_in_weight, g_in_weight, None, None, g_out_weight),
+        *(norm_out_weight, norm_out_bias, p_out_weight),
+        *(p_in_bias, g_in_bias, None, None, g_out_bias, p_out_bias),
+    )
+    variant = model_variant(x, is_incoming(direction), checked_eps(eps), is_ieee(precision))
+    return update(x, mask, Weights._make(given), variant)

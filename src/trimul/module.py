@@ -1,0 +1,52 @@
+"""The update as a layer."""
+
+import torch
+from torch import nn
+
+from trimul.functional import checked_eps, is_ieee, is_incoming, triangle_multiplicative_update
+from trimul.validate import MAX_DIM, MAX_HIDDEN
+
+
+class TriangleMultiplication(nn.Module):
+    """`triangle_multiplicative_update` with its own parameters, which are named as Boltz names them.
+
+    `hidden_dim` defaults to `dim`. `bias` is for the four linear layers; the norms always have one.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden_dim: int | None = None,
+        direction: str = "outgoing",
+        *,
+        bias: bool = False,
+        eps: float = 1e-5,
+        precision: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        hidden = dim if hidden_dim is None else hidden_dim
+        for name, size, limit in (("dim", dim, MAX_DIM), ("hidden_dim", hidden, MAX_HIDDEN)):
+            if not isinstance(size, int):
+                raise TypeError(f"{name} is {size!r}; expected an int")
+            if not 1 <= size <= limit:
+                raise ValueError(f"{name} is {size}; expected 1 to {limit}")
+        is_incoming(direction)
+        is_ieee(precision)
+        self.direction, self.precision, self.eps = direction, precision, checked_eps(eps)
+        self.norm_in = nn.LayerNorm(dim, eps, device=device, dtype=dtype)
+        self.p_in = nn.Linear(dim, 2 * hidden, bias, device, dtype)
+        self.g_in = nn.Linear(dim, 2 * hidden, bias, device, dtype)
+        self.norm_out = nn.LayerNorm(hidden, eps, device=device, dtype=dtype)
+        self.p_out = nn.Linear(hidden, dim, bias, device, dtype)
+        self.g_out = nn.Linear(dim, dim, bias, device, dtype)
+
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        """The update of x, [..., N, N, dim], without the residual."""
+        parts = (self.norm_in, self.p_in, self.g_in, self.norm_out, self.p_out, self.g_out)
+        weights = [tensor for part in parts for tensor in (part.weight, part.bias)]
+        return triangle_multiplicative_update(x, self.direction, mask, *weights, self.eps, self.precision)  # type: ignore[arg-type,call-arg]
+
+    def extra_repr(self) -> str:
+        return f"direction={self.direction!r}, precision={self.precision!r}"
