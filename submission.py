@@ -1251,6 +1251,9 @@ if has_gluon():
     from triton.experimental.gluon.language.nvidia import hopper
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+    async_load = (
+        getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
+    )
     sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
     tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
     tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
@@ -1446,7 +1449,7 @@ if has_gluon():
         x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
         for chunk in gl.static_range(CHUNKS):
             slot = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
-            hopper.async_copy.async_copy_global_to_shared(slot, x + chunk * 64, real)
+            async_load(slot, x + chunk * 64, real)
         hopper.async_copy.commit_group()
 
     @gluon.jit

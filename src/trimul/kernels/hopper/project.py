@@ -7,7 +7,7 @@ stores a step, another has the tensor cores. A last warp loads the weights.
 
 from trimul.kernels.common import PEAKS, invert_unit, locate, unit_above
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
-from trimul.kernels.hopper.gluon import gl, gluon, hopper
+from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
     await_ready,
@@ -64,7 +64,7 @@ def request_piece(
     x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
     for chunk in gl.static_range(CHUNKS):
         slot = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
-        hopper.async_copy.async_copy_global_to_shared(slot, x + chunk * 64, real)
+        async_load(slot, x + chunk * 64, real)
     hopper.async_copy.commit_group()
 
 
