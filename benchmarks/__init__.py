@@ -1,1 +1,1 @@
-"""Time submission.py beside its peers. The entry point is run.py."""
+"""Time trimul beside its peers. The entry point is run.py."""

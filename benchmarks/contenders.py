@@ -3,32 +3,50 @@
 import importlib.util
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 
 import reference
-from benchmarks.saved import OURS
+from benchmarks.saved import OURS, Outcome
 from benchmarks.settings import PrivateSettings
 from trimul.cases import Input
 from trimul.measure import Kernel
+
+Function = TypeVar("Function")
 
 _module_numbers = itertools.count()
 
 
 @dataclass
-class Contender:
-    load: Callable[[], Kernel]
+class Contender(Generic[Function]):
+    load: Callable[[], Function]
     settings: PrivateSettings = field(default_factory=PrivateSettings)
 
     @cached_property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> Function:
         """Loaded on first use, which belongs inside `settings.applied()`: an import may change them."""
         return self.load()
+
+
+def progress(text: str, end: str = "\n") -> None:
+    print(text, end=end, file=sys.stderr, flush=True)
+
+
+def report_failure(name: str, error: BaseException) -> Outcome:
+    """The outcome of a contender that raised, for use in the handler. Only a GPU fault ends the run."""
+    progress(traceback.format_exc() if name == OURS else f"raised {type(error).__name__}: {error}")
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        sys.exit(f"{name} caused a GPU fault, after which this process can run nothing. Leave it out.")
+    return Outcome("error", error=type(error).__name__)
 
 
 def load_submission(path: Path) -> Kernel:
@@ -56,7 +74,7 @@ def load_compiled() -> Kernel:
     return kernel
 
 
-def gather(ours: Path, peers: Sequence[Path], baselines: Sequence[str]) -> dict[str, Contender]:
+def gather(ours: Path, peers: Sequence[Path], baselines: Sequence[str]) -> dict[str, Contender[Kernel]]:
     """The contenders by name, ours first. A peer is named after its file, with a number if that is taken."""
     built_in = {}
     if "compile" in baselines:

@@ -3,26 +3,20 @@
 import contextlib
 import math
 import sys
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from datetime import datetime, timezone
 
 import torch
 
 import reference
 from benchmarks import floor, passes
-from benchmarks.contenders import Contender
-from benchmarks.saved import OURS, Ceilings, Outcome, Results, Shape
+from benchmarks.contenders import Contender, progress, report_failure
+from benchmarks.saved import OURS, Ceilings, Outcome, Results, Shape, now
 from trimul.cases import Case, Input, draw
-from trimul.measure import time_kernel, tolerance_used, versions
+from trimul.measure import Kernel, time_kernel, tolerance_used, versions
 
 
-def progress(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
-
-
-def try_contender(name: str, contender: Contender, data: Input, want: torch.Tensor) -> Outcome:
+def try_contender(name: str, contender: Contender[Kernel], data: Input, want: torch.Tensor) -> Outcome:
     progress(f"  {name}: ", end="")
     # Copies, because a contender may write to its input.
     x, mask, weights, config = data
@@ -34,12 +28,7 @@ def try_contender(name: str, contender: Contender, data: Input, want: torch.Tens
             got = contender.kernel((x.clone(), mask.clone(), weights, dict(config)))
         used = tolerance_used(got, want)
     except (Exception, SystemExit) as error:
-        progress(traceback.format_exc() if name == OURS else f"raised {type(error).__name__}: {error}")
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            sys.exit(f"{name} caused a GPU fault, after which this process can run nothing. Leave it out.")
-        return Outcome("error", error=type(error).__name__)
+        return report_failure(name, error)
 
     outcome = Outcome(
         "correct" if used <= 1 else "wrong",
@@ -50,14 +39,14 @@ def try_contender(name: str, contender: Contender, data: Input, want: torch.Tens
     return outcome
 
 
-def time_shape(field: Mapping[str, Contender], case: Case, device: str, ceilings: Ceilings) -> Shape:
+def time_shape(field: Mapping[str, Contender[Kernel]], case: Case, device: str, ceilings: Ceilings) -> Shape:
     data = draw(case, device)
     want = reference.ref_kernel(data)
     outcomes = {name: try_contender(name, contender, data, want) for name, contender in field.items()}
     return Shape(case.label, asdict(case), floor.floor_us(case, ceilings), outcomes)
 
 
-def profile_shape(ours: Contender, case: Case, device: str, shape: Shape) -> Shape:
+def profile_shape(ours: Contender[Kernel], case: Case, device: str, shape: Shape) -> Shape:
     if shape.outcomes[OURS].status == "error":
         return shape
     try:
@@ -68,7 +57,9 @@ def profile_shape(ours: Contender, case: Case, device: str, shape: Shape) -> Sha
         return shape
 
 
-def measure(field: Mapping[str, Contender], cases: Sequence[Case], device: str, command: str) -> Results:
+def measure(
+    field: Mapping[str, Contender[Kernel]], cases: Sequence[Case], device: str, command: str
+) -> Results:
     # Standard output is for the tables, whatever a peer prints.
     with contextlib.redirect_stdout(sys.stderr):
         card = torch.cuda.get_device_name()
@@ -80,5 +71,4 @@ def measure(field: Mapping[str, Contender], cases: Sequence[Case], device: str, 
             shapes.append(time_shape(field, case, device, ceilings))
         progress("Profiling the passes")
         shapes = [profile_shape(field[OURS], c, device, s) for c, s in zip(cases, shapes, strict=True)]
-    date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    return Results(date, command, card, versions(), ceilings, shapes)
+    return Results(now(), command, card, versions(), ceilings, shapes)

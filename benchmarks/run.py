@@ -1,4 +1,4 @@
-"""Check and time submission.py on the leaderboard's 7 shapes, beside other implementations."""
+"""Check and time trimul beside other implementations."""
 
 import argparse
 import importlib.util
@@ -13,9 +13,13 @@ if __name__ == "__main__":
     # Use the checkout's code, installed or not, and let peers import task, utils and reference.
     sys.path[:0] = [str(ROOT), str(ROOT / "src")]
 
-from benchmarks import saved, tables  # noqa: E402
+from benchmarks import model_tables, saved, tables  # noqa: E402
 
-BASELINES = ("reference", "compile")
+BASELINES = {
+    saved.LEADERBOARD: ("reference", "compile"),
+    "model": ("pytorch", "cuequivariance"),
+    "training": ("pytorch", "cuequivariance"),
+}
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 
@@ -45,6 +49,13 @@ def chart_file(text: str) -> Path:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks/run.py", description=__doc__, allow_abbrev=False)
     parser.add_argument(
+        "--mode",
+        choices=saved.MODES,
+        default=saved.LEADERBOARD,
+        help="leaderboard (the default): submission.py on the leaderboard's 7 shapes; "
+        "model: triangle_multiplicative_update without gradients; training: the same, forward plus backward",
+    )
+    parser.add_argument(
         "--peer",
         type=existing_file,
         action="append",
@@ -55,10 +66,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--baselines",
         nargs="*",
-        choices=BASELINES,
         metavar="NAME",
-        help="built-in contenders: reference (float32 PyTorch), compile (torch.compile, fp16 autocast); "
-        "both by default, and neither if no name follows",
+        help="built-in contenders. For the leaderboard: reference (float32 PyTorch), compile (torch.compile, "
+        "fp16 autocast). For the other modes: pytorch, cuequivariance. "
+        "By default all that are installed, and none if no name follows",
     )
     parser.add_argument(
         "--output",
@@ -79,14 +90,23 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="print and draw saved results instead of measuring; needs no GPU",
     )
     args = parser.parse_args(argv)
-    if args.show and (args.peer or args.output or args.baselines is not None):
-        parser.error("--show measures nothing, so it takes no --peer, --baselines or --output")
+    leaderboard = args.mode == saved.LEADERBOARD
+    if args.show and (args.peer or args.output or args.baselines is not None or not leaderboard):
+        parser.error("--show measures nothing, so it takes no --mode, --peer, --baselines or --output")
+    if not leaderboard and (args.peer or args.chart):
+        parser.error(f"--peer and --chart are for the leaderboard mode, not for --mode {args.mode}")
+    for name in args.baselines or ():
+        if name not in BASELINES[args.mode]:
+            choices = ", ".join(BASELINES[args.mode])
+            parser.error(f"--baselines: invalid choice: {name!r} (the {args.mode} mode has {choices})")
     return args
 
 
 def command_line(args: argparse.Namespace) -> str:
     """The command that repeats this measurement, without this machine's paths."""
     words = ["python", "benchmarks/run.py"]
+    if args.mode != saved.LEADERBOARD:
+        words += ["--mode", args.mode]
     for peer in args.peer:
         words += ["--peer", peer.name]
     if args.baselines is not None:
@@ -98,14 +118,16 @@ def measure(args: argparse.Namespace) -> saved.Results:
     # Imported late, so that --show and a mistyped argument do not wait for PyTorch.
     import torch
 
-    from benchmarks import contenders, leaderboard
+    from benchmarks import contenders, leaderboard, model
     from trimul.cases import BENCHMARKS
 
     if not torch.cuda.is_available():
         sys.exit("No GPU found: the benchmark needs one. Without it, --show FILE prints saved results.")
     if os.environ.get("TRITON_INTERPRET") == "1":
         sys.exit("TRITON_INTERPRET is set, so this would time Triton's interpreter. Unset it.")
-    baselines = BASELINES if args.baselines is None else args.baselines
+    if args.mode != saved.LEADERBOARD:
+        return model.measure(model.gather(args.baselines), args.mode, "cuda", command_line(args))
+    baselines = BASELINES[args.mode] if args.baselines is None else args.baselines
     field = contenders.gather(ROOT / "submission.py", args.peer, baselines)
     return leaderboard.measure(field, BENCHMARKS, "cuda", command_line(args))
 
@@ -133,8 +155,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         saved.save(results, output)
         print(f"Saved {output}", file=sys.stderr)
 
+    correct = results.status(saved.OURS) == "correct"
+    if results.mode != saved.LEADERBOARD:
+        print(model_tables.render(results), flush=True)
+        if args.chart:
+            print("No chart: only the leaderboard mode has one.", file=sys.stderr)
+        return 0 if correct else 1
+
     print(tables.render(results), flush=True)
-    if results.status(saved.OURS) != "correct":
+    if not correct:
         print("No chart: trimul was not correct on every shape.", file=sys.stderr)
         return 1
     draw_chart(results, args.chart or ROOT / "docs" / "benchmark.svg")

@@ -8,12 +8,13 @@ import json
 import re
 import statistics
 from dataclasses import asdict, dataclass
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
 FORMAT = 1
-MODE = "leaderboard"
+LEADERBOARD = "leaderboard"
+MODES = (LEADERBOARD, "model", "training")
 OURS = "trimul"
 
 Status = Literal["correct", "wrong", "error"]
@@ -29,13 +30,16 @@ class Outcome:
     repeats: int = 0
     tolerance_used: float | None = None  # None also stands for infinity, which JSON lacks.
     error: str | None = None  # Only the exception's type: its message may hold the machine's paths.
+    # The model and training modes have these instead of `tolerance_used`.
+    relative_error: float | None = None  # In training, the worst gradient's. None also stands for infinity.
+    extra_memory: float | None = None  # The peak above what was held before the call, as a multiple of x.
 
 
 @dataclass(frozen=True)
 class Shape:
     label: str
-    case: dict[str, Any]  # The arguments of generate_input.
-    floor_us: dict[str, float]  # By pass.
+    case: dict[str, Any]  # The arguments of generate_input, or the fields of a ModelCase.
+    floor_us: dict[str, float]  # By pass. Only the leaderboard mode has floors and ceilings.
     outcomes: dict[str, Outcome]  # By contender.
     passes_us: dict[str, float] | None = None  # Our kernels' time by pass, if it was profiled.
 
@@ -56,8 +60,9 @@ class Results:
     command: str
     card: str
     versions: dict[str, str | None]
-    ceilings: Ceilings
+    ceilings: Ceilings | None
     shapes: list[Shape]
+    mode: str = LEADERBOARD
 
     @property
     def contenders(self) -> list[str]:
@@ -81,13 +86,17 @@ class Results:
         return statistics.geometric_mean(means) if len(means) == len(self.shapes) else None
 
 
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
 def file_name(results: Results) -> str:
     card = re.sub(r"[^a-z0-9]+", "-", results.card.lower()).strip("-")
-    return f"{MODE}-{card}-{datetime.fromisoformat(results.date):%Y%m%d-%H%M%S}.json"
+    return f"{results.mode}-{card}-{datetime.fromisoformat(results.date):%Y%m%d-%H%M%S}.json"
 
 
 def save(results: Results, path: Path) -> None:
-    text = json.dumps({"format": FORMAT, "mode": MODE, **asdict(results)}, indent=1, allow_nan=False)
+    text = json.dumps({"format": FORMAT, "mode": results.mode, **asdict(results)}, indent=1, allow_nan=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text + "\n", encoding="utf-8")
 
@@ -100,14 +109,16 @@ def load(path: Path) -> Results:
         raise ValueError(f"it is not readable as JSON ({error})") from error
     if not isinstance(fields, dict) or "format" not in fields:
         raise ValueError("it is not a file of benchmark results")
-    kind = fields.pop("format"), fields.pop("mode", None)
-    if kind != (FORMAT, MODE):
-        raise ValueError(f"its format and mode are {kind}, and this release reads {(FORMAT, MODE)}")
+    version, mode = fields.pop("format"), fields.get("mode")
+    if version != FORMAT or mode not in MODES:
+        raise ValueError(
+            f"it has format {version} and mode {mode!r}; this release reads format {FORMAT} in {MODES}"
+        )
     try:
         for shape in fields["shapes"]:
             shape["outcomes"] = {name: Outcome(**outcome) for name, outcome in shape["outcomes"].items()}
         fields["shapes"] = [Shape(**shape) for shape in fields["shapes"]]
-        fields["ceilings"] = Ceilings(**fields["ceilings"])
+        fields["ceilings"] = Ceilings(**fields["ceilings"]) if mode == LEADERBOARD else None
         results = Results(**fields)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"it is damaged, or from a later release ({error!r})") from error

@@ -1,5 +1,6 @@
 """A run's results as Markdown, aligned so that it also reads well in a terminal."""
 
+import math
 from collections.abc import Sequence
 
 from benchmarks.saved import OURS, Outcome, Results, Shape
@@ -24,17 +25,17 @@ def ratio(above: float | None, below: float | None) -> str:
     return MISSING if above is None or below is None else f"{above / below:.2f}x"
 
 
-def time_cell(outcome: Outcome) -> str:
+def time_cell(outcome: Outcome, time_us: float | None) -> str:
     if outcome.status == "error":
         return outcome.error or "error"
-    return microseconds(outcome.mean_us) + (" (wrong)" if outcome.status == "wrong" else "")
+    return microseconds(time_us) + (" (wrong)" if outcome.status == "wrong" else "")
 
 
 def times(results: Results) -> str:
     names = results.contenders
     rows = [["Mean time, us", *names, "floor", f"{OURS} / floor"]]
     for shape in results.shapes:
-        cells = [time_cell(shape.outcomes[name]) for name in names]
+        cells = [time_cell(shape.outcomes[name], shape.outcomes[name].mean_us) for name in names]
         floor = shape.total_floor_us
         rows.append([shape.label, *cells, microseconds(floor), ratio(shape.outcomes[OURS].mean_us, floor)])
     scores = [microseconds(results.score_us(name)) for name in names]
@@ -43,13 +44,10 @@ def times(results: Results) -> str:
     return table(rows)
 
 
-def worst_tolerance(outcomes: Sequence[Outcome]) -> str:
-    used = [
-        float("inf") if outcome.tolerance_used is None else outcome.tolerance_used
-        for outcome in outcomes
-        if outcome.status != "error"
-    ]
-    return f"{max(used):.2f}" if used else MISSING
+def worst(outcomes: Sequence[Outcome], field: str, style: str) -> str:
+    """The largest value of a field, over the calls that returned."""
+    values = [getattr(outcome, field) for outcome in outcomes if outcome.status != "error"]
+    return style.format(max(math.inf if value is None else value for value in values)) if values else MISSING
 
 
 def verdict(outcomes: Sequence[Outcome]) -> str:
@@ -63,7 +61,8 @@ def summary(results: Results) -> str:
     for name in results.contenders:
         score, outcomes = results.score_us(name), results.outcomes(name)
         speed_up = MISSING if name == OURS else ratio(score, results.score_us(OURS))
-        rows.append([name, microseconds(score), speed_up, worst_tolerance(outcomes), verdict(outcomes)])
+        used = worst(outcomes, "tolerance_used", "{:.2f}")
+        rows.append([name, microseconds(score), speed_up, used, verdict(outcomes)])
     return table(rows)
 
 
@@ -87,12 +86,16 @@ def passes(results: Results) -> str:
     return f"{OURS}'s passes, in us (share of the call, ratio to the pass's floor):\n\n{table(rows)}"
 
 
-def render(results: Results) -> str:
+def heading(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items() if version)
-    heading = (
-        f"{results.card}; {versions}; {results.date[:10]}.\n"
-        f"Ceilings: {results.ceilings.copy_bytes_per_s / 1e12:.2f} TB/s copy, "
-        f"{results.ceilings.fp16_flop_per_s / 1e12:.0f} TFLOP/s fp16.\n"
-        f"Command: `{results.command}`"
-    )
-    return "\n\n".join([heading, times(results), passes(results), summary(results)])
+    lines = [f"{results.card}; {versions}; {results.date[:10]}."]
+    if results.ceilings:
+        lines.append(
+            f"Ceilings: {results.ceilings.copy_bytes_per_s / 1e12:.2f} TB/s copy, "
+            f"{results.ceilings.fp16_flop_per_s / 1e12:.0f} TFLOP/s fp16."
+        )
+    return "\n".join([*lines, f"Command: `{results.command}`"])
+
+
+def render(results: Results) -> str:
+    return "\n\n".join([heading(results), times(results), passes(results), summary(results)])

@@ -228,10 +228,11 @@ def test_show_reads_format_1(tmp_path, capsys):
         ("", "not readable as JSON"),
         ("[]", "not a file of benchmark results"),
         (json.dumps(json.loads(FORMAT_1) | {"format": 2}), "this release reads"),
+        (json.dumps(json.loads(FORMAT_1) | {"mode": "other"}), "this release reads"),
         (json.dumps(json.loads(FORMAT_1) | {"shapes": [{}]}), "damaged"),
         (json.dumps(json.loads(FORMAT_1) | {"shapes": []}), "lacks"),
     ],
-    ids=["empty", "other JSON", "later format", "missing field", "no shapes"],
+    ids=["empty", "other JSON", "later format", "later mode", "missing field", "no shapes"],
 )
 def test_show_says_why_it_cannot_read_a_file(text, reason, tmp_path):
     (tmp_path / "bad.json").write_text(text)
@@ -244,6 +245,11 @@ def test_show_says_why_it_cannot_read_a_file(text, reason, tmp_path):
     [
         ("--peer absent.py", "no such file"),
         ("--baselines eager", "invalid choice"),
+        ("--baselines pytorch", "the leaderboard mode has reference, compile"),
+        ("--mode model --baselines compile", "the model mode has pytorch, cuequivariance"),
+        ("--mode model --peer present", "for the leaderboard mode"),
+        ("--mode training --chart chart.svg", "for the leaderboard mode"),
+        ("--show present --mode model", "--show measures nothing"),
         ("--output absent/results.json", "no such folder"),
         ("--output .", "is a folder"),
         ("--chart chart.txt", "ending in .svg"),

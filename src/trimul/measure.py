@@ -8,12 +8,14 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from trimul.cases import Input, draw_weights
 
 Kernel = Callable[[Input], torch.Tensor]
+Data = TypeVar("Data")
 
 ATOL = RTOL = 2e-2
 WARM_UP_CALLS = 3
@@ -30,7 +32,7 @@ class Timing:
     repeats: int
 
 
-def time_once(kernel: Kernel, data: Input) -> float:
+def time_once(kernel: Callable[[Data], object], data: Data) -> float:
     """Microseconds for one call on an idle GPU, so the host's time before the first launch counts."""
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
@@ -43,24 +45,30 @@ def time_once(kernel: Kernel, data: Input) -> float:
     return 1e3 * float(start.elapsed_time(end))
 
 
-def time_kernel(kernel: Kernel, data: Input, budget_s: float = 1.0) -> Timing:
-    """Time up to 100 calls, fewer if they outlast `budget_s`. Compilation and warm-up are not counted.
+def time_calls(
+    kernel: Callable[[Data], object], draw: Callable[[], Data], budget_s: float, max_repeats: int
+) -> Timing:
+    """Time up to `max_repeats` calls, fewer if they outlast `budget_s`, each on a new result of `draw`.
 
-    Every call gets new weights, as in a ranked run, so that caching them gains nothing.
+    Drawing, compilation and warm-up are not counted.
     """
+    for _call in range(WARM_UP_CALLS):
+        time_once(kernel, draw())
+    deadline = time.monotonic() + budget_s
+    times = [time_once(kernel, draw()) for _call in range(MIN_REPEATS)]
+    while len(times) < max_repeats and time.monotonic() < deadline:
+        times.append(time_once(kernel, draw()))
+    return Timing(statistics.fmean(times), statistics.median(times), len(times))
+
+
+def time_kernel(kernel: Kernel, data: Input, budget_s: float = 1.0) -> Timing:
+    """Time up to 100 calls. Each gets new weights, as in a ranked run, so that caching them gains nothing."""
     x, mask, _, config = data
 
-    def time_with_new_weights() -> float:
-        weights = draw_weights(config["dim"], config["hidden_dim"], x.device)
-        return time_once(kernel, (x, mask, weights, config))
+    def with_new_weights() -> Input:
+        return x, mask, draw_weights(config["dim"], config["hidden_dim"], x.device), config
 
-    for _call in range(WARM_UP_CALLS):
-        time_with_new_weights()
-    deadline = time.monotonic() + budget_s
-    times = [time_with_new_weights() for _call in range(MIN_REPEATS)]
-    while len(times) < MAX_REPEATS and time.monotonic() < deadline:
-        times.append(time_with_new_weights())
-    return Timing(statistics.fmean(times), statistics.median(times), len(times))
+    return time_calls(kernel, with_new_weights, budget_s, MAX_REPEATS)
 
 
 def tolerance_used(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -75,6 +83,15 @@ def tolerance_used(got: torch.Tensor, want: torch.Tensor) -> float:
     got, want = got.detach().float(), want.detach().float()
     worst = (got - want).abs_().div_(want.abs().mul_(RTOL).add_(ATOL)).max().item()
     return worst if math.isfinite(worst) else math.inf
+
+
+def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The norm of the difference over the norm of `want`. A wrong shape or a NaN gives infinity."""
+    if got.shape != want.shape:
+        return math.inf
+    got, want = got.detach().float(), want.detach().float()
+    error = ((got - want).norm() / want.norm()).item()
+    return error if math.isfinite(error) else math.inf
 
 
 def versions() -> dict[str, str | None]:
