@@ -70,3 +70,18 @@ def family(request, use_family):
     """Each family in turn. "hopper" still hands the shapes that it cannot serve to the portable kernels."""
     use_family(request.param)
     return request.param
+
+
+@pytest.fixture
+def fastest_family(use_family, families):
+    """For tests in which the families would not differ."""
+    use_family(families[0])
+    return families[0]
+
+
+@pytest.fixture(autouse=True)
+def give_memory_back():
+    """Parallel workers share one GPU, so none may sit on what a large test has left in its cache."""
+    yield
+    if ON_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

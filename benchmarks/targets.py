@@ -1,0 +1,118 @@
+"""Measure what an awkward length, a new length and a cold cache cost, and fail if one misses its target."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+if __name__ == "__main__":
+    sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
+
+from benchmarks.tables import table  # noqa: E402
+from trimul import custom_kernel  # noqa: E402
+from trimul.cases import TESTS, Case, draw  # noqa: E402
+from trimul.launch import Launch  # noqa: E402
+from trimul.measure import time_kernel, versions  # noqa: E402
+from trimul.route import ROUTES  # noqa: E402
+from trimul.support import find_support  # noqa: E402
+
+NEW_LENGTHS = range(100, 140)  # Among these, cuBLAS takes over the contraction.
+ROUNDS = 3
+
+RUN_THE_TESTS = """
+import torch
+from trimul import custom_kernel
+from trimul.cases import TESTS, draw
+for case in TESTS:
+    custom_kernel(draw(case, "cuda"))
+torch.cuda.synchronize()
+"""
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    at_most: float
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.at_most
+
+
+def seconds_for_the_tests() -> float:
+    """For a new process to run every test case. Starting up and running count too, so this errs high."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    start = time.monotonic()
+    subprocess.run([sys.executable, "-c", RUN_THE_TESTS], env=environment, check=True)
+    return time.monotonic() - start
+
+
+def count_compilations(lengths: Sequence[int], device: str) -> int:
+    """The binaries that these lengths need and the one before them did not, whatever is in any cache."""
+    ROUTES.clear()
+    # A launch is bound to its binary on first use, and Triton keeps one binary for each specialisation.
+    with mock.patch.object(Launch, "bind", autospec=True, side_effect=Launch.bind) as bind:
+
+        def binaries_after(some_lengths: Sequence[int]) -> int:
+            for n in some_lengths:
+                custom_kernel(draw(Case(n, 1, 128), device))
+            return len({id(call.args[1]) for call in bind.call_args_list})
+
+        before = binaries_after([lengths[0] - 1])
+        return binaries_after(lengths) - before
+
+
+def time_ratio(above: Case, below: Case, device: str) -> float:
+    """The cases take turns, so that a card that is warming up slows both."""
+    first, second = draw(above, device), draw(below, device)
+    return statistics.median(
+        time_kernel(custom_kernel, first).median_us / time_kernel(custom_kernel, second).median_us
+        for _ in range(ROUNDS)
+    )
+
+
+def measure(device: str) -> Iterator[Figure]:
+    # The later figures reuse what the first one compiled.
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+        yield Figure(
+            f"Seconds for the {len(TESTS)} test cases from a cold cache", seconds_for_the_tests(), 120
+        )
+        name = f"Compilations for N = {NEW_LENGTHS[0]} to {NEW_LENGTHS[-1]}, after a first call"
+        yield Figure(name, count_compilations(NEW_LENGTHS, device), 2)
+        for dim in (128, 384):
+            ratio = time_ratio(Case(1001, 1, dim), Case(1024, 1, dim), device)
+            yield Figure(f"Time at N = 1001 over N = 1024, dim {dim}", ratio, 1.1)
+
+
+def render(figures: Sequence[Figure]) -> str:
+    rows = [[f.name, f"{f.value:.3g}", f"{f.at_most:g}", "met" if f.met else "MISSED"] for f in figures]
+    return table([["Figure", "measured", "at most", "target"], *rows])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argparse.ArgumentParser(prog="python benchmarks/targets.py", description=__doc__).parse_args(argv)
+    if not torch.cuda.is_available():
+        sys.exit("No GPU found: these figures need one.")
+    support = find_support(torch.device("cuda"))
+    if support.family in ("pytorch", "interpreter"):
+        sys.exit(f"These figures need compiled kernels, but {support.reason}.")
+
+    print("Compiling from a cold cache, which may take a minute.", file=sys.stderr)
+    figures = list(measure("cuda"))
+    software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
+    print(f"{torch.cuda.get_device_name()}; {software}.\n\n{render(figures)}")
+    return 0 if all(figure.met for figure in figures) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

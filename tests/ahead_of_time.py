@@ -1,0 +1,145 @@
+"""Compile, with no GPU, exactly the kernels that a call would launch on one.
+
+The real route runs on CPU tensors. Triton gets a stand-in driver that names the target, and each launch
+stops once it has compiled. That cannot be undone, nor share a process with the interpreter, so it all happens
+in the process that `start_compiler` returns.
+"""
+
+import importlib
+import multiprocessing
+import os
+import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from trimul.problem import Problem, Variant, Weights
+from trimul.support import HOPPER_RELEASES, Support, triton_release
+
+KIB = 1024
+HAS_HOPPER = triton_release() in HOPPER_RELEASES
+NO_HOPPER = "the Hopper kernels are not used on this Triton release"
+
+
+class Target(NamedTuple):
+    backend: str
+    arch: int | str
+    warp_size: int
+    shared_memory: int  # bytes that one program may have
+    family: str = "portable"
+
+    @property
+    def support(self):
+        return Support(self.family, processors=132, shared_memory=self.shared_memory)
+
+
+TARGETS = {
+    "hopper": Target("cuda", 90, 32, 227 * KIB, family="hopper"),
+    "sm_90": Target("cuda", 90, 32, 227 * KIB),
+    "sm_80": Target("cuda", 80, 32, 163 * KIB),
+    "sm_86": Target("cuda", 86, 32, 99 * KIB),
+    "sm_100": Target("cuda", 100, 32, 227 * KIB),
+    "gfx942": Target("hip", "gfx942", 64, 64 * KIB),
+}
+
+
+class Call(NamedTuple):
+    """The form of a call. The defaults are the leaderboard's."""
+
+    dim: int = 128
+    hidden: int = 128
+    n: int = 64
+    dtype: torch.dtype = torch.float32
+    model: bool = False  # The gate comes last, and left and right share their weights' tensors.
+    incoming: bool = False
+    ieee: bool = False
+    biases: bool = False
+    mask: torch.dtype | None = torch.float32
+    cublas: bool = True  # Without it, our contraction serves long rows too.
+
+    @property
+    def problem(self):
+        variant = Variant(incoming=self.incoming, gate_last=self.model, ieee=self.ieee, output=self.dtype)
+        return Problem(1, self.n, self.dim, self.hidden, self.dtype, variant)
+
+    def tensors(self):
+        """(x, mask, weights), with values that nothing will read."""
+        dim, hidden = self.dim, self.hidden
+        sides = {"left": 2 * hidden} if self.model else {"left": hidden, "right": hidden}
+        rows = {name + part: count for name, count in sides.items() for part in ("", "_gate")}
+        rows["out_gate"] = self.problem.gates
+        shapes = {name: (count, dim) for name, count in rows.items()} | {"out": (dim, hidden)}
+        if self.biases:
+            shapes |= {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
+        shapes |= dict(norm_weight=dim, norm_bias=dim, out_norm_weight=hidden, out_norm_bias=hidden)
+        weights = Weights._make(
+            torch.empty(shapes[name], dtype=self.dtype) if name in shapes else None
+            for name in Weights._fields
+        )
+        mask = None if self.mask is None else torch.empty(1, self.n, self.n, dtype=self.mask)
+        return torch.empty(1, self.n, self.n, dim, dtype=self.dtype), mask, weights
+
+
+class Binary(NamedTuple):
+    name: str
+    arch: int | str
+    shared_memory: int
+    tensor_memory: int  # columns, on Blackwell
+    identity: int  # the same for two launches only if Triton gave them the same specialisation key
+
+
+class Driver(NamedTuple):
+    target: Target
+
+    def get_current_device(self):
+        return self.target.arch  # Triton keeps a cache, and a backend, for each device.
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget(self.target.backend, self.target.arch, self.target.warp_size)
+
+
+def compile_call(target_name, call, module="trimul.route"):
+    """The binaries of a call, in the order of their launches. `module` is where `choose_route` is."""
+    import triton
+
+    route, target, binaries = importlib.import_module(module), TARGETS[target_name], []
+    launch = triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **options):
+        try:
+            binary = launch(kernel, *args, warmup=True, **options)
+        except Exception:  # Not all of Triton's errors survive the way back to the test's process.
+            raise RuntimeError(traceback.format_exc()) from None
+        about = binary.metadata
+        columns = getattr(about, "tmem_size", 0) or 0
+        binaries.append(Binary(binary.name, about.target.arch, about.shared, columns, id(binary)))
+
+    triton.runtime.driver.set_active(Driver(target))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = not call.cublas
+    x, mask, weights = call.tensors()
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(route, "find_support", return_value=target.support),
+        mock.patch.object(torch, "bmm"),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "trimul is using")
+        route.choose_route(x, mask, weights, call.problem.variant)(x, mask, weights)
+    return binaries
+
+
+def start_compiler():
+    """A process to which `compile_call` can be submitted."""
+    compiler = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        os.environ.pop("TRITON_INTERPRET", None)
+        compiler.submit(os.getpid).result()  # It starts with its first job.
+    return compiler

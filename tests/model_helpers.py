@@ -1,0 +1,127 @@
+"""The model variant's formula in float64, and random arguments for it. None of it comes from trimul."""
+
+import pytest
+import torch
+
+from trimul import explanation, route
+from trimul.support import Support
+
+DIRECTIONS = ("outgoing", "incoming")
+BOUNDS = {torch.float32: 9e-4, torch.float16: 9e-4, torch.bfloat16: 4.3e-3}
+"""The most relative error that a result of each dtype may have."""
+IEEE_BOUND = 1e-5
+DIM, HIDDEN = (64, 128) if torch.cuda.is_available() else (48, 32)
+"""Most tests share these, since each new pair is compiled anew. The interpreter's time grows with HIDDEN."""
+
+
+def normal(*shape, seed=0, device="cpu", dtype=torch.float32):
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+
+def random_mask(*shape, seed=1, device="cpu", dtype=torch.float32):
+    """Three quarters ones, and neither symmetric nor an outer product."""
+    return (normal(*shape, seed=seed, device=device) > -0.67).to(dtype)
+
+
+def random_parameter(name, shape, seed):
+    values = normal(*shape, seed=seed)
+    if len(shape) > 1:
+        return values / shape[-1] ** 0.5
+    return 0.2 * values + name.endswith("weight")
+
+
+def random_weights(dim=DIM, hidden=HIDDEN, *, bias=False, seed=0, device="cpu", dtype=torch.float32):
+    """Keyword arguments for `triangle_multiplicative_update`."""
+    layers = {
+        "norm_in": (dim,),
+        "p_in": (2 * hidden, dim),
+        "g_in": (2 * hidden, dim),
+        "norm_out": (hidden,),
+        "p_out": (dim, hidden),
+        "g_out": (dim, dim),
+    }
+    shapes = {f"{name}_weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}_bias": shape[:1] for name, shape in layers.items() if bias or len(shape) == 1}
+    return {
+        name: random_parameter(name, shape, 100 * (seed + 1) + index).to(device, dtype)
+        for index, (name, shape) in enumerate(shapes.items())
+    }
+
+
+@torch.no_grad()
+def randomise(model, seed=0):
+    """Fresh layers of most hosts output exactly zero, which any code would match."""
+    for index, (name, parameter) in enumerate(model.named_parameters()):
+        parameter.copy_(random_parameter(name, parameter.shape, 1000 * (seed + 1) + index))
+    return model.eval()
+
+
+def formula(x, direction="outgoing", mask=None, *, eps=1e-5, rows=slice(None), **weights):
+    """Some rows of the update, or all. It takes a few columns at a time, to keep its memory small."""
+    weights = {name: weight.double() for name, weight in weights.items()}
+    mask = (x.new_ones(()) if mask is None else mask).expand(x.shape[:-1])[..., None]
+
+    def norm(name, values):
+        centred = values.double() - values.double().mean(-1, keepdim=True)
+        scaled = centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()
+        return scaled * weights[f"{name}_weight"] + weights[f"{name}_bias"]
+
+    def linear(name, values):
+        return values @ weights[f"{name}_weight"].T + weights.get(f"{name}_bias", 0.0)
+
+    def operand(half, lines):
+        index = (..., lines, slice(None), slice(None)) if direction == "outgoing" else (..., lines, slice(None))
+        normed = norm("norm_in", x[index])
+        both = linear("p_in", normed) * linear("g_in", normed).sigmoid() * mask[index].double()
+        return both.chunk(2, -1)[half]
+
+    equation = {"outgoing": "...ikh,...jkh->...ijh", "incoming": "...kih,...kjh->...ijh"}[direction]
+    a = operand(0, rows)
+    starts = range(0, x.shape[-2], 64)
+    z = torch.cat([torch.einsum(equation, a, operand(1, slice(j, j + 64))) for j in starts], -2)
+    gate = linear("g_out", norm("norm_in", x[..., rows, :, :])).sigmoid()
+    return linear("p_out", norm("norm_out", z)) * gate
+
+
+def relative_error(got, expected):
+    """NaN, which fails any bound, if `got` holds one or both are all zeros."""
+    assert got.shape == expected.shape
+    got, expected = got.detach().double(), expected.detach().double()
+    return ((got - expected).norm() / expected.norm()).item()
+
+
+class Recorder:
+    """A backend for torch.compile that keeps the graphs it is given, and hands them to aot_eager."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.graphs = []
+
+    def __call__(self, graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        self.graphs.append(graph)  # Not before: with a float argument, the first attempt is abandoned.
+        return compiled
+
+    def updates(self):
+        """How many calls of the custom op each graph holds."""
+        return [sum("trimul.update" in str(node.target) for node in g.graph.nodes) for g in self.graphs]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """A function that makes every device seem to have some `Support`."""
+
+    def use(*fields):
+        for module in (route, explanation):
+            monkeypatch.setattr(module, "find_support", lambda device: Support(*fields))
+        route.ROUTES.clear()
+
+    yield use
+    route.ROUTES.clear()
+
+
+@pytest.fixture
+def plain(pretend):
+    """Send calls to plain PyTorch. For tests of wiring, which would be slow in the interpreter."""
+    pretend("pytorch", "the test says so")

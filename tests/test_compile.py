@@ -1,0 +1,119 @@
+"""Every kernel compiles for the GPUs that it is meant for, and fits them. None of this needs a GPU."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, start_compiler
+
+from trimul.tiles import FinishRings, ProjectRings, choose
+
+pytest.importorskip("triton")
+
+TENSOR_MEMORY = 512  # columns
+LONG = Call(n=200, cublas=False)  # the largest tiles of the contraction
+EVERY_OPTION = Call(dtype=torch.bfloat16, model=True, incoming=True, biases=True, mask=None)
+
+# A call takes seconds to compile, so each rule goes to the targets where it comes closest to not fitting.
+CALLS = {
+    "hopper": [
+        Call(),  # three warpgroups, with resident weights; the finish computes the gate
+        Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
+        EVERY_OPTION._replace(dim=64, hidden=64),  # whole tiles of x at a time, and the deepest rings
+        Call(
+            256, 256, model=True, mask=torch.bool
+        ),  # the shallowest rings, and a stored gate that comes last
+        Call(192, 100),  # the fullest shared memory, and then the portable finish
+    ],
+    "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
+    "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512)],
+    "sm_86": [LONG, Call(512, 256)],
+    "sm_100": [LONG, Call(192, 64, dtype=torch.float16, model=True)],
+    "gfx942": [LONG, Call(1024, 512), Call(320, 64, ieee=True)],
+}
+
+
+def label(call):
+    changed = [f"{name}={value}" for name, value in call._asdict().items() if value != getattr(Call(), name)]
+    return ",".join(changed).replace("torch.", "") or "leaderboard"
+
+
+def on(target, *values, name):
+    """A family's tests stay on one pytest-xdist worker, so that what they share is compiled once."""
+    marks = [pytest.mark.xdist_group("compile-hopper" if target == "hopper" else "compile-portable")]
+    if target == "hopper" and not HAS_HOPPER:
+        marks.append(pytest.mark.skip(reason=NO_HOPPER))
+    return pytest.param(target, *values, marks=marks, id=f"{target}-{name}")
+
+
+@pytest.fixture(scope="session")
+def build():
+    with start_compiler() as compiler:
+
+        def build(target, call):
+            try:
+                return compiler.submit(compile_call, target, call).result()
+            except RuntimeError as error:
+                if "Set 'TRITON_HIP_LLD_PATH'" in str(error):
+                    pytest.skip("this Triton release needs ROCm's linker, ld.lld, which is not installed")
+                raise
+
+        yield build
+
+
+@pytest.mark.parametrize(
+    ("target", "call"), [on(target, call, name=label(call)) for target in CALLS for call in CALLS[target]]
+)
+def test_a_call_compiles_and_fits(build, target, call):
+    choice = choose(call.problem, TARGETS[target].support)
+    project = "project_hopper" if target == "hopper" else "project"
+    finish = "finish_hopper" if isinstance(choice.finish, FinishRings) else "finish"
+    binaries = build(target, call)
+    assert [binary.name for binary in binaries] == [
+        f"{p}_kernel" for p in ("pack", project, "contract", finish)
+    ]
+    for binary in binaries:
+        assert binary.arch == TARGETS[target].arch
+        assert binary.shared_memory <= TARGETS[target].shared_memory, binary.name
+        assert binary.tensor_memory <= TENSOR_MEMORY, binary.name
+
+
+def rules(target, call):
+    """What tiles.py decides for a call, apart from the counts that merely follow its sizes."""
+    choice = choose(call.problem, TARGETS[target].support)
+    project, finish = choice.project, choice.finish
+    yield choice.contract
+    if isinstance(project, ProjectRings):
+        yield from ((name, getattr(project, name)) for name in ("warpgroups", "piece_rows", "staging"))
+    else:
+        yield from (replace(project, chunk=0), ("chunk", project.chunk))
+    if isinstance(finish, FinishRings):
+        yield from (("finish", *field) for field in vars(finish).items())
+        yield "regate and gate_last", choice.problem.regate, call.model
+    else:
+        yield finish
+
+
+def test_the_calls_reach_every_rule():
+    sizes = itertools.product(range(64, 1025, 64), range(64, 513, 64), (64, 200))
+    options = [{}, {"model": True}, {"model": True, "dtype": torch.bfloat16}, {"ieee": True}]
+    calls = [Call(*size, **option) for size in sizes for option in options]
+    possible = {rule for target in TARGETS for call in calls for rule in rules(target, call)}
+    reached = {rule for target in CALLS for call in CALLS[target] for rule in rules(target, call)}
+    assert possible - reached == set()
+
+
+# Triton specialises on an integer that is 1 or a multiple of 16. At 129, cuBLAS takes over the contraction.
+@pytest.mark.parametrize(
+    ("target", "first"), [on(target, n, name=n) for target in ("hopper", "sm_90") for n in (1, 99, 240)]
+)
+def test_forty_new_lengths_compile_at_most_twice(build, target, first):
+    seen = {binary.identity for binary in build(target, Call(n=first))}
+    compiled = []
+    for n in range(first + 1, first + 41):
+        for binary in build(target, Call(n=n)):
+            if binary.identity not in seen:
+                seen.add(binary.identity)
+                compiled.append((n, binary.name))
+        assert len(compiled) <= 2

@@ -1,0 +1,225 @@
+"""Which path a machine takes, that a slower one says why, and that no path hides an error."""
+
+import inspect
+import os
+import subprocess
+import sys
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from reference import formula, ref_kernel
+from trimul import custom_kernel, route, support
+from trimul.cases import Case, draw
+from trimul.launch import Launch
+from trimul.measure import tolerance_used
+from trimul.support import Support, find_support, warn_once
+
+SMALL = Case(5, 2, 32, 16, nomask=False)
+GPU = torch.device("cuda", 0)
+SHARED_MEMORY = 227 * 1024
+
+
+@pytest.fixture(autouse=True)
+def forgetful():
+    """Nothing is remembered from other tests, and none of them inherits a mocked machine."""
+
+    def forget():
+        find_support.cache_clear()
+        warn_once.cache_clear()
+        route.ROUTES.clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def pretend(monkeypatch, tmp_path):
+    """A function that mocks a machine: by default an H100 that has everything."""
+
+    def pretend(card="H100", major=9, hip=None, triton="3.7.0", programs=("gcc",), **environment):
+        properties = SimpleNamespace(name=card, major=major, multi_processor_count=132)
+        if not hip:
+            properties.shared_memory_per_block_optin = SHARED_MEMORY
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
+        for program in programs:
+            (tmp_path / program).touch(mode=0o755)
+        for name in ("CC", "TRITON_INTERPRET"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in {"PATH": str(tmp_path), **environment}.items():
+            monkeypatch.setenv(name, value)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        *({"triton": release} for release in ("3.6.0", "3.7.0", "3.8.0+git1a2b3c", "3.9.1")),
+        {"programs": ["clang"]},
+        {"programs": ["my-cc"], "CC": "my-cc"},
+        {"TRITON_INTERPRET": "0"},
+    ],
+    ids=str,
+)
+def test_an_h100_takes_the_hopper_kernels(pretend, machine):
+    pretend(**machine)
+    assert find_support(GPU) == Support("hopper", "", 132, SHARED_MEMORY)
+
+
+@pytest.mark.parametrize(
+    ("machine", "family", "reason"),
+    [
+        ({"card": "A100", "major": 8}, "portable", "A100 is not a Hopper GPU"),
+        ({"card": "B200", "major": 10}, "portable", "B200 is not a Hopper GPU"),
+        # ROCm calls gfx942 major version 9 too.
+        ({"card": "MI300X", "hip": "6.4"}, "portable", "MI300X is not a Hopper GPU"),
+        ({"triton": "3.3.1"}, "portable", "not known to compile on Triton 3.3"),
+        ({"triton": "3.5.1"}, "portable", "not known to compile on Triton 3.5"),
+        ({"triton": "3.60.0"}, "portable", "not known to compile on Triton 3.60"),
+        ({"TRITON_INTERPRET": "1"}, "interpreter", "TRITON_INTERPRET is set"),
+        ({"TRITON_INTERPRET": "1", "programs": []}, "interpreter", "TRITON_INTERPRET is set"),
+        ({"card": "V100", "major": 7}, "pytorch", "V100 is older than Ampere"),
+        ({"triton": "3.2.0"}, "pytorch", "Triton 3.2 is older than 3.3"),
+        ({"triton": None}, "pytorch", "Triton is not installed"),
+        ({"triton": None, "TRITON_INTERPRET": "1"}, "pytorch", "Triton is not installed"),
+        ({"programs": []}, "pytorch", "needs a C compiler"),
+        ({"CC": "missing-cc"}, "pytorch", "needs a C compiler"),  # Triton would not try gcc then.
+    ],
+    ids=str,
+)
+def test_any_other_machine_takes_a_slower_path_for_a_reason(pretend, machine, family, reason):
+    pretend(**machine)
+    found = find_support(GPU)
+    assert found.family == family
+    assert reason in found.reason
+
+
+@pytest.mark.parametrize(
+    ("device", "interpret", "family"),
+    [("cpu", "0", "pytorch"), ("cpu", "1", "interpreter"), ("mps", "1", "pytorch"), ("meta", "1", "pytorch")],
+)
+def test_only_the_interpreter_runs_kernels_off_a_gpu(pretend, device, interpret, family):
+    pretend(TRITON_INTERPRET=interpret)
+    assert find_support(torch.device(device)).family == family
+
+
+def test_a_broken_triton_is_not_taken_for_a_missing_one(pretend, monkeypatch, tmp_path):
+    pretend()
+    (tmp_path / "triton.py").write_text("import something_that_triton_needs")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton")
+    with pytest.raises(ModuleNotFoundError, match="something_that_triton_needs"):
+        find_support(GPU)
+
+
+def test_cpu_tensors_take_plain_pytorch(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    data = draw(SMALL, "cpu")
+    with pytest.warns(RuntimeWarning, match="plain PyTorch, because the tensors are on cpu"):
+        got = custom_kernel(data)
+    assert got.is_contiguous()
+    torch.testing.assert_close(got, ref_kernel(data), rtol=1e-4, atol=1e-4)  # too tight for float16 operands
+
+
+def warnings_from(cases, device):
+    """Our warnings during a call for each case, and the line that made those calls."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")  # Python's default would hide a repeat.
+        for case in cases:
+            _, line = custom_kernel(draw(case, device)), inspect.currentframe().f_lineno
+    return [warning for warning in caught if "trimul" in str(warning.message)], line
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("pytorch", "plain PyTorch"), ("portable", "its portable kernels")]
+)
+def test_a_slower_path_warns_once_at_the_callers_line(device, monkeypatch, name, path):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(Launch, "__call__", lambda *tensors: None)
+    monkeypatch.setattr(route, "find_support", lambda device: Support(name, "of this machine"))
+    (warning,), line = warnings_from([SMALL, SMALL, Case(3, 1, 32, 16)], device)
+    assert str(warning.message) == f"trimul is using {path}, because of this machine."
+    assert (warning.category, warning.filename, warning.lineno) == (RuntimeWarning, __file__, line)
+
+
+@pytest.mark.gpu
+def test_an_h100_warns_only_of_a_shape_that_its_kernels_cannot_serve(device, use_family):
+    use_family("hopper")
+    assert warnings_from([Case(8, 1, 128)], device)[0] == []
+    (warning,), _ = warnings_from([SMALL, SMALL], device)
+    assert "multiple of 64 up to 384, not 32" in str(warning.message)
+
+
+@pytest.mark.parametrize("wanted", ["x", "weights"])
+def test_gradients_are_right(device, wanted):
+    x, mask, weights, _ = data = draw(SMALL, device)
+    custom_kernel(data)  # Its route must not be reused once gradients are wanted.
+    leaves = [leaf.requires_grad_() for leaf in ([x] if wanted == "x" else weights.values())]
+    with pytest.warns(RuntimeWarning, match="asked for gradients"):
+        y = custom_kernel(data)
+    exact = formula(x.double(), mask.double(), {name: weight.double() for name, weight in weights.items()})
+    upstream = x.detach().flip(-1)
+    got, want = (torch.autograd.grad((result * upstream).sum(), leaves) for result in (y, exact))
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+
+
+def test_parameters_take_the_kernels_under_no_grad(device, family):
+    _, _, weights, _ = data = draw(SMALL, device)
+    want = ref_kernel(data)
+    for weight in weights.values():
+        weight.requires_grad_()
+    with torch.no_grad():
+        assert tolerance_used(custom_kernel(data), want) <= 0.5
+
+
+# The lookup of a route catches these two, so they are the likeliest to be swallowed.
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
+def test_an_error_in_a_launch_is_raised_and_the_next_call_works(device, family, monkeypatch, kind):
+    from trimul.kernels.pack import pack_kernel
+
+    def fail(*arguments, **options):
+        raise kind("the launch failed")
+
+    data = draw(SMALL, device)
+    with monkeypatch.context() as broken:
+        broken.setattr(pack_kernel, "run", fail)
+        for _ in range(2):  # on a new route, and on a remembered one
+            with pytest.raises(kind, match="the launch failed"):
+                custom_kernel(data)
+    assert tolerance_used(custom_kernel(data), ref_kernel(data)) <= 0.5
+
+
+def run_python(code):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
+def test_importing_trimul_does_not_import_triton():
+    pytest.importorskip("triton")
+    # Some builds of torch import it themselves, which is not ours to prevent.
+    run = run_python(
+        "import sys, torch; before = set(sys.modules); import trimul; print(*set(sys.modules) - before)"
+    )
+    imported = run.stdout.split()
+    assert support.__name__ in imported
+    assert [name for name in imported if name.partition(".")[0] == "triton"] == []
+
+
+def test_without_triton_a_call_is_right(device):
+    run = run_python(
+        "import sys; sys.modules['triton'] = None\n"
+        "import reference, trimul\n"
+        "from trimul.cases import Case, draw\n"
+        f"data = draw({SMALL!r}, {str(device)!r})\n"
+        "print(reference.check_implementation(data, trimul.custom_kernel(data))[0])"
+    )
+    assert run.stdout.split() == ["True"]
+    assert "plain PyTorch, because Triton is not installed" in run.stderr

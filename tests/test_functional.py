@@ -1,0 +1,495 @@
+"""`triangle_multiplicative_update`, `TriangleMultiplication` and `explain`."""
+
+import enum
+import inspect
+import itertools
+
+import model_helpers
+import pytest
+import torch
+from model_helpers import (
+    BOUNDS,
+    DIM,
+    DIRECTIONS,
+    HIDDEN,
+    IEEE_BOUND,
+    formula,
+    normal,
+    random_mask,
+    random_weights,
+    randomise,
+    relative_error,
+)
+
+from trimul import TriangleMultiplication, explain, route, triangle_multiplicative_update
+from trimul.launch import Launch
+
+plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
+REQUIRED = tuple(random_weights(1, 1))
+
+
+def short(value):
+    return str(value).removeprefix("torch.")
+
+
+def check(x, direction, mask, weights, *, precision=None, dtype=None, **options):
+    """Call the function, and hold it to the bound for its result's dtype."""
+    y = triangle_multiplicative_update(x, direction, mask, **weights, **options, precision=precision)
+    assert (y.dtype, y.device, y.is_contiguous()) == (dtype or x.dtype, x.device, True)
+    error = relative_error(y, formula(x, direction, mask, **weights, **options))
+    assert error <= (IEEE_BOUND if precision == "ieee" else BOUNDS[y.dtype]), (direction, x.shape)
+
+
+@pytest.fixture(params=["highest", "high"])
+def matmul_precision(request):
+    """PyTorch's global choice between float32 and TF32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(request.param)
+    yield
+    torch.set_float32_matmul_precision(before)
+
+
+# Values
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_both_directions(device, family, bias):
+    x, mask = normal(1, 7, 7, DIM, device=device), random_mask(1, 7, 7, device=device)
+    weights = random_weights(bias=bias, device=device)
+    originals = [tensor.clone() for tensor in (x, mask, *weights.values())]
+    for direction in DIRECTIONS:
+        check(x, direction, mask, weights)
+    assert all(map(torch.equal, originals, (x, mask, *weights.values())))
+
+
+def test_some_biases_without_the_others(device, family):
+    weights = random_weights(bias=True, device=device)
+    del weights["p_in_bias"], weights["g_out_bias"]
+    check(normal(6, 6, DIM, device=device), "outgoing", None, weights)
+
+
+@pytest.mark.parametrize("bias", LINEAR_BIASES)
+def test_each_bias_goes_to_its_own_layer(plain, bias):
+    weights = random_weights(8, 8) | {bias: random_weights(8, 8, bias=True)[bias]}
+    check(normal(5, 5, 8), "outgoing", None, weights, precision="ieee")
+
+
+@pytest.mark.parametrize(
+    ("leading", "mask_shape", "mask_dtype"),
+    [
+        ((), (5, 5), torch.bool),
+        ((2,), (5, 5), torch.int64),
+        ((2,), (2, 1, 5), F32),
+        ((2, 2), (2, 1, 5, 5), F32),
+        ((1, 2), (1, 1, 5, 5), F32),
+    ],
+    ids=short,
+)
+def test_leading_dimensions_and_masks_that_broadcast(device, family, leading, mask_shape, mask_dtype):
+    mask = random_mask(*mask_shape, device=device, dtype=mask_dtype)
+    mask.view(-1)[:2] = torch.tensor([1, 0])
+    check(normal(*leading, 5, 5, DIM, device=device), "incoming", mask, random_weights(device=device))
+
+
+def test_strided_arguments_and_a_fractional_mask(device, family):
+    x = normal(6, 6, 2 * DIM, device=device)[..., ::2].transpose(0, 1)
+    mask = normal(6, 6, seed=1, device=device).sigmoid().T
+    weights = random_weights(device=device)
+    weights["p_in_weight"] = weights["p_in_weight"].T.contiguous().T
+    check(x, "outgoing", mask, weights)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "matrices", "vectors"),
+    [(BF16, BF16, BF16), (F16, F16, F16), (BF16, F32, F32), (F16, BF16, F32), (F32, BF16, F16)],
+    ids=short,
+)
+def test_dtypes(device, family, dtype, matrices, vectors):
+    weights = random_weights(bias=True, device=device)
+    weights = {name: w.to(matrices if w.dim() == 2 else vectors) for name, w in weights.items()}
+    x = normal(7, 7, DIM, device=device).to(dtype)
+    check(x, "outgoing", random_mask(7, 7, device=device), weights)
+
+
+@pytest.mark.parametrize(("dtype", "cast"), [(F32, BF16), (F32, F16), (F16, BF16)], ids=short)
+def test_autocast_decides_the_dtype(device, family, dtype, cast):
+    x, mask = normal(7, 7, DIM, device=device).to(dtype), random_mask(7, 7, device=device)
+    weights = random_weights(device=device)
+    with torch.autocast(device.type, cast):
+        check(x, "outgoing", mask, weights, dtype=cast)
+
+
+def test_autocast_is_read_on_every_call(plain):
+    x, weights = normal(5, 5, 8), random_weights(8, 8)
+    for cast in (None, BF16, F16, None):
+        with torch.autocast("cpu", cast, enabled=cast is not None):
+            check(x, "outgoing", None, weights, dtype=cast)
+
+
+def test_eps_reaches_both_norms(device, family):
+    x, mask = normal(6, 6, DIM, device=device), random_mask(6, 6, device=device)
+    check(x, "outgoing", mask, random_weights(device=device), eps=0.5)
+
+
+def test_ieee_is_float32_whatever_the_global_flag(device, family, matmul_precision):
+    weights = random_weights(bias=True, device=device)
+    # Above N = 128 the default precision hands the contraction to cuBLAS, which obeys the flag.
+    for n, direction in itertools.product((37, 149) if device.type == "cuda" else (6,), DIRECTIONS):
+        x, mask = normal(n, n, DIM, device=device), random_mask(n, n, device=device)
+        check(x, direction, mask, weights, precision="ieee")
+
+
+@pytest.mark.gpu
+def test_ieee_is_float32_in_plain_pytorch_too(device, plain, matmul_precision):
+    x = normal(64, 64, DIM, device=device)
+    check(x, "outgoing", None, random_weights(device=device), precision="ieee")
+
+
+def large_operands(device):
+    """Weights that put a and b near 40, with signs that differ between channels."""
+    weights = random_weights(bias=True, device=device)
+    weights["p_in_bias"] = 40 * weights["p_in_bias"].sign()
+    weights["g_in_bias"] += 10
+    assert 64 * 38 * 38 > torch.finfo(F16).max
+    return {name: weight.half() for name, weight in weights.items()}
+
+
+def test_float16_does_not_overflow_in_the_contraction(device, family):
+    x = normal(64, 64, DIM, device=device).half()
+    check(x, "outgoing", torch.ones(64, 64, device=device), large_operands(device))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_float16_does_not_overflow_in_plain_pytorch(device, plain, autocast):
+    x = normal(64, 64, DIM, device=device).half()
+    with torch.autocast(device.type, F16, enabled=autocast):
+        check(x, "incoming", None, large_operands(device))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_float64_stays_float64(device, direction, autocast):
+    x, mask = normal(2, 5, 5, DIM, device=device, dtype=F64), random_mask(2, 5, 5, device=device)
+    weights = random_weights(bias=True, device=device)
+    with torch.autocast(device.type, BF16, enabled=autocast):
+        y = triangle_multiplicative_update(x, direction, mask, **weights)
+    assert y.dtype == F64
+    assert relative_error(y, formula(x, direction, mask, **weights)) <= 1e-13
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 5, 8), (2, 0, 0, 8)])
+def test_an_empty_x_gives_an_empty_result(device, shape):
+    x = torch.empty(shape, device=device, dtype=BF16)
+    y = triangle_multiplicative_update(x, **random_weights(8, 4, device=device))
+    assert (y.shape, y.dtype) == (shape, BF16)
+
+
+@pytest.mark.parametrize(
+    ("direction", "wanted"), [("outgoing", "all"), ("incoming", "all"), ("outgoing", "g_in_weight")]
+)
+def test_gradients(device, direction, wanted):
+    call = {"x": normal(1, 6, 6, DIM, device=device), **random_weights(bias=True, device=device)}
+    names = list(call) if wanted == "all" else [wanted]
+    leaves = [call[name].requires_grad_() for name in names]
+    call |= {"direction": direction, "mask": random_mask(1, 6, 6, device=device)}
+    y, expected = triangle_multiplicative_update(**call), formula(**call)
+    assert relative_error(y, expected) <= BOUNDS[F32]
+
+    upstream = normal(*y.shape, seed=2, device=device)
+    gradients = torch.autograd.grad(y, leaves, upstream)
+    true_gradients = torch.autograd.grad(expected, leaves, upstream.double())
+    for name, gradient, true_gradient in zip(names, gradients, true_gradients, strict=True):
+        assert relative_error(gradient, true_gradient) <= 3e-3, name
+
+
+def test_a_call_without_gradients_does_not_take_them_from_the_next(device):
+    x = normal(1, 5, 5, DIM, device=device).requires_grad_()
+    call = {"mask": random_mask(1, 5, 5, device=device), **random_weights(device=device)}
+    with torch.no_grad():
+        assert not triangle_multiplicative_update(x, **call).requires_grad
+    assert triangle_multiplicative_update(x, **call).requires_grad
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
+@pytest.mark.parametrize(("dim", "hidden"), [(64, 64), (128, 128), (256, 256), (64, 128)])
+def test_the_hosts_sizes(device, family, dim, hidden, dtype):
+    weights = random_weights(dim, hidden, device=device, dtype=dtype)
+    # One test for all of these, or several workers would compile the same kernels at once.
+    for n, direction in itertools.product((37, 149, 300), DIRECTIONS):
+        batch = 1 if n == 300 else 2
+        x = normal(batch, n, n, dim, device=device, dtype=dtype)
+        check(x, direction, random_mask(batch, n, n, device=device), weights)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_huge(device, family, direction):
+    n = 2897  # the least at which a and b together have more than 2^31 elements
+    if torch.cuda.get_device_properties(device).total_memory < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    x, mask = normal(1, n, n, 128, device=device, dtype=BF16), random_mask(1, n, n, device=device)
+    weights = random_weights(128, 128, device=device, dtype=BF16)
+    rows = [0, 63, 64, 1448, 2047, 2048, 2880, n - 1]
+    y = triangle_multiplicative_update(x, direction, mask, **weights)
+    finite = all(part.isfinite().all() for part in y.split(256, 1))
+    y = y[:, rows]
+    expected = formula(x, direction, mask, rows=rows, **weights)
+    del x
+    torch.cuda.empty_cache()
+    assert finite
+    for index, row in enumerate(rows):
+        assert relative_error(y[:, index], expected[:, index]) <= BOUNDS[BF16], row
+
+
+# Arguments
+
+
+def test_the_signature_is_cuequivariances():
+    layers = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
+    parameters = inspect.signature(triangle_multiplicative_update).parameters.values()
+    assert [(parameter.name, parameter.default) for parameter in parameters] == [
+        *(("x", inspect.Parameter.empty), ("direction", "outgoing"), ("mask", None)),
+        *((f"{layer}_{part}", None) for layer in layers for part in ("weight", "bias")),
+        *(("eps", 1e-5), ("precision", None)),
+    ]
+
+
+@pytest.fixture
+def no_launches(monkeypatch):
+    def launch(*arguments):
+        pytest.fail("something was computed")
+
+    monkeypatch.setattr(Launch, "__call__", launch)
+    monkeypatch.setattr(route, "naive_update", launch)
+
+
+@pytest.fixture(params=[triangle_multiplicative_update, explain], ids=lambda entry: entry.__name__)
+def refuses(request, device, no_launches):
+    """A function that checks what is raised once some arguments of a good call are changed."""
+
+    def refuses(error, message, **changes):
+        call = {"x": normal(2, 5, 5, 8, device=device), **random_weights(8, 6, bias=True, device=device)}
+        changes = {k: v.to(device) if torch.is_tensor(v) and v.is_cpu else v for k, v in changes.items()}
+        with pytest.raises(error, match=message):
+            request.param(**call | changes)
+
+    return refuses
+
+
+@pytest.mark.parametrize("name", REQUIRED)
+def test_a_missing_weight_is_refused(refuses, name):
+    refuses(TypeError, f"^{name} is None", **{name: None})
+
+
+@pytest.mark.parametrize("name", REQUIRED + LINEAR_BIASES)
+def test_a_bad_weight_is_refused(refuses, name):
+    good = random_weights(8, 6, bias=True)[name]
+    refuses(ValueError, f"^{name} has shape", **{name: good[None]})
+    refuses(TypeError, f"^{name} has dtype torch.int64", **{name: good.long()})
+    refuses(TypeError, f"^{name} is list", **{name: good.tolist()})
+    refuses(ValueError, f"^{name} is on meta", **{name: good.to("meta")})
+    if name != "norm_out_weight":  # It is what gives the hidden width.
+        refuses(ValueError, f"^{name} has shape", **{name: good[: len(good) // 2]})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("direction", "Outgoing", ValueError),
+        ("direction", None, ValueError),
+        ("direction", torch.ones(5, 5), ValueError),
+        ("precision", "fp8", ValueError),
+        ("precision", torch.float32, ValueError),
+        ("eps", 0.0, ValueError),
+        ("eps", -1e-5, ValueError),
+        ("eps", float("nan"), ValueError),
+        ("eps", "1e-5", TypeError),
+        ("eps", None, TypeError),
+        ("x", None, TypeError),
+        ("x", [[[1.0]]], TypeError),
+        ("x", torch.ones(5, 8), ValueError),
+        ("x", torch.ones(4, 5, 8), ValueError),
+        ("x", torch.ones(5, 5, 8, dtype=torch.int32), TypeError),
+        ("mask", torch.ones(2, 5), ValueError),
+        ("mask", torch.ones(2, 5, 5, 1), ValueError),
+        ("mask", torch.ones(5, 5, device="meta"), ValueError),
+        ("mask", 1.0, TypeError),
+    ],
+)
+def test_a_bad_argument_is_refused(refuses, name, value, error):
+    refuses(error, f"^{name} (is|has) ", **{name: value})
+
+
+# The module
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_modules_state_dict(bias):
+    expected = {
+        "norm_in.weight": (8,),
+        "norm_in.bias": (8,),
+        "p_in.weight": (12, 8),
+        "g_in.weight": (12, 8),
+        "norm_out.weight": (6,),
+        "norm_out.bias": (6,),
+        "p_out.weight": (8, 6),
+        "g_out.weight": (8, 8),
+    }
+    if bias:
+        expected |= {"p_in.bias": (12,), "g_in.bias": (12,), "p_out.bias": (8,), "g_out.bias": (8,)}
+    state = TriangleMultiplication(8, 6, bias=bias, device="meta", dtype=BF16).state_dict()
+    assert {name: tensor.shape for name, tensor in state.items()} == expected
+    assert {(tensor.device.type, tensor.dtype) for tensor in state.values()} == {("meta", BF16)}
+
+
+def test_the_modules_defaults():
+    layer = TriangleMultiplication(8)
+    assert (layer.p_out.weight.shape, layer.p_out.bias, layer.eps) == ((8, 8), None, 1e-5)
+    assert "direction='outgoing', precision=None" in repr(layer)
+
+
+def weights_of(layer):
+    return {name.replace(".", "_"): parameter for name, parameter in layer.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("direction", "bias", "eps", "precision"),
+    [("outgoing", False, 1e-5, None), ("incoming", True, 0.5, "ieee")],
+)
+@torch.no_grad()
+def test_the_module_computes_the_formula(device, family, direction, bias, eps, precision):
+    layer = TriangleMultiplication(
+        DIM, HIDDEN, direction, bias=bias, eps=eps, precision=precision, device=device
+    )
+    x, mask = normal(6, 6, DIM, device=device), random_mask(6, 6, device=device)
+    expected = formula(x, direction, mask, eps=eps, **weights_of(randomise(layer)))
+    assert relative_error(layer(x, mask), expected) <= (IEEE_BOUND if precision else BOUNDS[F32])
+
+
+def test_the_module_trains(device):
+    layer = randomise(TriangleMultiplication(DIM, HIDDEN, bias=True, device=device))
+    x, upstream = normal(6, 6, DIM, device=device), normal(6, 6, DIM, seed=2, device=device)
+    layer(x).backward(upstream)
+    expected = torch.autograd.grad(formula(x, **weights_of(layer)), [*layer.parameters()], upstream.double())
+    for (name, parameter), gradient in zip(layer.named_parameters(), expected, strict=True):
+        assert relative_error(parameter.grad, gradient) <= 3e-3, name
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("dim", 0, ValueError),
+        ("dim", 1025, ValueError),
+        ("dim", 8.0, TypeError),
+        ("hidden_dim", 0, ValueError),
+        ("hidden_dim", 513, ValueError),
+        ("hidden_dim", "incoming", TypeError),
+        ("direction", "in", ValueError),
+        ("precision", "high", ValueError),
+        ("eps", 0, ValueError),
+    ],
+)
+def test_the_module_refuses_a_bad_argument(name, value, error):
+    with pytest.raises(error, match=f"^{name} is "):
+        TriangleMultiplication(**{"dim": 8, name: value})
+
+
+# explain
+
+HOPPER = ("hopper", "", 132, 227 * 1024)
+AMPERE = ("portable", "A100 is not a Hopper GPU", 108, 163 * 1024)
+
+
+def explained(n=300, dim=128, hidden=128, **options):
+    """The lines of the answer, by their labels."""
+    text = explain(torch.zeros(()).expand(n, n, dim), **random_weights(dim, hidden), **options)
+    return {label: rest.strip() for label, rest in (line.split(":", 1) for line in text.splitlines())}
+
+
+@pytest.mark.parametrize(
+    ("support", "call", "label", "answer"),
+    [
+        (HOPPER, {}, "project", "Hopper kernel"),
+        (HOPPER, {}, "contract", "cuBLAS, which is faster above N = 128"),
+        (HOPPER, {}, "finish", "Hopper kernel, computing the output gate from x"),
+        (HOPPER, {}, "accuracy", "float16 operands summed in float32 (TF32-class)"),
+        (HOPPER, {"n": 128}, "contract", "portable kernel, which is faster up to N = 128"),
+        (HOPPER, {"dim": 256, "hidden": 256}, "finish", "Hopper kernel"),
+        (HOPPER, {"hidden": 512}, "project", "Hopper kernel"),
+        (HOPPER, {"precision": "ieee"}, "contract", "portable kernel, because cuBLAS might use TF32"),
+        (HOPPER, {"precision": "ieee"}, "accuracy", "float32 throughout"),
+        (AMPERE, {}, "contract", "cuBLAS, which is faster above N = 128"),
+    ],
+)
+def test_explain_names_the_kernel(pretend, no_launches, support, call, label, answer):
+    pretend(*support)
+    assert explained(**call)[label] == answer
+
+
+@pytest.mark.parametrize(
+    ("support", "call", "labels", "reason"),
+    [
+        (AMPERE, {}, ["project", "finish"], "A100 is not a Hopper GPU"),
+        (HOPPER, {"dim": 96}, ["project", "finish"], "not 96"),
+        (HOPPER, {"precision": "ieee"}, ["project", "finish"], "no full float32 mode"),
+        (HOPPER, {"hidden": 512}, ["finish"], "these widths"),
+        (HOPPER, {"hidden": 32}, ["finish"], "these widths"),
+        (("interpreter", "it is set"), {}, ["project", "contract", "finish"], "interpreted, because it is set"),
+    ],
+)
+def test_explain_says_why_a_kernel_is_portable(pretend, no_launches, support, call, labels, reason):
+    pretend(*support)
+    lines = explained(**call)
+    for label in labels:
+        assert lines[label].startswith("portable kernel, ")
+        assert lines[label].endswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("support", "x", "reason"),
+    [
+        (("pytorch", "V100 is older than Ampere"), torch.ones(5, 5, 8), "V100 is older than Ampere"),
+        (HOPPER, torch.ones(5, 5, 8, dtype=F64), "x is float64"),
+        (HOPPER, torch.ones(0, 5, 5, 8), "x is empty"),
+    ],
+)
+def test_explain_says_why_a_call_takes_plain_pytorch(pretend, no_launches, support, x, reason):
+    pretend(*support)
+    assert explain(x, **random_weights(8, 8)).startswith(f"plain PyTorch, because {reason}")
+
+
+def test_explain_mentions_gradients_only_if_they_are_needed(pretend, no_launches):
+    pretend(*HOPPER)
+    x, weights = torch.ones(5, 5, 64, requires_grad=True), random_weights(64, 64)
+    assert "gradients" in explain(x, **weights)
+    with torch.no_grad():
+        assert explain(x, **weights) == explain(x.detach(), **weights)
+        assert "gradients" not in explain(x, **weights)
+
+
+def test_explain_describes_this_machine(device, families, no_launches):
+    text = explain(torch.ones(5, 5, DIM, device=device), "incoming", None, **random_weights(device=device))
+    kind = {"hopper": "Hopper kernel", "portable": "portable kernel, because"}
+    assert text.startswith(f"project:  {kind.get(families[0], 'portable kernel, interpreted')}")
+
+
+Precision = enum.Enum("Precision", ["DEFAULT", "TF32", "TF32x3", "IEEE"])
+"""As cuEquivariance spells them."""
+
+
+@pytest.mark.parametrize(
+    ("precision", "full"),
+    [
+        *((name, False) for name in (None, "tf32", "default", Precision.DEFAULT, Precision.TF32)),
+        *((name, True) for name in ("ieee", "IEEE", "tf32x3", Precision.TF32x3, Precision.IEEE)),
+    ],
+)
+def test_the_names_of_precisions(pretend, precision, full):
+    pretend(*HOPPER)
+    assert (explained(precision=precision)["accuracy"] == "float32 throughout") == full

@@ -1,0 +1,265 @@
+"""Each pass against its twin in PyTorch. Buffers start as NaN, so whatever a pass fails to write shows."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import pick, seeded
+from torch.nn.functional import layer_norm, linear, pad
+
+from trimul import route
+from trimul.measure import tolerance_used
+from trimul.naive import naive_update
+from trimul.problem import TILE, Problem, Variant, Weights
+from trimul.tables import lay_out_tables, mask_shares
+from trimul.tiles import FinishRings, ProjectRings, choose, contract_tiles
+
+pytest.importorskip("triton")
+
+from trimul.kernels.contract import plan_contract, plan_cublas
+from trimul.plan import plan_forward
+
+BATCH = 2
+N = pick(gpu=133, interpreter=3)
+# As real models have it. The large eps would show one that was not passed on.
+MODEL = Variant(incoming=True, gate_last=True, eps=0.1)
+CASES = pick(
+    gpu={
+        "gate-recomputed": (128, 128, Variant()),
+        "gate-stored": (384, 128, Variant()),
+        "model-gate-recomputed": (128, 128, MODEL),
+        "model-odd-count-of-stored-gates": (192, 128, MODEL),
+    },
+    interpreter={
+        "padded": (40, 24, Variant()),
+        "model-several-chunks": (136, 72, MODEL),
+    },
+)
+
+
+def assert_close(got, want):
+    """Within a few roundings to float16 of the largest value."""
+    torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=2**-9 * want.abs().max().item())
+
+
+def draw_weights(problem, normal):
+    dim, hidden, gates = problem.dim, problem.hidden, problem.gates
+    projections = [normal(rows, dim) / math.sqrt(dim) for rows in (*[hidden] * 4, gates)]
+    out = normal(dim, hidden) / math.sqrt(hidden)
+    biases = [normal(rows) for rows in (*[hidden] * 4, gates, dim)] if problem.variant.gate_last else []
+    return Weights(normal(dim), normal(dim), *projections, normal(hidden), normal(hidden), out, *biases)
+
+
+def read_tables(problem, buffer):
+    shapes = {
+        "projection": (problem.projection_rows, problem.padded_dim),
+        "bias": (problem.projection_rows,),
+        "output": (problem.padded_dim, problem.padded_hidden),
+        "output_affine": (2, problem.padded_dim),
+        "product_affine": (3, problem.padded_hidden),
+        "mask": (problem.batch, problem.n, problem.row_tiles * TILE),
+        "mask_peaks": (mask_shares(problem),),
+        "mask_unit": (),
+        "next_tile": (),
+    }
+    pointers = lay_out_tables(problem, 0)._asdict()
+    return SimpleNamespace(
+        **{name: pointers[name].view([buffer])[: math.prod(to)].view(to) for name, to in shapes.items()}
+    )
+
+
+def new_planes(problem, layout, device):
+    """A buffer of NaN, and a view of it as [batch, n, padded n, channel]."""
+    buffer = torch.full((layout.elements,), math.nan, dtype=problem.operand, device=device)
+    rows = buffer.as_strided(layout.shape, layout.strides)[: problem.n]
+    return buffer, rows.unflatten(2, (problem.batch, -1)).permute(2, 0, 3, 1)
+
+
+def split_rows(problem, packed):
+    """Rows in the packed projection's order, as (left, left gate, right, right gate, output gate)."""
+    boundary = 4 * problem.padded_hidden
+    runs = packed[:boundary].unflatten(0, (2, -1, 2, TILE))
+    return *(runs[side, :, part].flatten(0, 1) for side in (0, 1) for part in (0, 1)), packed[boundary:]
+
+
+def project_twin(problem, tables, x):
+    """Left and right before the mask, and the output gate, from the packed weights."""
+    normed = layer_norm(x.double(), (problem.dim,), eps=problem.variant.eps)
+    weights = split_rows(problem, tables.projection[:, : problem.dim].double())
+    biases = split_rows(problem, tables.bias.double())
+    left, left_gate, right, right_gate, gate = (
+        linear(normed, weight, bias) for weight, bias in zip(weights, biases, strict=True)
+    )
+    return left / (1 + left_gate.exp2()), right / (1 + right_gate.exp2()), 1 / (1 + gate.exp2())
+
+
+def finish_twin(problem, weights, z, gate):
+    w = Weights._make(None if weight is None else weight.double() for weight in weights)
+    z = layer_norm(z, (problem.hidden,), w.out_norm_weight, w.out_norm_bias, problem.variant.eps)
+    return linear(z, w.out, w.out_bias) * gate if problem.variant.gate_last else linear(z * gate, w.out)
+
+
+@pytest.fixture(params=CASES)
+def call(request, family, device):
+    """A planned call whose weights have been packed."""
+    dim, hidden, variant = CASES[request.param]
+    generator = seeded()
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    support = route.find_support(device)
+    choice = choose(Problem(BATCH, N, dim, hidden, torch.float32, variant), support)
+    assert isinstance(choice.project, ProjectRings) == (family == "hopper")
+    assert isinstance(choice.finish, FinishRings) == (family == "hopper")
+    problem = choice.problem
+    x, weights = normal(BATCH, N, N, dim), draw_weights(problem, normal)
+    mask = normal(BATCH, N, N).clamp(0, 1)
+    mask[-1, -1, -1] = -3  # Its unit is then 4, which only the last share of the mask can tell.
+    forward = plan_forward(choice, support, weights, mask.stride())
+    buffer = torch.full((forward.sizes[0],), 0xFF, dtype=torch.uint8, device=device)
+    forward.pack(*weights, mask, buffer)
+    return SimpleNamespace(
+        problem=problem,
+        forward=forward,
+        x=x,
+        mask=mask,
+        weights=weights,
+        buffer=buffer,
+        tables=read_tables(problem, buffer),
+        normal=normal,
+    )
+
+
+def folded(weights, name):
+    """A projection of the normalised x, with its bias as one more column."""
+    weight, bias = getattr(weights, name).double(), getattr(weights, f"{name}_bias")
+    offset = (weight * weights.norm_bias).sum(1) + (0 if bias is None else bias)
+    return torch.cat([weight * weights.norm_weight, offset[:, None]], 1)
+
+
+def packed_projections(call):
+    """The same as they were packed, without their padding, which must be zeros."""
+    problem, tables = call.problem, call.tables
+    assert not tables.projection[:, problem.dim :].any()
+    rows = torch.cat([tables.projection[:, : problem.dim].double(), tables.bias[:, None].double()], 1)
+    parts = {}
+    for name, part in zip(Weights._fields[2:7], split_rows(problem, rows), strict=True):
+        used = len(getattr(call.weights, name))
+        assert not part[used:].any()
+        parts[name] = part[:used]
+    return parts
+
+
+def test_pack_folds_the_first_norm_into_the_projections(call):
+    packed = packed_projections(call)
+    for name in ("left_gate", "right_gate", "out_gate"):
+        want = folded(call.weights, name) / -math.log(2)
+        torch.testing.assert_close(packed[name], want, rtol=2**-10, atol=1e-5)
+    units = []
+    for name in ("left", "right"):
+        want = folded(call.weights, name)
+        units.append(2 ** (want.norm(dim=1) / packed[name].norm(dim=1)).log2().round())
+        torch.testing.assert_close(packed[name] * units[-1][:, None], want, rtol=2**-10, atol=1e-5)
+    torch.testing.assert_close(call.tables.product_affine[0, : call.problem.hidden], math.prod(units).float())
+
+
+def test_pack_scales_so_that_the_product_nearly_fills_float16_at_worst(call):
+    packed = packed_projections(call)
+    worst = call.problem.n
+    for name in ("left", "right"):
+        value, gate = packed[name], packed[f"{name}_gate"]
+        reach, gate_reach = (math.sqrt(call.problem.dim) * rows[:, :-1].norm(dim=1) for rows in (value, gate))
+        worst = worst * (value[:, -1].abs() + reach) / (1 + (gate[:, -1] - gate_reach).exp2())
+    assert worst.max() <= 2**15
+    assert worst.min() >= 2**12  # Rounding each side's unit up to a power of two may cost a bit.
+
+
+def test_pack_keeps_the_second_norm_and_the_output_projection_equivalent(call):
+    dim, hidden, tables, weights = call.problem.dim, call.problem.hidden, call.tables, call.weights
+    out = (tables.output.float() * tables.output_affine[0, :, None])[:dim, :hidden]
+    for row, vector in ((1, weights.out_norm_weight), (2, weights.out_norm_bias)):
+        got = out * tables.product_affine[row, :hidden]
+        torch.testing.assert_close(got, weights.out * vector, rtol=2**-10, atol=1e-6)
+    bias = out.new_zeros(dim) if weights.out_bias is None else weights.out_bias
+    assert torch.equal(tables.output_affine[1, :dim], bias)
+    assert not tables.output[dim:].any() and not tables.output[:, hidden:].any()
+
+
+def test_pack_pads_the_mask_finds_its_peak_and_resets_the_counter(call):
+    assert torch.equal(call.tables.mask, pad(call.mask, (0, -N % TILE)))
+    assert call.tables.mask_peaks.max() == 3
+    assert call.tables.next_tile == 0
+
+
+def test_project(call, device):
+    problem = call.problem
+    buffer, planes = new_planes(problem, problem.planes, device)
+    call.forward.project(call.x, call.buffer, buffer)
+
+    left, right, gate = project_twin(problem, call.tables, call.x)
+    operands = 2 * problem.padded_hidden
+    assert call.tables.mask_unit == 4
+    assert_close(planes[:, :, :N, :operands], torch.cat([left, right], -1) * call.mask[..., None] / 4)
+    assert not planes[:, :, N:, :operands].any()  # The contraction sums over the padding.
+    if problem.regate:
+        assert planes.shape[-1] == operands
+    else:
+        assert_close(planes[:, :, :N, operands : operands + problem.gates], gate[..., : problem.gates])
+
+
+def test_finish(call, device):
+    problem = call.problem
+    product_buffer, product = new_planes(problem, problem.product, device)
+    # In true units z is then about as large as the root of MODEL's eps, so a wrong unit shows too.
+    unit = 16 * call.tables.product_affine[0, : problem.hidden].double()
+    product[:, :, :N] = 0.3 * call.normal(BATCH, N, N, problem.hidden) / unit
+    call.tables.mask_unit.fill_(4)
+    if problem.regate:
+        source, gate = call.x, project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
+    else:
+        source, planes = new_planes(problem, problem.planes, device)
+        gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
+        gate.copy_(call.normal(*gate.shape).sigmoid())
+    y = torch.full_like(call.x, math.nan)
+    call.forward.finish(product_buffer, source, call.buffer, y)
+    assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * unit, gate))
+
+
+def test_the_passes_together_give_the_formula(call):
+    want = naive_update(call.x.double(), call.mask, call.weights, call.problem.variant)
+    assert tolerance_used(call.forward(call.x, call.mask, call.weights), want) <= 0.5
+
+
+@pytest.mark.parametrize("incoming", [False, True], ids=["outgoing", "incoming"])
+@pytest.mark.parametrize("library", ["triton", "cublas"])
+@pytest.mark.parametrize(
+    ("batch", "n"),
+    [
+        (2, 1),  # a single term
+        (1, 64),  # no padding at all
+        (2, 67),  # several tiles and steps, the last ragged
+        (2, 131),  # the larger tiles, whose last reaches past the padding
+        pytest.param(1, 1001, marks=pytest.mark.gpu),  # many more steps than the pipeline has stages
+        pytest.param(1, 2049, marks=pytest.mark.gpu),  # the layout that keeps each plane whole
+    ],
+)
+@pytest.mark.usefixtures("fastest_family")
+def test_contract(batch, n, library, incoming, device):
+    hidden = 3
+    # With regate there are no planes for the gate, which saves memory.
+    problem = Problem(batch, n, 64, hidden, torch.float32, Variant(incoming), regate=True)
+    buffer, planes = new_planes(problem, problem.planes, device)
+    left, right = torch.randn(2, batch, n, n, hidden, generator=seeded()).half().to(device)
+    for first, operand in ((0, left), (problem.padded_hidden, right)):
+        planes[..., first : first + hidden] = pad(operand, (0, 0, 0, -n % TILE))
+    product_buffer, product = new_planes(problem, problem.product, device)
+
+    if library == "triton":
+        plan_contract(problem, contract_tiles(problem))(buffer, product_buffer)
+    else:
+        plan_cublas(problem, otherwise=None)(buffer, product_buffer)
+
+    equation = "bkih,bkjh->bijh" if incoming else "bikh,bjkh->bijh"
+    assert_close(product[:, :, :n], torch.einsum(equation, left.double(), right.double()))

@@ -1,0 +1,83 @@
+"""Combinations of shape, mask, layout and scale, which the other tests try one at a time."""
+
+import pytest
+import torch
+from helpers import LAYOUTS, assert_accurate, draw, pick, seeded
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+# Kernels compile for each (dim, hidden, dtype of x), so those are fixed and the rest is drawn.
+POOL = pick(
+    gpu=[
+        (128, 128, torch.float32),  # the leaderboard's narrow shape
+        (384, 128, torch.float32),  # and its wide one
+        (128, 128, torch.bfloat16),  # as models run
+        (384, 128, torch.float16),  # half as many bytes to a row of x
+        (64, 64, torch.float32),  # the smallest that the Hopper kernels take
+        (128, 100, torch.float32),  # on Hopper, its projection with the portable finish
+        (100, 40, torch.float32),  # padded both ways, and portable in either family
+    ],
+    interpreter=[(56, 24, torch.float32), (70, 33, torch.float16)],  # within one chunk, and past it
+)
+EXAMPLES = pick(gpu=50, interpreter=6)
+
+lengths = pick(
+    gpu=st.integers(1, 200) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193]),  # edges of tiles
+    interpreter=st.integers(1, 6),
+)
+layouts = st.sampled_from([torch.Tensor.contiguous, *LAYOUTS])
+
+
+def powers_of_ten(low, high):
+    return st.integers(low, high).map(lambda power: 10.0**power)
+
+
+@st.composite
+def masks(choose, batch, n):
+    kind = choose(st.sampled_from(["fractional", "bool", "integer", "none"]))
+    if kind == "none":
+        return None
+    shape = [1 if choose(st.integers(0, 3)) == 3 else size for size in (batch, n, n)]
+    generator = seeded(choose(st.integers(0, 2**16)))
+    keep = torch.rand(shape, generator=generator) < choose(st.sampled_from([0.5, 0.9, 0.05, 1.0]))
+    if kind == "bool":
+        return keep
+    levels = keep * torch.randint(1, 8, shape, generator=generator)
+    return levels if kind == "integer" else levels / 7 * choose(powers_of_ten(-3, 2))
+
+
+@pytest.mark.parametrize(("dim", "hidden", "dtype"), POOL, ids=str)
+@settings(
+    max_examples=EXAMPLES,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],  # Shrinking would take minutes, and the examples are short as they are.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+@given(source=st.data())
+def test_any_legal_input_is_accurate(dim, hidden, dtype, family, device, source):
+    n, batch = source.draw(lengths, "N"), source.draw(st.integers(1, 3 if dim <= 128 else 2), "batch")
+    x, _, weights, config = draw(device, n, batch, (dim, hidden), source.draw(st.integers(0, 2**16), "seed"))
+
+    scale = source.draw(powers_of_ten(-2, 2 if dtype == torch.float16 else 12), "scale of x")
+    x = ((x + source.draw(st.sampled_from([0, 3, -100]), "offset of x")) * scale).to(dtype)
+    mask = source.draw(masks(batch, n), "mask")
+
+    for side in ("left", "right"):
+        weights[f"{side}_proj.weight"] *= source.draw(powers_of_ten(-2, 4), f"scale of {side}")
+    # Each norm's scale is taken back by the matrices after it, so that the result stays of order one.
+    for norm, matrices in {
+        "norm": ("left_proj", "right_proj", "left_gate", "right_gate", "out_gate"),
+        "to_out_norm": ("to_out",),
+    }.items():
+        scale = source.draw(powers_of_ten(-6, 6), f"scale of {norm}")
+        weights[f"{norm}.weight"] *= scale
+        weights[f"{norm}.bias"] *= scale
+        for name in matrices:
+            weights[f"{name}.weight"] /= scale
+
+    x = source.draw(layouts, "layout of x")(x)
+    mask = None if mask is None else source.draw(layouts, "layout of the mask")(mask.to(device))
+    lay_out = source.draw(layouts, "layout of the weights")
+    assert_accurate((x, mask, {name: lay_out(weight) for name, weight in weights.items()}, config))

@@ -1,0 +1,40 @@
+"""benchmarks/targets.py, with its measurements mocked."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from outside import ROOT, run_outside
+
+from benchmarks import targets
+from trimul.support import Support
+
+
+def test_without_a_gpu_it_says_so(tmp_path):
+    with pytest.raises(AssertionError, match=r"^No GPU found"):
+        run_outside(tmp_path, ROOT / "benchmarks" / "targets.py")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "compilations", "awkward_us", "missed"),
+    [(120, 2, 110, 0), (121, 2, 110, 1), (120, 3, 110, 1), (120, 2, 111, 2)],
+)
+def test_it_fails_when_a_target_is_missed(monkeypatch, capsys, seconds, compilations, awkward_us, missed):
+    def seconds_for_the_tests():
+        assert os.listdir(os.environ["TRITON_CACHE_DIR"]) == []
+        return seconds
+
+    def time_kernel(kernel, case):
+        return SimpleNamespace(median_us={1001: awkward_us, 1024: 100}[case.seqlen])
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
+    monkeypatch.setattr(targets, "find_support", lambda device: Support("hopper"))
+    monkeypatch.setattr(targets, "seconds_for_the_tests", seconds_for_the_tests)
+    monkeypatch.setattr(targets, "count_compilations", lambda lengths, device: compilations)
+    monkeypatch.setattr(targets, "draw", lambda case, device: case)
+    monkeypatch.setattr(targets, "time_kernel", time_kernel)
+    assert targets.main([]) == (1 if missed else 0)
+    report = capsys.readouterr().out
+    assert (report.count("MISSED |"), report.count("met |")) == (missed, 4 - missed)
