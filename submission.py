@@ -9,19 +9,19 @@ Generated from src/trimul by tools/bundle.py: edit the package, not this file.
 
 import contextlib
 import functools
-import itertools
+import inspect
 import math
+import operator
 import os
 import shutil
-import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
-from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -81,6 +81,7 @@ class Variant(NamedTuple):
     eps: float = 1e-5
     ieee: bool = False  # float32 throughout, instead of float16 operands
     output: torch.dtype = torch.float32
+    add: bool = False  # The result is x plus the update.
 
 
 class Planes(NamedTuple):
@@ -94,9 +95,18 @@ class Planes(NamedTuple):
         return self.shape[0] * self.shape[1] * self.shape[2]
 
 
+class Window(NamedTuple):
+    """A rectangle of positions."""
+
+    row: int
+    column: int
+    rows: int
+    columns: int
+
+
 @dataclass(frozen=True)
 class Problem:
-    """x is a contiguous [batch, n, n, dim] of `dtype`."""
+    """x is a contiguous [batch, n, n, dim] of `dtype`, and by default the passes cover all of it."""
 
     batch: int
     n: int
@@ -105,6 +115,9 @@ class Problem:
     dtype: torch.dtype
     variant: Variant
     regate: bool = False  # The last pass computes the output gate from x, and the first does not store it.
+    shard_rows: int | None = None  # x holds this many rows instead of n.
+    part: Window | None = None  # The passes cover only this, of a batch of one.
+    sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
 
     @property
     def operand(self) -> torch.dtype:
@@ -112,13 +125,26 @@ class Problem:
         return torch.float32 if self.variant.ieee else torch.float16
 
     @property
+    def height(self) -> int:
+        return self.n if self.shard_rows is None else self.shard_rows
+
+    @property
+    def window(self) -> Window:
+        return self.part or Window(0, 0, self.height, self.n)
+
+    @property
     def row_tiles(self) -> int:
-        return ceil_div(self.n, TILE)
+        return ceil_div(self.window.columns, TILE)
 
     @property
     def tiles(self) -> int:
-        """Runs of TILE positions, over the whole batch."""
-        return self.batch * self.n * self.row_tiles
+        """Runs of TILE positions in the window, over the whole batch."""
+        return self.batch * self.window.rows * self.row_tiles
+
+    @property
+    def mask_tiles(self) -> int:
+        """The same in all of x."""
+        return self.batch * self.height * ceil_div(self.n, TILE)
 
     @property
     def padded_dim(self) -> int:
@@ -134,7 +160,11 @@ class Problem:
 
     @property
     def stored_gates(self) -> int:
-        return 0 if self.regate else round_up(self.gates, TILE)
+        return 0 if self.regate or 1 not in self.sides else round_up(self.gates, TILE)
+
+    @property
+    def operand_channels(self) -> int:
+        return len(self.sides) * self.padded_hidden
 
     @property
     def projection_rows(self) -> int:
@@ -144,7 +174,7 @@ class Problem:
     @property
     def planes(self) -> Planes:
         """What the first pass writes: left, then right, then the output gate."""
-        return self.lay_out(2 * self.padded_hidden + self.stored_gates)
+        return self.lay_out(self.operand_channels + self.stored_gates)
 
     @property
     def product(self) -> Planes:
@@ -153,10 +183,10 @@ class Problem:
     def lay_out(self, channels: int) -> Planes:
         # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
         # never written, and what is computed from them lands in padding.
-        rows, width = round_up(self.n, 8), self.batch * self.row_tiles * TILE
+        rows, width = round_up(self.window.rows, 8), self.batch * self.row_tiles * TILE
         # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
         # each over the whole buffer costs the contraction more than that gains.
-        together = self.n <= 2048 or self.batch > 1
+        together = rows <= 2048 or self.batch > 1
         return Planes(
             (rows, channels, width), (channels * width, width, 1) if together else (width, rows * width, 1)
         )
@@ -255,9 +285,7 @@ def find_support(device: torch.device) -> Support:
 
 @functools.cache
 def warn_once(path: str, reason: str) -> None:
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda name: name.partition(".")[0] == __name__.partition(".")[0], callers)
-    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=len([*ours]) + 1)
+    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=2)
 
 
 # =============================================== validate.py ================================================
@@ -329,11 +357,85 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
         )
 
 
+# =============================================== shortcuts.py ===============================================
+# Private entry points of torch and Triton that save host time. Each has an ordinary way to fall back on.
+#
+# The GPU idles until the projection is launched, so every microsecond before that counts in full.
+
+
+GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+"""What torch.compile's own generated code uses to check its inputs and to allocate."""
+DIRECT_RELEASES = ((3, 6), (3, 7))
+"""The Triton releases whose C launcher has been called directly on a GPU."""
+
+
+def recogniser(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have the same shapes, strides, dtypes, devices and `requires_grad`.
+
+    It may say no when they do, and keeps no tensor alive.
+    """
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards"):
+        return lambda *others: False
+    return GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(elements: int, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised vector. `device` must be the current one when it is called."""
+    if device.type == "cuda" and GUARDS is not None and hasattr(GUARDS, "_empty_strided_cuda"):
+        return partial(GUARDS._empty_strided_cuda, (elements,), (1,), dtype)
+    return partial(torch.empty, elements, dtype=dtype, device=device)
+
+
+class Runner(NamedTuple):
+    run: Callable[[list[Any]], None]  # takes the kernel's arguments
+    expand: Callable[[int, Any], list[Any]]  # the arguments that stand for the kernel's i-th descriptor
+
+
+def make_runner(binary: Any, programs: int) -> Runner:
+    grid, launcher = (programs, 1, 1), binary.run
+    if (
+        triton_release() not in DIRECT_RELEASES
+        or binary.metadata.target.backend != "cuda"
+        or launcher.global_scratch_size
+        or launcher.profile_scratch_size
+    ):
+        ordinary = binary[grid]
+        return Runner(lambda arguments: ordinary(*arguments), lambda index, descriptor: [descriptor])
+
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    in_c = launcher.launch
+    if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
+        in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
+    kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    if flat := triton_release() == (3, 6):
+        fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
+    else:
+        types = launcher.arg_annotations, launcher.kernel_signature
+        fixed = (*kernel, binary.packed_metadata, *no_hooks, *no_scratch, *types)
+
+    def start(*given: Any) -> None:
+        in_c(*given[:4], *fixed, *(given[-1] if flat else given[-1:]))
+
+    # Triton's own runner still says where the launch goes. It passes that after the grid.
+    stand_in = SimpleNamespace(
+        run=start,
+        function=None,
+        packed_metadata=None,
+        launch_metadata=lambda *_: None,
+        _init_handles=binary._init_handles,  # This also keeps the binary loaded.
+    )
+    return Runner(
+        type(binary).__getitem__(stand_in, grid),
+        lambda index, descriptor: make_tensordesc_arg(descriptor, binary.metadata.tensordesc_meta[index]),
+    )
+
+
 # ================================================ launch.py =================================================
 # Launching a kernel with little work on the host.
 #
-# The GPU idles until the projection is launched, so that time counts in full. A `Launch` fixes everything
-# but the addresses once, and afterwards skips Triton's inspection of the arguments.
+# A `Launch` fixes everything but the addresses once, and afterwards skips Triton's inspection of the arguments.
 
 
 Tensors = Sequence[torch.Tensor | None]
@@ -357,7 +459,10 @@ class Pointer(NamedTuple):
         whole = tensors[self.tensor]
         if whole is None or self.dtype is None:
             return whole
-        return whole.detach().view(-1).view(torch.uint8)[self.offset :].view(self.dtype)
+        flat = whole.detach().view(-1)
+        return (flat if flat.dtype == self.dtype else flat.view(self.dtype))[
+            self.offset // self.dtype.itemsize :
+        ]
 
 
 class Descriptor(NamedTuple):
@@ -373,11 +478,15 @@ class Address(int):
     data_ptr = int.__int__
 
 
-class Rebased:
-    """A checked descriptor's fields at another address, made without running the checks again."""
+def rebaser(runner: Runner, index: int, descriptor: Any) -> Callable[[int], list[Any]]:
+    """From an address to the arguments for a checked descriptor's array there, with no more checks."""
+    fields = {**vars(descriptor), "base": None}
 
-    def __init__(self, fields: dict[str, Any], address: int) -> None:
-        self.__dict__ = {**fields, "base": Address(address)}
+    @functools.lru_cache(maxsize=16)  # The allocator keeps handing out the same few addresses.
+    def rebase(address: int) -> list[Any]:
+        return runner.expand(index, SimpleNamespace(**fields | {"base": Address(address)}))
+
+    return rebase
 
 
 @dataclass
@@ -412,21 +521,20 @@ class Launch:
 
     def bind(self, binary: Any, descriptors: Sequence[Any]) -> Callable[[Tensors], None]:
         """A function that runs `binary` on other tensors. It keeps no tensor alive."""
-        run = binary[(self.programs, 1, 1)]
-        templates = [
-            (start.tensor, start.offset, {**vars(descriptor), "base": None})
-            for (start, _), descriptor in zip(self.descriptors, descriptors, strict=True)
+        runner = make_runner(binary, self.programs)
+        arrays = [
+            (start.tensor, start.offset, rebaser(runner, index, descriptors[index]))
+            for index, (start, _) in enumerate(self.descriptors)
         ]
         places = [(pointer.tensor, pointer.offset) for pointer in self.pointers]
-        constants = [self.constants[name] for name in self.kernel.arg_names[len(templates) + len(places) :]]
+        constants = [self.constants[name] for name in self.kernel.arg_names[len(arrays) + len(places) :]]
 
         def launch(tensors: Tensors) -> None:
             bases = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-            run(
-                *[Rebased(fields, bases[index] + offset) for index, offset, fields in templates],
-                *[bases[index] + offset for index, offset in places],
-                *constants,
-            )
+            arguments = []
+            for index, offset, rebase in arrays:
+                arguments += rebase(bases[index] + offset)
+            runner.run(arguments + [bases[index] + offset for index, offset in places] + constants)
 
         return launch
 
@@ -450,17 +558,18 @@ class Tables(NamedTuple):
     bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
     output_affine: Pointer  # [2, padded_dim]: what undoes the scaling of its rows, and its bias
-    # [3, padded_hidden]: what undoes the scaling of left and right; the second LayerNorm's weight and bias
+    # [3, padded_hidden]: what undoes the scaling of left and right; the second LayerNorm's weight and bias.
+    # If the output gate comes last, those two are folded into the output projection instead.
     product_affine: Pointer
-    mask: Pointer  # [tiles, TILE]
+    mask: Pointer  # [mask_tiles, TILE]
     mask_peaks: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
-    mask_unit: Pointer  # [1]: what undoes the scaling of the mask. The projection writes this one.
+    mask_unit: Pointer  # [1]: what undoes the scaling of the mask. The projection writes this and the next.
     next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
 
 
 def mask_shares(problem: Problem) -> int:
-    return min(ceil_div(problem.tiles, MASK_RUN), MASK_SHARES)
+    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem, tensor: int) -> Tables:
@@ -472,7 +581,7 @@ def lay_out_tables(problem: Problem, tensor: int) -> Tables:
         (dim * hidden, problem.operand),
         (2 * dim, torch.float32),
         (3 * hidden, torch.float32),
-        (problem.tiles * TILE, torch.float32),
+        (problem.mask_tiles * TILE, torch.float32),
         (MASK_SHARES, torch.float32),
         (1, torch.float32),
         (1, torch.int32),
@@ -480,6 +589,28 @@ def lay_out_tables(problem: Problem, tensor: int) -> Tables:
     )
     offsets = accumulate((round_up(count * dtype.itemsize, 1024) for count, dtype in contents), initial=0)
     return Tables(*(Pointer(tensor, at, dtype) for at, (_, dtype) in zip(offsets, contents, strict=False)))
+
+
+def window_tables(problem: Problem, tensor: int) -> Tables:
+    """The same from the problem's first side and from the corner of its window."""
+    tables, window = lay_out_tables(problem, tensor), problem.window
+    row = 2 * problem.padded_hidden * problem.sides.start
+    return tables._replace(
+        projection=tables.projection.plus(row * problem.padded_dim),
+        bias=tables.bias.plus(row),
+        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
+    )
+
+
+def corner_of(problem: Problem, tensor: int, dtype: torch.dtype) -> Pointer:
+    """The corner of the window in x or y, which is a launch's `tensor`-th."""
+    row, column, *_ = problem.window
+    return Pointer(tensor, 0, dtype).plus((row * problem.n + column) * problem.dim)
+
+
+def extents(problem: Problem) -> dict[str, int]:
+    """The arguments from which a kernel finds its positions in x."""
+    return {"n": problem.n, "rows": problem.window.rows, "columns": problem.window.columns}
 
 
 def channel_of(problem: Problem, tensor: int, channel: int) -> Pointer:
@@ -538,8 +669,8 @@ class FinishTiles:
 class FinishRings:
     """How the Hopper finish spends its shared memory, in blocks for each warpgroup."""
 
-    product_slots: int
-    gate_slots: int
+    plane_slots: int  # for the product, and then any stored gate
+    x_slots: int  # if the gate is computed from x
     staging: int
 
 
@@ -582,7 +713,7 @@ def hopper_obstacle(problem: Problem) -> str:
 
 def project_rings(problem: Problem) -> ProjectRings:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
-    steps = ceil_div(4 * problem.padded_hidden + problem.stored_gates, 128)
+    steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups = 3 if chunks <= 2 else 2  # as many as have the registers
     piece_rows = 64 if chunks == 1 else 32 if row_bytes <= 512 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
@@ -598,13 +729,15 @@ def finish_rings(problem: Problem) -> FinishRings | None:
     if hidden % 64 or hidden > 256:
         return None
     free = HOPPER_SHARED - 512 - 2 * dim * (hidden + gates) - 4 * (2 * dim + 3 * hidden + gates)
-    gate_bytes = 64 * 64 * (problem.dtype.itemsize if problem.regate else 2)
-    staging_bytes = 64 * 64 * problem.variant.output.itemsize
-    # More loads in flight only get in the way of the stores, above all where the output is wide.
-    deep = () if dim > 2 * hidden else ((2, 2, 2), (2, 1, 2), (2, 2, 1))
-    for slots, gate_slots, staging in (*deep, (1, 1, 2), (1, 1, 1)):
-        if 2 * (slots * BLOCK_BYTES + gate_slots * gate_bytes + staging * staging_bytes) <= free:
-            return FinishRings(slots, gate_slots, staging)
+    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    if problem.regate:
+        options = [(2, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 2), (1, 1, 1)]
+    else:  # More loads in flight only get in the way of the stores where the output is wide.
+        options = [] if dim > 2 * hidden else [(4, 0, 2), (4, 0, 1), (3, 0, 1)]
+        options += [(2, 0, 2), (2, 0, 1)]
+    for slots, x_slots, staging in options:
+        if 2 * (slots * BLOCK_BYTES + x_slots * x_bytes + staging * y_bytes) <= free:
+            return FinishRings(slots, x_slots, staging)
     return None
 
 
@@ -644,6 +777,9 @@ def finish_tiles(problem: Problem) -> FinishTiles:
 constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
 PEAKS = constant(MASK_SHARES)
+HALF_RANGE = 2.0**15
+"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
+CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 
 
 @triton.jit
@@ -672,12 +808,18 @@ def packed_row(channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, n: tl.tensor, row_tiles: tl.tensor) -> tl.tuple:
-    """A tile's line (batch element * n + row), its first column, and its row and offset in the planes."""
+def padded(columns: tl.tensor) -> tl.tensor:
+    return (columns + (BLOCK - 1)) // BLOCK * BLOCK
+
+
+@triton.jit
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
+    row_tiles = (columns + (BLOCK - 1)) // BLOCK
     line = tile // row_tiles
     column = (tile - line * row_tiles) * BLOCK
-    element = line // n
-    return line, column, line - element * n, element * row_tiles * BLOCK + column
+    element = line // rows
+    return line, column, line - element * rows, element * row_tiles * BLOCK + column
 
 
 @triton.jit
@@ -724,9 +866,6 @@ def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
 
 
-HALF_RANGE = 2.0**15
-"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
-CEILING = constant(HALF_RANGE)
 RUN = constant(MASK_RUN)
 TO_LOGIT = constant(-1 / math.log(2))
 
@@ -814,7 +953,7 @@ def pack_mask(
     sizes: tl.tuple,
 ) -> tl.tensor:
     """Copy every `shares`-th run of tiles as float32, and return the largest finite magnitude in them."""
-    n, row_tiles, tiles = sizes
+    n, height, row_tiles, tiles = sizes
     peak = tl.zeros([RUN, BLOCK], tl.float32)
     first = share * RUN
     while first < tiles:
@@ -825,7 +964,7 @@ def pack_mask(
         if mask is None:
             values = real.to(tl.float32)
         else:
-            source = (row // n).to(tl.int64) * strides[0] + (row % n).to(tl.int64) * strides[1]
+            source = (row // height).to(tl.int64) * strides[0] + (row % height).to(tl.int64) * strides[1]
             values = tl.load(mask + source + column.to(tl.int64) * strides[2], real, 0).to(tl.float32)
         tl.store(packed + tile * BLOCK + tl.arange(0, BLOCK)[None, :], values, tile < tiles)
         peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
@@ -836,7 +975,7 @@ def pack_mask(
 @triton.jit(
     do_not_specialize=[
         *Weights._fields,
-        *("mask", "batch_stride", "row_stride", "column_stride", "n", "row_tiles", "tiles"),
+        *("mask", "batch_stride", "row_stride", "column_stride", "n", "height", "row_tiles", "tiles"),
     ]
 )
 def pack_kernel(
@@ -864,17 +1003,17 @@ def pack_kernel(
     product_affine: tl.tensor,
     packed_mask: tl.tensor,
     mask_peaks: tl.tensor,
-    next_tile: tl.tensor,
     batch_stride: tl.int64,
     row_stride: tl.int64,
     column_stride: tl.int64,
     n: tl.int32,
+    height: tl.int32,
     row_tiles: tl.int32,
     tiles: tl.int32,
     limit: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
-    GATES: tl.constexpr,
+    GATE_LAST: tl.constexpr,
     DIM_SPAN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -882,6 +1021,7 @@ def pack_kernel(
     """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
+    GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     first = tl.program_id(0) * ROWS
     if first < INPUT_ROWS:
@@ -906,55 +1046,68 @@ def pack_kernel(
         hidden = tl.arange(0, HIDDEN_SPAN)
         gamma = load_vector(out_norm_weight, hidden, HIDDEN)
         beta = load_vector(out_norm_bias, hidden, HIDDEN)
-        norm_unit = unit_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
-        weight = load_rows(out, outputs, hidden, DIM, HIDDEN) * norm_unit[None, :]
+        weight = load_rows(out, outputs, hidden, DIM, HIDDEN)
+        inside = hidden < PADDED_HIDDEN
+        # Whatever the output gate multiplies takes back its factor of CEILING.
+        if GATE_LAST:
+            offset = load_vector(out_bias, outputs, DIM) + tl.sum(weight * beta[None, :], 1)
+            weight *= gamma[None, :]
+        else:
+            offset = tl.zeros([ROWS], tl.float32)
+            norm_unit = unit_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
+            weight *= norm_unit[None, :]
+            if first == INPUT_ROWS:
+                scale = invert_unit(norm_unit) * (1.0 / CEILING)
+                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * scale, inside)
+                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * scale, inside)
         unit = unit_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
-        padded = hidden < PADDED_HIDDEN
         pointers = output + outputs[:, None] * PADDED_HIDDEN + hidden[None, :]
-        tl.store(pointers, weight * invert_unit(unit)[:, None], padded[None, :])
-        tl.store(output_affine + outputs, unit)
-        tl.store(output_affine + PADDED_DIM + outputs, load_vector(out_bias, outputs, DIM))
-        if first == INPUT_ROWS:
-            tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * invert_unit(norm_unit), padded)
-            tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * invert_unit(norm_unit), padded)
-            tl.store(next_tile, 0)
+        tl.store(pointers, weight * invert_unit(unit)[:, None], inside[None, :])
+        tl.store(output_affine + outputs, unit * (1.0 / CEILING if GATE_LAST else 1.0))
+        tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
     else:
         share = tl.program_id(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
         shares = tl.num_programs(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
         strides = (batch_stride, row_stride, column_stride)
-        peak = pack_mask(mask, strides, packed_mask, share, shares, (n, row_tiles, tiles))
+        peak = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
         tl.store(mask_peaks + share, peak)
 
 
-def point_at_weights(weights: Weights) -> list[Pointer]:
+def point_at_weights(weights: Weights, swap: bool) -> list[Pointer]:
     """The weights where they lie, when they are a launch's first tensors."""
     pointers = {name: Pointer(index) for index, name in enumerate(Weights._fields)}
-    if weights.right is None:
-        for part in ("", "_gate", "_bias", "_gate_bias"):
-            if (both := getattr(weights, f"left{part}")) is not None:
-                pointers[f"right{part}"] = Pointer(
-                    pointers[f"left{part}"].tensor, both.nbytes // 2, both.dtype
-                )
+    for part in ("", "_gate", "_bias", "_gate_bias"):
+        left, right = f"left{part}", f"right{part}"
+        if weights.right is None and (both := getattr(weights, left)) is not None:
+            pointers[right] = Pointer(pointers[left].tensor, both.nbytes // 2, both.dtype)
+        if swap:
+            pointers[left], pointers[right] = pointers[right], pointers[left]
     return list(pointers.values())
 
 
-def plan_pack(problem: Problem, weights: Weights, mask_strides: Sequence[int], rows: int) -> Launch:
-    """Called with (*weights, mask, tables), for weights stored as these are. The mask may be None."""
+def plan_pack(
+    problem: Problem, weights: Weights, mask_strides: Sequence[int], rows: int, swap: bool = False
+) -> Launch:
+    """Called with (*weights, mask, tables), for weights stored as these are. The mask may be None.
+
+    With `swap`, right is packed first and left second.
+    """
     tables = lay_out_tables(problem, len(weights) + 1)
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     return Launch(
         pack_kernel,
         programs=weight_rows // rows + mask_shares(problem),
-        pointers=(*point_at_weights(weights), Pointer(len(weights)), *tables[:7], tables.next_tile),
+        pointers=(*point_at_weights(weights, swap), Pointer(len(weights)), *tables[:7]),
         constants={
             **dict(zip(("batch_stride", "row_stride", "column_stride"), mask_strides, strict=True)),
             "n": problem.n,
-            "row_tiles": problem.row_tiles,
-            "tiles": problem.tiles,
+            "height": problem.height,
+            "row_tiles": ceil_div(problem.n, TILE),
+            "tiles": problem.mask_tiles,
             "limit": math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
             "DIM": problem.dim,
             "HIDDEN": problem.hidden,
-            "GATES": problem.gates,
+            "GATE_LAST": problem.variant.gate_last,
             "DIM_SPAN": power_of_two(problem.padded_dim),
             "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
             "ROWS": rows,
@@ -979,7 +1132,7 @@ def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl
     return total + tl.load(bias + rows)[:, None]
 
 
-@triton.jit(do_not_specialize=["n", "row_tiles", "shares"])
+@triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
 def project_kernel(
     x: tl.tensor,
     planes: tl.tensor,
@@ -988,62 +1141,71 @@ def project_kernel(
     mask: tl.tensor,
     mask_peaks: tl.tensor,
     mask_unit: tl.tensor,
+    next_tile: tl.tensor,
     n: tl.int32,
-    row_tiles: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
     row_stride: tl.int64,
     channel_stride: tl.int64,
     shares: tl.int32,
     eps: tl.float32,
     DIM: tl.constexpr,
-    PADDED_HIDDEN: tl.constexpr,
+    OPERANDS: tl.constexpr,
     GATES: tl.constexpr,
     CHUNK: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, n, row_tiles)
+    line, column, row, offset = locate(start // BLOCK, rows, columns)
     steps = start % BLOCK + tl.arange(0, POSITIONS)
     x += (line.to(tl.int64) * n + column + steps) * DIM
-    normed = normalise(x, column + steps < n, eps, planes.dtype.element_ty, DIM, CHUNK)
+    normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
     unit = unit_above(tl.max(tl.load(mask_peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < shares, 0.0)))
     if tl.program_id(0) == 0:
         tl.store(mask_unit, unit)
-    keep = tl.load(mask + start + tl.arange(0, POSITIONS)) * invert_unit(unit)
+        tl.store(next_tile, 0)
+    keep = tl.load(mask + line * padded(n) + column + steps) * invert_unit(unit)
     planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
 
-    for first in range(0, 2 * PADDED_HIDDEN, CHANNELS):  # left, then right
+    for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
         value = project_rows(normed, weights, bias, packed_row(channels))
         logit = project_rows(normed, weights, bias, packed_row(channels) + BLOCK)
         tl.store(
             planes + channels.to(tl.int64)[:, None] * channel_stride, gated(value * keep[None, :], logit)
         )
-    for first in range(2 * PADDED_HIDDEN, 2 * PADDED_HIDDEN + GATES, CHANNELS):  # the output gate
+    for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        logit = project_rows(normed, weights, bias, channels + 2 * PADDED_HIDDEN)
-        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(1.0, logit))
+        logit = project_rows(normed, weights, bias, channels + OPERANDS)
+        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
 
 
 def plan_project(problem: Problem, tiles: ProjectTiles) -> Launch:
     """Called with (x, tables, planes)."""
-    tables = lay_out_tables(problem, 1)
+    tables = window_tables(problem, 1)
     return Launch(
         project_kernel,
         programs=problem.tiles * TILE // tiles.positions,
         pointers=(
-            *(Pointer(0), Pointer(2)),
-            *(tables.projection, tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit),
+            *(corner_of(problem, 0, problem.dtype), Pointer(2, 0, problem.operand)),
+            *(
+                tables.projection,
+                tables.bias,
+                tables.mask,
+                tables.mask_peaks,
+                tables.mask_unit,
+                tables.next_tile,
+            ),
         ),
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
+            **extents(problem),
             "row_stride": problem.planes.strides[0],
             "channel_stride": problem.planes.strides[1],
             "shares": mask_shares(problem),
             "eps": problem.variant.eps,
             "DIM": problem.dim,
-            "PADDED_HIDDEN": problem.padded_hidden,
+            "OPERANDS": problem.operand_channels,
             "GATES": problem.stored_gates,
             "CHUNK": tiles.chunk,
             "POSITIONS": tiles.positions,
@@ -1057,69 +1219,117 @@ def plan_project(problem: Problem, tiles: ProjectTiles) -> Launch:
 # Pass 2: one matrix product for each channel and batch element.
 
 
-@triton.jit(do_not_specialize=["n", "row_tiles", "steps"])
+class Stack(NamedTuple):
+    """Matrices in planes, from some channel on."""
+
+    planes: Planes
+    channel: int = 0
+    down: bool = False  # A product sums down their columns instead of along their rows.
+
+
+class Products(NamedTuple):
+    """out[i, j] sums left[i, k] * right[j, k] over k, with the indices of a stack that is `down` swapped.
+
+    The padding of each row must be zeros. So must the spare rows, if just one of the stacks is `down`.
+    """
+
+    left: Stack
+    right: Stack
+    out: Stack
+    channels: int
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    def strides(self, stack: Stack) -> tuple[int, int]:
+        """To the next matrix, of the next batch element or failing that the next channel; to the next row."""
+        return stack.planes.strides[1] // self.batch, stack.planes.strides[0]
+
+
+Contract = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+"""Called with the buffers that hold left, right and out."""
+
+
+@triton.jit
+def load_lines(
+    matrix: tl.tensor, stride: tl.tensor, lines: tl.tensor, k: tl.tensor, sizes: tl.tuple, DOWN: tl.constexpr
+) -> tl.tensor:
+    count, depth = sizes
+    if DOWN:
+        values = tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
+    else:
+        values = tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "depth", "steps"])
 def contract_kernel(
     left: tl.tensor,
     right: tl.tensor,
-    product: tl.tensor,
-    n: tl.int32,
-    row_tiles: tl.int32,
+    out: tl.tensor,
+    rows: tl.int32,
+    columns: tl.int32,
+    depth: tl.int32,
     steps: tl.int32,
-    operand_stride: tl.int64,
-    product_stride: tl.int64,
-    plane_stride: tl.int64,
-    INCOMING: tl.constexpr,
+    left_step: tl.int64,
+    left_stride: tl.int64,
+    right_step: tl.int64,
+    right_stride: tl.int64,
+    out_step: tl.int64,
+    out_stride: tl.int64,
+    LEFT_DOWN: tl.constexpr,
+    RIGHT_DOWN: tl.constexpr,
+    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """product[i, j] sums left[i, k] * right[j, k] over k, or if incoming, left[k, i] * right[k, j]."""
-    down, across = tl.cdiv(n, ROWS), tl.cdiv(n, COLUMNS)
-    pitch = row_tiles * BLOCK
-    plane = (tl.program_id(0) // (down * across)).to(tl.int64) * plane_stride
-    i = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)
-    j = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
+    left += matrix * left_step
+    right += matrix * right_step
+    i = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    j = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(steps):
         k = step * DEPTH + tl.arange(0, DEPTH)
-        if INCOMING:
-            rows = plane + k.to(tl.int64) * operand_stride
-            a = tl.load(left + rows[None, :] + i[:, None], (k < n)[None, :] & (i < pitch)[:, None], 0.0)
-            b = tl.load(right + rows[:, None] + j[None, :], (k < n)[:, None] & (j < pitch)[None, :], 0.0)
-        else:  # The padding of each row holds zeros, so k needs no mask.
-            a = tl.load(
-                left + plane + i.to(tl.int64)[:, None] * operand_stride + k[None, :], (i < n)[:, None], 0.0
-            )
-            b = tl.load(
-                right + plane + j.to(tl.int64)[None, :] * operand_stride + k[:, None], (j < n)[None, :], 0.0
-            )
-        total = tl.dot(a, b, total, input_precision="ieee")
-    product += plane + i.to(tl.int64)[:, None] * product_stride + j[None, :]
-    tl.store(product, total, (i < n)[:, None] & (j < pitch)[None, :])
+        a = load_lines(left, left_stride, i, k[None, :], (rows, depth), LEFT_DOWN)
+        b = load_lines(right, right_stride, j, k[:, None], (columns, depth), RIGHT_DOWN)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    tl.store(
+        out + matrix * out_step + i.to(tl.int64) * out_stride + j, total, (i < rows) & (j < padded(columns))
+    )
 
 
-def plane_stride(problem: Problem) -> int:
-    """From one matrix to the next: of the next batch element, or failing that of the next channel."""
-    return problem.product.strides[1] // problem.batch
+def loop_count(count: int) -> object:
+    """Before Triton 3.7, the interpreter cannot loop up to an ordinary argument under NumPy 2.4."""
+    return tl.constexpr(count) if interpreting() else count
 
 
-def plan_contract(problem: Problem, tiles: ContractTiles) -> Launch:
-    """Called with (planes, product)."""
-    per_plane = ceil_div(problem.n, tiles.rows) * ceil_div(problem.n, tiles.columns)
-    steps = ceil_div(problem.n, tiles.depth)
+def plan_contract(
+    products: Products, dtype: torch.dtype, tiles: ContractTiles, precision: Literal["ieee", "tf32"] = "ieee"
+) -> Launch:
+    """A `Contract` on our own kernel. `precision` matters only for float32."""
+    stacks = dict(zip(("left", "right", "out"), products[:3], strict=True))
+    per_matrix = ceil_div(products.rows, tiles.rows) * ceil_div(products.columns, tiles.columns)
     return Launch(
         contract_kernel,
-        programs=problem.hidden * problem.batch * per_plane,
-        pointers=(Pointer(0), channel_of(problem, 0, problem.padded_hidden), Pointer(1)),
+        programs=products.channels * products.batch * per_matrix,
+        pointers=[
+            Pointer(index, 0, dtype).plus(stack.channel * stack.planes.strides[1])
+            for index, stack in enumerate(stacks.values())
+        ],
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
-            # Before Triton 3.7, the interpreter cannot loop up to an ordinary argument under NumPy 2.4.
-            "steps": tl.constexpr(steps) if interpreting() else steps,
-            "operand_stride": problem.planes.strides[0],
-            "product_stride": problem.product.strides[0],
-            "plane_stride": plane_stride(problem),
-            "INCOMING": problem.variant.incoming,
+            "rows": products.rows,
+            "columns": products.columns,
+            "depth": products.depth,
+            "steps": loop_count(ceil_div(products.depth, tiles.depth)),
+            **{f"{name}_step": products.strides(stack)[0] for name, stack in stacks.items()},
+            **{f"{name}_stride": products.strides(stack)[1] for name, stack in stacks.items()},
+            "LEFT_DOWN": products.left.down,
+            "RIGHT_DOWN": products.right.down,
+            "PRECISION": precision,
             "ROWS": tiles.rows,
             "COLUMNS": tiles.columns,
             "DEPTH": tiles.depth,
@@ -1128,23 +1338,29 @@ def plan_contract(problem: Problem, tiles: ContractTiles) -> Launch:
     )
 
 
-def plan_cublas(problem: Problem, otherwise: Launch) -> Callable[[torch.Tensor, torch.Tensor], None]:
-    """The same product through torch.bmm, unless the user has told that to accumulate in float16."""
-    side, step, row = problem.product.shape[0], plane_stride(problem), problem.planes.strides[0]
-    # An incoming sum runs over rows, and must stop short of the spare ones.
-    depth = problem.n if problem.variant.incoming else side
-    along, across = (1, row) if problem.variant.incoming else (row, 1)
-    count = problem.hidden * problem.batch
-    left = (count, side, depth), (step, along, across)
-    right = (count, depth, side), (step, across, along), problem.padded_hidden * problem.planes.strides[1]
-    out = (count, side, side), (step, problem.product.strides[0], 1)
+def plan_cublas(products: Products, otherwise: Contract) -> Contract:
+    """The same through torch.bmm, unless the user has told that to accumulate in float16."""
+    count, rows, columns = products.channels * products.batch, *(round_up(size, 8) for size in products[5:7])
+    # A sum down both stacks must stop short of the spare rows.
+    depth = products.depth if products.left.down and products.right.down else round_up(products.depth, 8)
+
+    def view(
+        stack: Stack, height: int, width: int, turned: bool
+    ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+        step, stride = products.strides(stack)
+        strides = (step, 1, stride) if turned else (step, stride, 1)
+        return (count, height, width), strides, stack.channel * stack.planes.strides[1]
+
+    a = view(products.left, rows, depth, products.left.down)
+    b = view(products.right, depth, columns, not products.right.down)
+    c = view(products.out, rows, columns, False)
     settings = torch.backends.cuda.matmul
 
-    def contract(planes: torch.Tensor, product: torch.Tensor) -> None:
+    def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
-            otherwise(planes, product)
+            otherwise(left, right, out)
         else:
-            torch.bmm(planes.as_strided(*left), planes.as_strided(*right), out=product.as_strided(*out))
+            torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
 
     return contract
 
@@ -1153,7 +1369,7 @@ def plan_cublas(problem: Problem, otherwise: Launch) -> Callable[[torch.Tensor, 
 # Pass 3: LayerNorm over the channels, output gate and output projection.
 
 
-@triton.jit(do_not_specialize=["n", "row_tiles"])
+@triton.jit(do_not_specialize=["n", "rows", "columns"])
 def finish_kernel(
     product: tl.tensor,
     gate: tl.tensor,
@@ -1163,42 +1379,45 @@ def finish_kernel(
     product_affine: tl.tensor,
     mask_unit: tl.tensor,
     n: tl.int32,
-    row_tiles: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
     product_stride: tl.int64,
     gate_stride: tl.int64,
-    channel_stride: tl.int64,
+    product_channel_stride: tl.int64,
+    gate_channel_stride: tl.int64,
     eps: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
     GATE_LAST: tl.constexpr,
+    ADD: tl.constexpr,
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, n, row_tiles)
+    line, column, row, offset = locate(start // BLOCK, rows, columns)
     steps = start % BLOCK + tl.arange(0, POSITIONS)
     product += row.to(tl.int64) * product_stride + offset + steps[:, None]
     gate += row.to(tl.int64) * gate_stride + offset + steps[:, None]
     hidden = tl.arange(0, HIDDEN_SPAN)
     used = hidden < HIDDEN
-    channels = hidden.to(tl.int64)[None, :] * channel_stride
+    channels = hidden.to(tl.int64)[None, :]
 
     # Positions in the padding may hold anything. Each row of the tile keeps to itself, and is not stored.
-    z = tl.load(product + channels, used[None, :], 0.0).to(tl.float32)
+    z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
     if not GATE_LAST:
-        opening = tl.load(gate + channels, used[None, :], 0.0)
+        opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
     unit = tl.load(mask_unit)
     z *= (tl.load(product_affine + hidden, used, 0.0) * unit * unit)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if HIDDEN < HIDDEN_SPAN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-    z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
     if not GATE_LAST:
+        z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+        z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
         z *= opening.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
@@ -1210,31 +1429,37 @@ def finish_kernel(
         update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
         if GATE_LAST:
             update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
-            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * channel_stride).to(tl.float32)
-        tl.store(y + outputs[None, :], update, (column + steps < n)[:, None] & (outputs < DIM)[None, :])
+            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
+        real = (column + steps < columns)[:, None] & (outputs < DIM)[None, :]
+        if ADD:
+            update += tl.load(y + outputs[None, :], real).to(tl.float32)
+            tl.debug_barrier()  # Several threads may read an element that one of them writes.
+        tl.store(y + outputs[None, :], update, real)
 
 
 def plan_finish(problem: Problem, tiles: FinishTiles) -> Launch:
-    """Called with (product, gate_source, tables, y), where the gate's source is the planes."""
+    """Called with (product, planes, tables, y). To add, y is x."""
     tables = lay_out_tables(problem, 2)
     return Launch(
         finish_kernel,
         programs=problem.tiles * TILE // tiles.positions,
         pointers=(
-            *(Pointer(0), channel_of(problem, 1, 2 * problem.padded_hidden), Pointer(3)),
+            *(Pointer(0, 0, problem.operand), channel_of(problem, 1, problem.operand_channels)),
+            corner_of(problem, 3, problem.variant.output),
             *(tables.output, tables.output_affine, tables.product_affine, tables.mask_unit),
         ),
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
+            **extents(problem),
             "product_stride": problem.product.strides[0],
             "gate_stride": problem.planes.strides[0],
-            "channel_stride": problem.planes.strides[1],
+            "product_channel_stride": problem.product.strides[1],
+            "gate_channel_stride": problem.planes.strides[1],
             "eps": problem.variant.eps,
             "DIM": problem.dim,
             "HIDDEN": problem.hidden,
             "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
             "GATE_LAST": problem.variant.gate_last,
+            "ADD": problem.variant.add,
             "POSITIONS": tiles.positions,
             "OUTPUTS": tiles.outputs,
         },
@@ -1265,16 +1490,16 @@ if has_gluon():
 if has_gluon():
 
     @gluon.jit
-    def fast_sigmoid(logit: gl.tensor) -> gl.tensor:
-        """sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it stays accurate for a gate nearly shut."""
+    def approximate(INSTRUCTION: gl.constexpr, values: gl.tensor) -> gl.tensor:
         return gl.inline_asm_elementwise(
-            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
-            "=r,r",
-            [logit],
-            dtype=gl.float32,
-            is_pure=True,
-            pack=1,
+            INSTRUCTION, "=r,r", [values], dtype=gl.float32, is_pure=True, pack=1
         )
+
+    @gluon.jit
+    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
+        """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
+        odds = approximate("ex2.approx.ftz.f32 $0, $1;", logit)
+        return approximate("rcp.approx.ftz.f32 $0, $1;", odds * (1.0 / SCALE) + 1.0 / SCALE)
 
     @gluon.jit
     def normalise_chunks(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
@@ -1287,12 +1512,21 @@ if has_gluon():
         centred: gl.tuple = ()
         for chunk in gl.static_range(len(chunks)):
             centred = centred + (chunks[chunk] - origin,)
-        total = centred[0]
-        squares = centred[0] * centred[0]
-        for chunk in gl.static_range(1, len(chunks)):
-            total += centred[chunk]
-            squares += centred[chunk] * centred[chunk]
-        scale, shift = standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * len(chunks))
+        if len(chunks) > 2 and chunks[0].shape[0] == 64:  # There are no registers for two more such chunks.
+            total = gl.sum(centred[0], 1)
+            squares = gl.sum(centred[0] * centred[0], 1)
+            for chunk in gl.static_range(1, len(chunks)):
+                total += gl.sum(centred[chunk], 1)
+                squares += gl.sum(centred[chunk] * centred[chunk], 1)
+        else:
+            sums = centred[0]
+            products = centred[0] * centred[0]
+            for chunk in gl.static_range(1, len(chunks)):
+                sums += centred[chunk]
+                products += centred[chunk] * centred[chunk]
+            total = gl.sum(sums, 1)
+            squares = gl.sum(products, 1)
+        scale, shift = standardise(total, squares, eps, 64 * len(chunks))
         normed: gl.tuple = ()
         for chunk in gl.static_range(len(chunks)):
             normed = normed + (centred[chunk] * scale[:, None] + shift[:, None],)
@@ -1303,6 +1537,19 @@ if has_gluon():
 # How the Hopper kernels move blocks through shared memory: barriers, rings and descriptors.
 
 if has_gluon():
+
+    @gluon.jit
+    def await_last_kernel() -> None:
+        """A kernel launched with `launch_pdl` may start while the one before it is ending."""
+        gl.inline_asm_elementwise(
+            "griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1
+        )
+
+    @gluon.jit
+    def admit_next_kernel() -> None:
+        """Let such a kernel have each processor as soon as this one leaves it."""
+        text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
+        gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
     @gluon.jit
     def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -1438,14 +1685,14 @@ if has_gluon():
         CHUNKS: gl.constexpr,
     ) -> None:
         """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-        n, row_tiles, tiles = sizes
+        n, rows, columns, tiles = sizes
         ROWS: gl.constexpr = pieces.shape[1]
         layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
         tile = tile_of(piece // (64 // ROWS))
-        line, column, _, _ = locate(tile, n, row_tiles)
-        columns = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        real = ((columns < n) & (tile < tiles))[:, None]
-        starts = (line.to(gl.int64) * n + columns) * (64 * CHUNKS)
+        line, column, _, _ = locate(tile, rows, columns)
+        run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+        real = ((run < columns) & (tile < tiles))[:, None]
+        starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
         x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
         for chunk in gl.static_range(CHUNKS):
             slot = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
@@ -1462,7 +1709,7 @@ if has_gluon():
         ROWS: gl.constexpr = pieces.shape[1]
         AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
         layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-        for turn in range(count_turns(sizes[2])):
+        for turn in range(count_turns(sizes[3])):
             for part in gl.static_range(64 // ROWS):
                 piece = turn * (64 // ROWS) + part
                 hopper.async_copy.wait_group(AHEAD - 1)
@@ -1534,7 +1781,7 @@ if has_gluon():
     ) -> None:
         handover, weight_ring, biases, mask, mask_scale, sizes, steps = inputs
         normed, ready, empty = handover
-        n, row_tiles, tiles = sizes
+        n, rows, columns, tiles = sizes
         CHUNKS: gl.constexpr = normed.shape[0]
         WARPGROUPS: gl.constexpr = ready.shape[0]
         STEPS: gl.constexpr = biases.shape[0]
@@ -1550,8 +1797,8 @@ if has_gluon():
                 await_ready(weight_ring, use)
         stored = 0
         for turn in range(WARPGROUP, count_turns(tiles), WARPGROUPS):
-            keep = gl.load(mask + tile_of(turn) * 64 + gl.arange(0, 64, gl.SliceLayout(1, half)))
-            _, _, row, offset = locate(tile_of(turn), n, row_tiles)
+            line, column, row, offset = locate(tile_of(turn), rows, columns)
+            keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
             hopper.mbarrier.wait(ready.index(WARPGROUP), turn // WARPGROUPS & 1)
             operands: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
@@ -1566,22 +1813,24 @@ if has_gluon():
                 first = gl.convert_layout(first, half, assert_trivial=True)
                 second = gl.convert_layout(second, half, assert_trivial=True)
                 if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
-                    values = first * (keep * mask_scale)[:, None] * fast_sigmoid(second)
+                    values = first * (keep * mask_scale)[:, None] * fast_sigmoid(second, 1.0)
                     stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
                 else:  # 128 output gates
                     channel = (2 * block - PAIRS) * 64
                     stored = store_block(
-                        planes, staging, stored, fast_sigmoid(first), (row, channel, offset), True
+                        planes, staging, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
                     )
                     if GATES % 2 == 0 or block < STEPS - 1:
                         corner = (row, channel + 64, offset)
-                        stored = store_block(planes, staging, stored, fast_sigmoid(second), corner, True)
+                        stored = store_block(
+                            planes, staging, stored, fast_sigmoid(second, CEILING), corner, True
+                        )
             reached += STEPS
         if CYCLING:
             skip_weights(weight_ring, reached * CHUNKS, steps * CHUNKS)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
-    @gluon.jit(do_not_specialize=["n", "row_tiles", "tiles", "shares"])
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "shares"])
     def project_hopper_kernel(
         weights: hopper.tma.tensor_descriptor,
         planes: hopper.tma.tensor_descriptor,
@@ -1590,8 +1839,10 @@ if has_gluon():
         mask: gl.tensor,
         mask_peaks: gl.tensor,
         mask_unit: gl.tensor,
+        next_tile: gl.tensor,
         n: gl.int32,
-        row_tiles: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
         tiles: gl.int32,
         shares: gl.int32,
         eps: gl.float32,
@@ -1606,11 +1857,13 @@ if has_gluon():
     ) -> None:
         """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
         STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-        sizes = (n, row_tiles, tiles)
+        sizes = (n, rows, columns, tiles)
         plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         pieces = gl.allocate_shared_memory(x.dtype.element_ty, [PIECES * CHUNKS, PIECE_ROWS, 64], plain)
         for piece in range(PIECES):  # Before anything else, since these take longest to arrive.
             request_piece(x, pieces, piece, sizes, CHUNKS)
+        await_last_kernel()  # It does not write these positions of x.
+        admit_next_kernel()
 
         share = gl.arange(0, PEAKS, gl.BlockedLayout([4], [32], [4], [0]))
         peaks = gl.load(mask_peaks + share, share < shares, 0.0)
@@ -1618,6 +1871,7 @@ if has_gluon():
         unit = unit_above(gl.max(peaks, 0))
         if gl.program_id(0) == 0:
             gl.store(mask_unit, unit)
+            gl.store(next_tile, 0)
 
         normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
         handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
@@ -1655,23 +1909,26 @@ if has_gluon():
 
     def plan_hopper_project(problem: Problem, rings: ProjectRings, processors: int) -> Launch:
         """Called with (x, tables, planes)."""
-        tables = lay_out_tables(problem, 1)
+        tables = window_tables(problem, 1)
+        weight_rows = 2 * problem.operand_channels + round_up(problem.stored_gates, 128)
         return Launch(
             project_hopper_kernel,
             programs=min(processors, problem.tiles),
             descriptors=(
-                describe(tables.projection, (problem.projection_rows, problem.dim), (128, 64)),
-                describe_planes(Pointer(2), problem.planes),
+                describe(tables.projection, (weight_rows, problem.dim), (128, 64)),
+                describe_planes(Pointer(2, 0, problem.operand), problem.planes),
             ),
-            pointers=(Pointer(0), tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit),
+            pointers=(
+                corner_of(problem, 0, problem.dtype),
+                *(tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit, tables.next_tile),
+            ),
             constants={
-                "n": problem.n,
-                "row_tiles": problem.row_tiles,
+                **extents(problem),
                 "tiles": problem.tiles,
                 "shares": mask_shares(problem),
                 "eps": problem.variant.eps,
                 "CHUNKS": problem.dim // 64,
-                "PAIRS": 2 * problem.padded_hidden // 64,
+                "PAIRS": problem.operand_channels // 64,
                 "GATES": problem.stored_gates // 64,
                 "WARPGROUPS": rings.warpgroups,
                 "PIECE_ROWS": rings.piece_rows,
@@ -1679,17 +1936,17 @@ if has_gluon():
                 "WEIGHT_SLOTS": rings.weight_slots,
                 "STAGING": rings.staging,
             },
-            options={"num_warps": 4, "maxnreg": 128 if rings.warpgroups == 2 else 96},
+            options={"num_warps": 4, "maxnreg": 128 if rings.warpgroups == 2 else 96, "launch_pdl": True},
         )
 
 
 # ========================================= kernels/hopper/finish.py =========================================
 # Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
 #
-# The weights stay in shared memory. Everything else reaches a warpgroup through its two rings, in blocks of 64
-# by 64: the product through one, and through the other the stored output gate, or x to compute it from. The
-# loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order,
-# and tells each warpgroup its tile in a mailbox.
+# The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
+# and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
+# draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
+# tells each warpgroup its tile in a mailbox.
 
 if has_gluon():
 
@@ -1711,7 +1968,7 @@ if has_gluon():
         source: hopper.tma.tensor_descriptor,
         rings: gl.tuple,
         places: gl.tuple,
-        lap: gl.tensor,
+        use: gl.tensor,
         COUNT: gl.constexpr,
         PLANES: gl.constexpr,
     ) -> None:
@@ -1721,7 +1978,7 @@ if has_gluon():
                 line, column, row, offset, real = places[group]
                 if real:
                     corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
-                    fill(rings[group], lap * COUNT + block, source, corner)
+                    fill(rings[group], use + block, source, corner)
 
     @gluon.jit
     def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
@@ -1743,8 +2000,8 @@ if has_gluon():
         REGATE: gl.constexpr,
     ) -> None:
         product, gate_source = sources
-        product_rings, gate_rings, mailboxes = rings
-        n, row_tiles, tiles = sizes
+        plane_rings, x_rings, mailboxes = rings
+        _, rows, columns, tiles = sizes
         WARPGROUPS: gl.constexpr = len(mailboxes)
         lap = 0
         first = WARPGROUPS * gl.program_id(0)
@@ -1752,13 +2009,15 @@ if has_gluon():
             places: gl.tuple = ()
             for group in gl.static_range(WARPGROUPS):
                 post(mailboxes[group], lap, first + group)  # A tile past the end tells the warpgroup to stop.
-                line, column, row, offset = locate(first + group, n, row_tiles)
+                line, column, row, offset = locate(first + group, rows, columns)
                 places = places + ((line, column, row, offset, first + group < tiles),)
             if REGATE:
-                feed(gate_source, gate_rings, places, lap, GATE_BLOCKS, False)
-            feed(product, product_rings, places, lap, BLOCKS, True)
-            if not REGATE:
-                feed(gate_source, gate_rings, places, lap, GATE_BLOCKS, True)
+                feed(gate_source, x_rings, places, lap * GATE_BLOCKS, GATE_BLOCKS, False)
+                feed(product, plane_rings, places, lap * BLOCKS, BLOCKS, True)
+            else:
+                use = lap * (BLOCKS + GATE_BLOCKS)
+                feed(product, plane_rings, places, use, BLOCKS, True)
+                feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
             lap += 1
             first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
         for group in gl.static_range(WARPGROUPS):
@@ -1813,7 +2072,7 @@ if has_gluon():
         gates: gl.tuple = ()
         for block in gl.static_range(GATES):
             logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
-            gates = gates + (fast_sigmoid(logit).to(gl.float16),)
+            gates = gates + (fast_sigmoid(logit, CEILING).to(gl.float16),)
         return gates
 
     @gluon.jit
@@ -1826,6 +2085,21 @@ if has_gluon():
             return take(ring, first + block, mma, True)
 
     @gluon.jit
+    def load_residual(
+        x: gl.tensor,
+        line: gl.tensor,
+        column: gl.tensor,
+        sizes: gl.tuple,
+        DIM: gl.constexpr,
+        mma: gl.constexpr,
+    ) -> gl.tensor:
+        run = column + gl.arange(0, 64, gl.SliceLayout(1, mma))
+        starts = (line.to(gl.int64) * sizes[0] + run) * DIM
+        return gl.load(
+            x + starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, mma))[None, :], (run < sizes[2])[:, None]
+        )
+
+    @gluon.jit
     def finish_role(
         y: hopper.tma.tensor_descriptor,
         inputs: gl.tuple,
@@ -1833,12 +2107,14 @@ if has_gluon():
         staging: gl.shared_memory_descriptor,
         GROUP: gl.constexpr,
         GATE_LAST: gl.constexpr,
+        ADD: gl.constexpr,
     ) -> None:
-        weights, weights_ready, product_affine, output_affine, gating, mask_unit, sizes, eps = inputs
-        product_ring, gate_ring, mailbox = rings[0][GROUP], rings[1][GROUP], rings[2][GROUP]
-        n, row_tiles, tiles = sizes
-        BLOCKS: gl.constexpr = product_affine.shape[0] // 3
+        weights, weights_ready, product_affine, output_affine, gating, mask_unit, x, sizes, eps = inputs
+        ring, mailbox = rings[0][GROUP], rings[2][GROUP]
+        _, rows, columns, tiles = sizes
+        BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
         CHUNKS: gl.constexpr = output_affine.shape[0] // 2
+        STORED_GATES: gl.constexpr = 0 if len(gating) > 0 else CHUNKS if GATE_LAST else BLOCKS
         mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
         hopper.mbarrier.wait(weights_ready, 0)
         stored = 0
@@ -1847,30 +2123,37 @@ if has_gluon():
         while tile < tiles:
             gates: gl.tuple = ()
             if len(gating) > 0:
-                gates = compute_gates(gate_ring, gating, lap, eps, mma)
+                gates = compute_gates(rings[1][GROUP], gating, lap, eps, mma)
+            use = lap * (BLOCKS + STORED_GATES)
 
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
             z: gl.tuple = ()
             for block in gl.static_range(BLOCKS):
                 unit = across(product_affine, block, mma) * mask_unit * mask_unit
-                z = z + (take(product_ring, lap * BLOCKS + block, mma, True) * unit,)
+                z = z + (take(ring, use + block, mma, True) * unit,)
             z = normalise_chunks(z, eps)
             operands: gl.tuple = ()
             for block in gl.static_range(BLOCKS):
-                normed = z[block] * across(product_affine, BLOCKS + block, mma)
-                normed += across(product_affine, 2 * BLOCKS + block, mma)
+                normed = z[block]
                 if not GATE_LAST:
-                    normed *= gate_block(gates, gate_ring, lap * BLOCKS, block, mma)
+                    normed *= across(product_affine, BLOCKS + block, mma)
+                    normed += across(product_affine, 2 * BLOCKS + block, mma)
+                    normed *= gate_block(gates, ring, use + BLOCKS, block, mma)
                 operands = operands + (as_operand(normed, mma),)
 
-            line, column, _, _ = locate(tile, n, row_tiles)
+            place = locate(tile, rows, columns)
+            line, column = place[0], place[1]
             for chunk in gl.static_range(CHUNKS):
+                if ADD:
+                    residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
                 total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
                 unit = across(output_affine, chunk, mma)
                 update = hopper.warpgroup_mma_wait(0, (total,)) * unit
                 if GATE_LAST:
                     update += across(output_affine, CHUNKS + chunk, mma)
-                    update *= gate_block(gates, gate_ring, lap * CHUNKS, chunk, mma)
+                    update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
+                if ADD:
+                    update += residual.to(gl.float32)
                 stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
             lap += 1
             tile = collect(mailbox, lap)
@@ -1889,28 +2172,31 @@ if has_gluon():
             tma_load(source, [index // ACROSS * 64, index % ACROSS * 64], ready, blocks.index(index))
         return blocks
 
-    @gluon.jit(do_not_specialize=["n", "row_tiles", "tiles"])
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles"])
     def finish_hopper_kernel(
         product: hopper.tma.tensor_descriptor,
         gate_source: hopper.tma.tensor_descriptor,
         y: hopper.tma.tensor_descriptor,
         weights: hopper.tma.tensor_descriptor,
         gate_weights: hopper.tma.tensor_descriptor,
+        x: gl.tensor,
         gate_bias: gl.tensor,
         output_affine: gl.tensor,
         product_affine: gl.tensor,
         mask_unit: gl.tensor,
         next_tile: gl.tensor,
         n: gl.int32,
-        row_tiles: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
         tiles: gl.int32,
         eps: gl.float32,
         CHUNKS: gl.constexpr,
         BLOCKS: gl.constexpr,
         GATE_LAST: gl.constexpr,
         REGATE: gl.constexpr,
-        PRODUCT_SLOTS: gl.constexpr,
-        GATE_SLOTS: gl.constexpr,
+        ADD: gl.constexpr,
+        PLANE_SLOTS: gl.constexpr,
+        X_SLOTS: gl.constexpr,
         STAGING: gl.constexpr,
     ) -> None:
         GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
@@ -1919,31 +2205,29 @@ if has_gluon():
         gating: gl.tuple = ()
         if REGATE:
             gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
-        product_table = load_vectors(product_affine, 3 * BLOCKS, 64)
+        product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
         output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
-        product_rings: gl.tuple = ()
-        gate_rings: gl.tuple = ()
+        plane_rings: gl.tuple = ()
+        x_rings: gl.tuple = ()
         mailboxes: gl.tuple = ()
         staging: gl.tuple = ()
         for _ in gl.static_range(2):
-            product_rings = product_rings + (make_ring(allocate_blocks(product, PRODUCT_SLOTS), 1),)
-            gate_rings = gate_rings + (make_ring(allocate_blocks(gate_source, GATE_SLOTS), 1),)
+            plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_SLOTS), 1),)
+            if REGATE:
+                x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_SLOTS), 1),)
             letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
             mailboxes = mailboxes + (make_ring(letters, 1),)
             staging = staging + (allocate_blocks(y, STAGING),)
-        # This kernel may start while the contraction is ending. So far it has read only what pack wrote.
-        gl.inline_asm_elementwise(
-            "griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1
-        )
+        await_last_kernel()  # So far this one has read only what pack wrote.
 
-        sizes = (n, row_tiles, tiles)
-        rings = (product_rings, gate_rings, mailboxes)
-        inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), sizes, eps)
+        sizes = (n, rows, columns, tiles)
+        rings = (plane_rings, x_rings, mailboxes)
+        inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), x, sizes, eps)
         GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
         gl.warp_specialize(
             [
-                (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST)),
-                (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST)),
+                (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
+                (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
                 (load_role, ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, REGATE)),
             ],
             [4, 1],
@@ -1951,43 +2235,48 @@ if has_gluon():
         )
 
     def plan_hopper_finish(problem: Problem, rings: FinishRings, processors: int) -> Launch:
-        """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes."""
+        """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes.
+
+        To add, y is x.
+        """
         tables = lay_out_tables(problem, 2)
-        pairs = (problem.batch * problem.n, problem.n, problem.dim), (1, 64, 64)
+        shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
+        pairs = shape, (1, 64, 64), (problem.n * problem.dim, problem.dim, 1)
+        y = corner_of(problem, 3, problem.variant.output)
         gate_row = 4 * problem.hidden
         if problem.regate:
-            gate_source = describe(Pointer(1), *pairs)
+            gate_source = describe(corner_of(problem, 1, problem.dtype), *pairs)
         else:
             rows, _, width = problem.planes.shape
             stored = problem.planes._replace(shape=(rows, problem.gates, width))
-            gate_source = describe_planes(channel_of(problem, 1, 2 * problem.hidden), stored)
+            gate_source = describe_planes(channel_of(problem, 1, problem.operand_channels), stored)
         return Launch(
             finish_hopper_kernel,
             programs=min(processors, ceil_div(problem.tiles, 2)),
             descriptors=(
-                describe_planes(Pointer(0), problem.product),
+                describe_planes(Pointer(0, 0, problem.operand), problem.product),
                 gate_source,
-                describe(Pointer(3), *pairs),
+                describe(y, *pairs),
                 describe(tables.output, (problem.dim, problem.hidden), (64, 64)),
                 describe(
                     tables.projection.plus(gate_row * problem.dim), (problem.gates, problem.dim), (64, 64)
                 ),
             ),
             pointers=(
-                *(tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
+                *(y, tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
                 *(tables.mask_unit, tables.next_tile),
             ),
             constants={
-                "n": problem.n,
-                "row_tiles": problem.row_tiles,
+                **extents(problem),
                 "tiles": problem.tiles,
                 "eps": problem.variant.eps,
                 "CHUNKS": problem.dim // 64,
                 "BLOCKS": problem.hidden // 64,
                 "GATE_LAST": problem.variant.gate_last,
                 "REGATE": problem.regate,
-                "PRODUCT_SLOTS": rings.product_slots,
-                "GATE_SLOTS": rings.gate_slots,
+                "ADD": problem.variant.add,
+                "PLANE_SLOTS": rings.plane_slots,
+                "X_SLOTS": rings.x_slots,
                 "STAGING": rings.staging,
             },
             options={"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
@@ -2001,54 +2290,87 @@ if has_gluon():
 Pass = Callable[..., None]
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether the kernels can read x where it lies."""
+    return x.is_contiguous() and not x.data_ptr() % 16
+
+
+def packed_densely(x: torch.Tensor) -> torch.Tensor:
+    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
+
+
 class Forward:
     """The launches for one problem. It holds sizes and compiled code, and nothing of any call's values."""
 
-    def __init__(self, problem: Problem, pack: Pass, project: Pass, contract: Pass, finish: Pass) -> None:
+    def __init__(
+        self, problem: Problem, device: torch.device, pack: Pass, project: Pass, contract: Pass, finish: Pass
+    ) -> None:
         self.problem = problem
         self.pack, self.project, self.contract, self.finish = pack, project, contract, finish
-        self.operand = problem.operand
-        self.sizes = lay_out_tables(problem, 0).end.offset, problem.planes.elements, problem.product.elements
+        self.new_tables = allocator(lay_out_tables(problem, 0).end.offset, torch.uint8, device)
+        self.new_planes = allocator(problem.planes.elements, problem.operand, device)
+        self.new_product = allocator(problem.product.elements, problem.operand, device)
 
     def __call__(self, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
-        if not x.is_contiguous() or x.data_ptr() % 16:
-            x = x.clone(memory_format=torch.contiguous_format)
+        return self.run(x, mask, weights)[0]
+
+    def run(self, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> tuple[torch.Tensor, ...]:
+        """The result, and the product and the tables that it came from."""
+        x = packed_densely(x)
 
         # Each buffer is allocated as late as it can be, so that the GPU is already at work.
-        tables = x.new_empty(self.sizes[0], dtype=torch.uint8)
+        tables = self.new_tables()
         self.pack(*weights, mask, tables)
 
-        planes = x.new_empty(self.sizes[1], dtype=self.operand)  # left, right and any stored output gate
+        planes = self.new_planes()  # left, right and any stored output gate
         self.project(x, tables, planes)
 
-        product = planes.new_empty(self.sizes[2])
-        self.contract(planes, product)
+        product = self.new_product()
+        self.contract(planes, planes, product)
 
         gate_source = x if self.problem.regate else planes
         del planes  # Unless it holds the gate, y can have its memory.
-        y = torch.empty_like(x, dtype=self.problem.variant.output)
+        y = x if self.problem.variant.add else torch.empty_like(x, dtype=self.problem.variant.output)
         self.finish(product, gate_source, tables, y)
-        return y
+        return y, product, tables
 
 
 # ================================================= plan.py ==================================================
 # From a choice of kernels to their launches.
 
 
-def plan_forward(choice: Choice, support: Support, weights: Weights, mask_strides: Sequence[int]) -> Forward:
-    problem = choice.problem
-    pack = plan_pack(problem, weights, mask_strides, choice.pack_rows)
+def project_pass(choice: Choice, support: Support) -> Launch:
     if isinstance(choice.project, ProjectRings):
-        project = plan_hopper_project(problem, choice.project, support.processors)
-    else:
-        project = plan_project(problem, choice.project)
-    contract = plan_contract(problem, choice.contract)
+        return plan_hopper_project(choice.problem, choice.project, support.processors)
+    return plan_project(choice.problem, choice.project)
+
+
+def contract_pass(choice: Choice, products: Products) -> Contract:
+    ours = plan_contract(products, choice.problem.operand, choice.contract)
+    return plan_cublas(products, ours) if choice.cublas else ours
+
+
+def finish_pass(choice: Choice, support: Support) -> Launch:
     if isinstance(choice.finish, FinishRings):
-        finish = plan_hopper_finish(problem, choice.finish, support.processors)
-    else:
-        finish = plan_finish(problem, choice.finish)
+        return plan_hopper_finish(choice.problem, choice.finish, support.processors)
+    return plan_finish(choice.problem, choice.finish)
+
+
+def whole_products(problem: Problem) -> Products:
+    left, right = (
+        Stack(problem.planes, side * problem.padded_hidden, problem.variant.incoming) for side in (0, 1)
+    )
+    return Products(left, right, Stack(problem.product), problem.hidden, problem.batch, *[problem.n] * 3)
+
+
+def plan_forward(choice: Choice, support: Support, weights: Weights, mask_strides: Sequence[int]) -> Forward:
     return Forward(
-        problem, pack, project, plan_cublas(problem, contract) if choice.cublas else contract, finish
+        choice.problem,
+        weights.out.device,
+        plan_pack(choice.problem, weights, mask_strides, choice.pack_rows),
+        project_pass(choice, support),
+        contract_pass(choice, whole_products(choice.problem)),
+        finish_pass(choice, support),
     )
 
 
@@ -2058,22 +2380,30 @@ def plan_forward(choice: Choice, support: Support, weights: Weights, mask_stride
 
 Route = Callable[[torch.Tensor, torch.Tensor | None, Tensors], torch.Tensor]
 """Called with (x, mask, weights)."""
+Result = TypeVar("Result")
 
-ROUTES: dict[Hashable, Route] = {}
-"""For each form of call that has passed its checks: its shapes, strides, dtypes, devices and options."""
-MAX_ROUTES = 4096
+ROUTES: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
+"""Each route with a quick test for its tensors, under the whole form of its call and under an outline."""
+MAX_ROUTES = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a route may raise for arguments that the checks would refuse."""
 
 
-def forms(tensors: Iterable[torch.Tensor | None]) -> list[Hashable]:
-    return [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
-
-
-def remember(form: Hashable, route: Route) -> Route:
+def find_route(
+    options: Hashable, tensors: tuple[Any, ...], plan: Callable[..., Result], *call: Any
+) -> Result:
+    """The route that `plan(*call)` gave for tensors of this form, x first, and these options."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    outline = (options, torch.is_grad_enabled(), tensors[0].shape, *map(type, tensors))
+    latest = ROUTES.get(outline)
+    if latest is not None and latest[0](*given):
+        return latest[1]
+    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in given])
+    known = ROUTES.get(form)
+    route = plan(*call) if known is None else known[1]
     if len(ROUTES) >= MAX_ROUTES:
         ROUTES.clear()
-    ROUTES[form] = route
+    ROUTES[form] = ROUTES[outline] = recogniser(given), route
     return route
 
 
@@ -2106,39 +2436,58 @@ def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None
         return None
 
 
-def choose_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Route:
-    """For checked tensors of this form, without gradients."""
+def find_kernels(x: torch.Tensor, weights: Weights, variant: Variant) -> tuple[Choice, Support] | None:
+    """The kernels for a checked call, or None if it takes plain PyTorch. A slower path warns."""
     if x.numel() == 0:
-        return functools.partial(in_pytorch, variant)
+        return None
     support = find_support(x.device)
     if support.family == "pytorch":
         warn_once("plain PyTorch", support.reason)
-        return functools.partial(in_pytorch, variant)
-
+        return None
     problem = describe_problem(x, weights, variant)
     if reason := support.reason or (not variant.ieee and hopper_obstacle(problem)):
         warn_once(
             "Triton's interpreter" if support.family == "interpreter" else "its portable kernels", reason
         )
+    return choose(problem, support), support
 
-    strides = (0, 0, 0) if mask is None else batch_strides(mask, x)
-    forward = plan_forward(
-        choose(problem, support), support, weights, strides or (problem.n**2, problem.n, 1)
-    )
+
+def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
+    """Those of the mask that `prepared` passes on."""
+    rows, columns = x.shape[-3:-1]
+    return (0, 0, 0) if mask is None else batch_strides(mask, x) or (rows * columns, columns, 1)
+
+
+def prepared(
+    run: Callable[..., Result], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> Callable[..., Result]:
+    """`run`, given dense weights, a mask with three strides and the right device for tensors of this form."""
     dense = all(weight is None or weight.is_contiguous() for weight in weights)
+    strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
-    if dense and strides and device < 0:
-        return forward
+    if dense and strided and device < 0:
+        return run
 
-    def prepare(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
+    def prepare(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, *more: Any) -> Result:
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
-        if mask is not None and not strides:
+        if mask is not None and not strided:
             mask = mask.expand(x.shape[:-1]).contiguous()
-        with torch.cuda.device(device):  # Triton launches on the current device. -1 leaves that alone.
-            return forward(x, mask, weights)
+        if device < 0 or device == torch.cuda.current_device():
+            return run(x, mask, weights, *more)
+        with torch.cuda.device(device):  # Triton launches on the current device.
+            return run(x, mask, weights, *more)
 
     return prepare
+
+
+def choose_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Route:
+    """For checked tensors of this form, without gradients."""
+    kernels = find_kernels(x, weights, variant)
+    if kernels is None:
+        return functools.partial(in_pytorch, variant)
+
+    return prepared(plan_forward(*kernels, weights, mask_strides(x, mask)), x, mask, weights)
 
 
 # ============================================== leaderboard.py ==============================================
@@ -2160,7 +2509,7 @@ SHAPES = {  # in the order of `Weights`
     "to_out.weight": ("dim", "hidden_dim"),
 }
 NO_BIASES = (None,) * 6
-in_order = itemgetter(*SHAPES)
+in_order = operator.itemgetter(*SHAPES)
 
 
 def custom_kernel(data: Data) -> torch.Tensor:
@@ -2172,13 +2521,11 @@ def custom_kernel(data: Data) -> torch.Tensor:
     try:
         x, mask, named, config = data
         weights = in_order(named)
-        form = (config["dim"], config["hidden_dim"], torch.is_grad_enabled(), *forms((x, mask, *weights)))
-        route = ROUTES.get(form)
+        sizes = operator.index(config["dim"]), operator.index(config["hidden_dim"])
+        route = find_route(sizes, (x, mask, *weights), leaderboard_route, data)
     except MALFORMED:
-        check_data(data)  # It says what is wrong.
+        check_data(data)  # It says what is wrong, if the data is to blame.
         raise
-    if route is None:
-        route = remember(form, leaderboard_route(data))
     return route(x, mask, weights + NO_BIASES)
 
 

@@ -71,7 +71,9 @@ def formula(x, direction="outgoing", mask=None, *, eps=1e-5, rows=slice(None), *
         return values @ weights[f"{name}_weight"].T + weights.get(f"{name}_bias", 0.0)
 
     def operand(half, lines):
-        index = (..., lines, slice(None), slice(None)) if direction == "outgoing" else (..., lines, slice(None))
+        index = (
+            (..., lines, slice(None), slice(None)) if direction == "outgoing" else (..., lines, slice(None))
+        )
         normed = norm("norm_in", x[index])
         both = linear("p_in", normed) * linear("g_in", normed).sigmoid() * mask[index].double()
         return both.chunk(2, -1)[half]

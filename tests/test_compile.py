@@ -21,9 +21,8 @@ CALLS = {
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
         EVERY_OPTION._replace(dim=64, hidden=64),  # whole tiles of x at a time, and the deepest rings
-        Call(
-            256, 256, model=True, mask=torch.bool
-        ),  # the shallowest rings, and a stored gate that comes last
+        Call(256, 256, model=True, mask=torch.bool),  # shallow rings, and a stored gate that comes last
+        Call(256, 256, dtype=torch.bfloat16, model=True),  # the deepest ring of planes
         Call(192, 100),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],

@@ -1,6 +1,5 @@
 """Which path a machine takes, that a slower one says why, and that no path hides an error."""
 
-import inspect
 import os
 import subprocess
 import sys
@@ -128,31 +127,31 @@ def test_cpu_tensors_take_plain_pytorch(monkeypatch):
 
 
 def warnings_from(cases, device):
-    """Our warnings during a call for each case, and the line that made those calls."""
+    """Our warnings during a call for each case."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")  # Python's default would hide a repeat.
         for case in cases:
-            _, line = custom_kernel(draw(case, device)), inspect.currentframe().f_lineno
-    return [warning for warning in caught if "trimul" in str(warning.message)], line
+            custom_kernel(draw(case, device))
+    return [warning for warning in caught if "trimul" in str(warning.message)]
 
 
 @pytest.mark.parametrize(
     ("name", "path"), [("pytorch", "plain PyTorch"), ("portable", "its portable kernels")]
 )
-def test_a_slower_path_warns_once_at_the_callers_line(device, monkeypatch, name, path):
+def test_a_slower_path_warns_once(device, monkeypatch, name, path):
     pytest.importorskip("triton")
     monkeypatch.setattr(Launch, "__call__", lambda *tensors: None)
     monkeypatch.setattr(route, "find_support", lambda device: Support(name, "of this machine"))
-    (warning,), line = warnings_from([SMALL, SMALL, Case(3, 1, 32, 16)], device)
+    (warning,) = warnings_from([SMALL, SMALL, Case(3, 1, 32, 16)], device)
     assert str(warning.message) == f"trimul is using {path}, because of this machine."
-    assert (warning.category, warning.filename, warning.lineno) == (RuntimeWarning, __file__, line)
+    assert warning.category is RuntimeWarning
 
 
 @pytest.mark.gpu
 def test_an_h100_warns_only_of_a_shape_that_its_kernels_cannot_serve(device, use_family):
     use_family("hopper")
-    assert warnings_from([Case(8, 1, 128)], device)[0] == []
-    (warning,), _ = warnings_from([SMALL, SMALL], device)
+    assert warnings_from([Case(8, 1, 128)], device) == []
+    (warning,) = warnings_from([SMALL, SMALL], device)
     assert "multiple of 64 up to 384, not 32" in str(warning.message)
 
 

@@ -153,7 +153,7 @@ def large_operands(device):
     weights = random_weights(bias=True, device=device)
     weights["p_in_bias"] = 40 * weights["p_in_bias"].sign()
     weights["g_in_bias"] += 10
-    assert 64 * 38 * 38 > torch.finfo(F16).max
+    assert torch.finfo(F16).max < 64 * 38 * 38
     return {name: weight.half() for name, weight in weights.items()}
 
 
@@ -440,7 +440,12 @@ def test_explain_names_the_kernel(pretend, no_launches, support, call, label, an
         (HOPPER, {"precision": "ieee"}, ["project", "finish"], "no full float32 mode"),
         (HOPPER, {"hidden": 512}, ["finish"], "these widths"),
         (HOPPER, {"hidden": 32}, ["finish"], "these widths"),
-        (("interpreter", "it is set"), {}, ["project", "contract", "finish"], "interpreted, because it is set"),
+        (
+            ("interpreter", "it is set"),
+            {},
+            ["project", "contract", "finish"],
+            "interpreted, because it is set",
+        ),
     ],
 )
 def test_explain_says_why_a_kernel_is_portable(pretend, no_launches, support, call, labels, reason):

@@ -303,7 +303,11 @@ def build_block(host):
         return block, lambda block, z, mask, safe: block(None, z, mask, inplace_safe=safe)[1]
     if host == "esmfold":
         config = SimpleNamespace(
-            sequence_state_dim=16, pairwise_state_dim=DIM, sequence_head_width=8, pairwise_head_width=8, dropout=0
+            sequence_state_dim=16,
+            pairwise_state_dim=DIM,
+            sequence_head_width=8,
+            pairwise_head_width=8,
+            dropout=0,
         )
         block = require(MODULES[host]).EsmFoldTriangularSelfAttentionBlock(config)
         return block, lambda block, z, mask, safe: block(normal(*z.shape[:2], 16), z, mask[:, 0])[1]
@@ -374,7 +378,9 @@ def test_patching_changes_only_the_class(host):
     assert is_patched(layer)
     assert isinstance(layer, kind)
     assert (repr(layer), vars(layer)) == (text, attributes)
-    assert [(name, id(p)) for name, p in layer.named_parameters()] == [(n, id(p)) for n, p in parameters.items()]
+    assert [(name, id(p)) for name, p in layer.named_parameters()] == [
+        (n, id(p)) for n, p in parameters.items()
+    ]
     assert list(layer.state_dict()) == list(state)
     assert all(map(torch.equal, layer.state_dict().values(), state.values()))
     assert not is_patched(build(host))

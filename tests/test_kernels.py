@@ -18,7 +18,7 @@ from trimul.tiles import FinishRings, ProjectRings, choose, contract_tiles
 pytest.importorskip("triton")
 
 from trimul.kernels.contract import plan_contract, plan_cublas
-from trimul.plan import plan_forward
+from trimul.plan import plan_forward, whole_products
 
 BATCH = 2
 N = pick(gpu=133, interpreter=3)
@@ -91,12 +91,13 @@ def project_twin(problem, tables, x):
     left, left_gate, right, right_gate, gate = (
         linear(normed, weight, bias) for weight, bias in zip(weights, biases, strict=True)
     )
-    return left / (1 + left_gate.exp2()), right / (1 + right_gate.exp2()), 1 / (1 + gate.exp2())
+    return left / (1 + left_gate.exp2()), right / (1 + right_gate.exp2()), 2**15 / (1 + gate.exp2())
 
 
 def finish_twin(problem, weights, z, gate):
     w = Weights._make(None if weight is None else weight.double() for weight in weights)
     z = layer_norm(z, (problem.hidden,), w.out_norm_weight, w.out_norm_bias, problem.variant.eps)
+    gate = gate.double() / 2**15
     return linear(z, w.out, w.out_bias) * gate if problem.variant.gate_last else linear(z * gate, w.out)
 
 
@@ -118,7 +119,7 @@ def call(request, family, device):
     mask = normal(BATCH, N, N).clamp(0, 1)
     mask[-1, -1, -1] = -3  # Its unit is then 4, which only the last share of the mask can tell.
     forward = plan_forward(choice, support, weights, mask.stride())
-    buffer = torch.full((forward.sizes[0],), 0xFF, dtype=torch.uint8, device=device)
+    buffer = forward.new_tables().fill_(0xFF)
     forward.pack(*weights, mask, buffer)
     return SimpleNamespace(
         problem=problem,
@@ -179,18 +180,21 @@ def test_pack_scales_so_that_the_product_nearly_fills_float16_at_worst(call):
 def test_pack_keeps_the_second_norm_and_the_output_projection_equivalent(call):
     dim, hidden, tables, weights = call.problem.dim, call.problem.hidden, call.tables, call.weights
     out = (tables.output.float() * tables.output_affine[0, :, None])[:dim, :hidden]
-    for row, vector in ((1, weights.out_norm_weight), (2, weights.out_norm_bias)):
-        got = out * tables.product_affine[row, :hidden]
-        torch.testing.assert_close(got, weights.out * vector, rtol=2**-10, atol=1e-6)
-    bias = out.new_zeros(dim) if weights.out_bias is None else weights.out_bias
-    assert torch.equal(tables.output_affine[1, :dim], bias)
+    out = 2**15 * out  # which the output gate brings
+    if call.problem.variant.gate_last:
+        torch.testing.assert_close(out, weights.out * weights.out_norm_weight, rtol=2**-10, atol=1e-6)
+        bias = weights.out_bias + (weights.out * weights.out_norm_bias).sum(1)
+        torch.testing.assert_close(2**15 * tables.output_affine[1, :dim], bias)
+    else:
+        for row, vector in ((1, weights.out_norm_weight), (2, weights.out_norm_bias)):
+            got = out * tables.product_affine[row, :hidden]
+            torch.testing.assert_close(got, weights.out * vector, rtol=2**-10, atol=1e-6)
     assert not tables.output[dim:].any() and not tables.output[:, hidden:].any()
 
 
-def test_pack_pads_the_mask_finds_its_peak_and_resets_the_counter(call):
+def test_pack_pads_the_mask_and_finds_its_peak(call):
     assert torch.equal(call.tables.mask, pad(call.mask, (0, -N % TILE)))
     assert call.tables.mask_peaks.max() == 3
-    assert call.tables.next_tile == 0
 
 
 def test_project(call, device):
@@ -200,7 +204,7 @@ def test_project(call, device):
 
     left, right, gate = project_twin(problem, call.tables, call.x)
     operands = 2 * problem.padded_hidden
-    assert call.tables.mask_unit == 4
+    assert call.tables.mask_unit == 4 and call.tables.next_tile == 0
     assert_close(planes[:, :, :N, :operands], torch.cat([left, right], -1) * call.mask[..., None] / 4)
     assert not planes[:, :, N:, :operands].any()  # The contraction sums over the padding.
     if problem.regate:
@@ -216,12 +220,13 @@ def test_finish(call, device):
     unit = 16 * call.tables.product_affine[0, : problem.hidden].double()
     product[:, :, :N] = 0.3 * call.normal(BATCH, N, N, problem.hidden) / unit
     call.tables.mask_unit.fill_(4)
+    call.tables.next_tile.zero_()
     if problem.regate:
         source, gate = call.x, project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
     else:
         source, planes = new_planes(problem, problem.planes, device)
         gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
-        gate.copy_(call.normal(*gate.shape).sigmoid())
+        gate.copy_(2**15 * call.normal(*gate.shape).sigmoid())
     y = torch.full_like(call.x, math.nan)
     call.forward.finish(product_buffer, source, call.buffer, y)
     assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * unit, gate))
@@ -257,9 +262,11 @@ def test_contract(batch, n, library, incoming, device):
     product_buffer, product = new_planes(problem, problem.product, device)
 
     if library == "triton":
-        plan_contract(problem, contract_tiles(problem))(buffer, product_buffer)
+        plan_contract(whole_products(problem), problem.operand, contract_tiles(problem))(
+            buffer, buffer, product_buffer
+        )
     else:
-        plan_cublas(problem, otherwise=None)(buffer, product_buffer)
+        plan_cublas(whole_products(problem), otherwise=None)(buffer, buffer, product_buffer)
 
     equation = "bkih,bkjh->bijh" if incoming else "bikh,bjkh->bijh"
     assert_close(product[:, :, :n], torch.einsum(equation, left.double(), right.double()))

@@ -135,7 +135,9 @@ def test_the_module_compiles(plain):
 def test_the_module_exports_with_a_dynamic_batch_and_length(plain):
     layer = randomise(TriangleMultiplication(DIM, HIDDEN))
     free = torch.export.Dim.DYNAMIC
-    program = torch.export.export(layer, (normal(2, 5, 5, DIM),), dynamic_shapes=[{0: free, 1: free, 2: free}])
+    program = torch.export.export(
+        layer, (normal(2, 5, 5, DIM),), dynamic_shapes=[{0: free, 1: free, 2: free}]
+    )
     assert torch.ops.trimul.update.default in [node.target for node in program.graph.nodes]
     x = normal(3, 7, 7, DIM)
     assert torch.equal(program.module()(x), layer(x))

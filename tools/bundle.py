@@ -17,7 +17,7 @@ BANNED = "stream"
 """The leaderboard refuses a file that has these letters anywhere."""
 
 MODULES = (
-    *("problem", "naive", "support", "validate", "launch", "tables", "tiles"),
+    *("problem", "naive", "support", "validate", "shortcuts", "launch", "tables", "tiles"),
     *("kernels/common", "kernels/pack", "kernels/project", "kernels/contract", "kernels/finish"),
     *("kernels/hopper/gluon", "kernels/hopper/arithmetic", "kernels/hopper/memory"),
     *("kernels/hopper/project", "kernels/hopper/finish"),

@@ -1,15 +1,18 @@
 """Launching a kernel with little work on the host.
 
-The GPU idles until the projection is launched, so that time counts in full. A `Launch` fixes everything
-but the addresses once, and afterwards skips Triton's inspection of the arguments.
+A `Launch` fixes everything but the addresses once, and afterwards skips Triton's inspection of the arguments.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+
+from trimul.shortcuts import Runner, make_runner
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -32,7 +35,10 @@ class Pointer(NamedTuple):
         whole = tensors[self.tensor]
         if whole is None or self.dtype is None:
             return whole
-        return whole.detach().view(-1).view(torch.uint8)[self.offset :].view(self.dtype)
+        flat = whole.detach().view(-1)
+        return (flat if flat.dtype == self.dtype else flat.view(self.dtype))[
+            self.offset // self.dtype.itemsize :
+        ]
 
 
 class Descriptor(NamedTuple):
@@ -48,11 +54,15 @@ class Address(int):
     data_ptr = int.__int__
 
 
-class Rebased:
-    """A checked descriptor's fields at another address, made without running the checks again."""
+def rebaser(runner: Runner, index: int, descriptor: Any) -> Callable[[int], list[Any]]:
+    """From an address to the arguments for a checked descriptor's array there, with no more checks."""
+    fields = {**vars(descriptor), "base": None}
 
-    def __init__(self, fields: dict[str, Any], address: int) -> None:
-        self.__dict__ = {**fields, "base": Address(address)}
+    @functools.lru_cache(maxsize=16)  # The allocator keeps handing out the same few addresses.
+    def rebase(address: int) -> list[Any]:
+        return runner.expand(index, SimpleNamespace(**fields | {"base": Address(address)}))
+
+    return rebase
 
 
 @dataclass
@@ -87,20 +97,19 @@ class Launch:
 
     def bind(self, binary: Any, descriptors: Sequence[Any]) -> Callable[[Tensors], None]:
         """A function that runs `binary` on other tensors. It keeps no tensor alive."""
-        run = binary[(self.programs, 1, 1)]
-        templates = [
-            (start.tensor, start.offset, {**vars(descriptor), "base": None})
-            for (start, _), descriptor in zip(self.descriptors, descriptors, strict=True)
+        runner = make_runner(binary, self.programs)
+        arrays = [
+            (start.tensor, start.offset, rebaser(runner, index, descriptors[index]))
+            for index, (start, _) in enumerate(self.descriptors)
         ]
         places = [(pointer.tensor, pointer.offset) for pointer in self.pointers]
-        constants = [self.constants[name] for name in self.kernel.arg_names[len(templates) + len(places) :]]
+        constants = [self.constants[name] for name in self.kernel.arg_names[len(arrays) + len(places) :]]
 
         def launch(tensors: Tensors) -> None:
             bases = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-            run(
-                *[Rebased(fields, bases[index] + offset) for index, offset, fields in templates],
-                *[bases[index] + offset for index, offset in places],
-                *constants,
-            )
+            arguments = []
+            for index, offset, rebase in arrays:
+                arguments += rebase(bases[index] + offset)
+            runner.run(arguments + [bases[index] + offset for index, offset in places] + constants)
 
         return launch

@@ -1,14 +1,14 @@
 """The entry point of GPU MODE's `trimul` problem."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
 
 import torch
 
 from trimul.naive import naive_update
 from trimul.problem import Variant, Weights
-from trimul.route import MALFORMED, ROUTES, Route, choose_route, forms, in_pytorch, remember, wants_gradients
+from trimul.route import MALFORMED, Route, choose_route, find_route, in_pytorch, wants_gradients
 from trimul.support import warn_once
 from trimul.validate import check_floats, check_mask, check_sizes, check_weight
 
@@ -27,7 +27,7 @@ SHAPES = {  # in the order of `Weights`
     "to_out.weight": ("dim", "hidden_dim"),
 }
 NO_BIASES = (None,) * 6
-in_order = itemgetter(*SHAPES)
+in_order = operator.itemgetter(*SHAPES)
 
 
 def custom_kernel(data: Data) -> torch.Tensor:
@@ -39,13 +39,11 @@ def custom_kernel(data: Data) -> torch.Tensor:
     try:
         x, mask, named, config = data
         weights = in_order(named)
-        form = (config["dim"], config["hidden_dim"], torch.is_grad_enabled(), *forms((x, mask, *weights)))
-        route = ROUTES.get(form)
+        sizes = operator.index(config["dim"]), operator.index(config["hidden_dim"])
+        route = find_route(sizes, (x, mask, *weights), leaderboard_route, data)
     except MALFORMED:
-        check_data(data)  # It says what is wrong.
+        check_data(data)  # It says what is wrong, if the data is to blame.
         raise
-    if route is None:
-        route = remember(form, leaderboard_route(data))
     return route(x, mask, weights + NO_BIASES)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from trimul.launch import Tensors
 from trimul.problem import Variant, Weights
-from trimul.route import MALFORMED, ROUTES, Route, choose_route, forms, in_pytorch, remember, wants_gradients
+from trimul.route import MALFORMED, Route, choose_route, find_route, in_pytorch, wants_gradients
 from trimul.support import warn_once
 from trimul.validate import check_floats, check_mask, check_sizes, check_weight
 
@@ -76,13 +76,10 @@ def run_eagerly(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
 ) -> torch.Tensor:
     try:
-        form = (variant, torch.is_grad_enabled(), *forms((x, mask, *weights)))
-        route = ROUTES.get(form)
+        route = find_route(variant, (x, mask, *weights), model_route, x, mask, weights, variant)
     except MALFORMED:
-        check_call(x, mask, weights)  # It says what is wrong.
+        check_call(x, mask, weights)  # It says what is wrong, if an argument is to blame.
         raise
-    if route is None:
-        route = remember(form, model_route(x, mask, weights, variant))
     return route(x, mask, weights)
 
 

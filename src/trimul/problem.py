@@ -54,6 +54,7 @@ class Variant(NamedTuple):
     eps: float = 1e-5
     ieee: bool = False  # float32 throughout, instead of float16 operands
     output: torch.dtype = torch.float32
+    add: bool = False  # The result is x plus the update.
 
 
 class Planes(NamedTuple):
@@ -67,9 +68,18 @@ class Planes(NamedTuple):
         return self.shape[0] * self.shape[1] * self.shape[2]
 
 
+class Window(NamedTuple):
+    """A rectangle of positions."""
+
+    row: int
+    column: int
+    rows: int
+    columns: int
+
+
 @dataclass(frozen=True)
 class Problem:
-    """x is a contiguous [batch, n, n, dim] of `dtype`."""
+    """x is a contiguous [batch, n, n, dim] of `dtype`, and by default the passes cover all of it."""
 
     batch: int
     n: int
@@ -78,6 +88,9 @@ class Problem:
     dtype: torch.dtype
     variant: Variant
     regate: bool = False  # The last pass computes the output gate from x, and the first does not store it.
+    shard_rows: int | None = None  # x holds this many rows instead of n.
+    part: Window | None = None  # The passes cover only this, of a batch of one.
+    sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
 
     @property
     def operand(self) -> torch.dtype:
@@ -85,13 +98,26 @@ class Problem:
         return torch.float32 if self.variant.ieee else torch.float16
 
     @property
+    def height(self) -> int:
+        return self.n if self.shard_rows is None else self.shard_rows
+
+    @property
+    def window(self) -> Window:
+        return self.part or Window(0, 0, self.height, self.n)
+
+    @property
     def row_tiles(self) -> int:
-        return ceil_div(self.n, TILE)
+        return ceil_div(self.window.columns, TILE)
 
     @property
     def tiles(self) -> int:
-        """Runs of TILE positions, over the whole batch."""
-        return self.batch * self.n * self.row_tiles
+        """Runs of TILE positions in the window, over the whole batch."""
+        return self.batch * self.window.rows * self.row_tiles
+
+    @property
+    def mask_tiles(self) -> int:
+        """The same in all of x."""
+        return self.batch * self.height * ceil_div(self.n, TILE)
 
     @property
     def padded_dim(self) -> int:
@@ -107,7 +133,11 @@ class Problem:
 
     @property
     def stored_gates(self) -> int:
-        return 0 if self.regate else round_up(self.gates, TILE)
+        return 0 if self.regate or 1 not in self.sides else round_up(self.gates, TILE)
+
+    @property
+    def operand_channels(self) -> int:
+        return len(self.sides) * self.padded_hidden
 
     @property
     def projection_rows(self) -> int:
@@ -117,7 +147,7 @@ class Problem:
     @property
     def planes(self) -> Planes:
         """What the first pass writes: left, then right, then the output gate."""
-        return self.lay_out(2 * self.padded_hidden + self.stored_gates)
+        return self.lay_out(self.operand_channels + self.stored_gates)
 
     @property
     def product(self) -> Planes:
@@ -126,10 +156,10 @@ class Problem:
     def lay_out(self, channels: int) -> Planes:
         # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
         # never written, and what is computed from them lands in padding.
-        rows, width = round_up(self.n, 8), self.batch * self.row_tiles * TILE
+        rows, width = round_up(self.window.rows, 8), self.batch * self.row_tiles * TILE
         # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
         # each over the whole buffer costs the contraction more than that gains.
-        together = self.n <= 2048 or self.batch > 1
+        together = rows <= 2048 or self.batch > 1
         return Planes(
             (rows, channels, width), (channels * width, width, 1) if together else (width, rows * width, 1)
         )

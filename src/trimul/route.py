@@ -3,33 +3,43 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import torch
 
 from trimul.launch import Tensors
 from trimul.naive import naive_update
 from trimul.problem import Problem, Variant, Weights
-from trimul.support import find_support, warn_once
-from trimul.tiles import choose, hopper_obstacle
+from trimul.shortcuts import recogniser
+from trimul.support import Support, find_support, warn_once
+from trimul.tiles import Choice, choose, hopper_obstacle
 
 Route = Callable[[torch.Tensor, torch.Tensor | None, Tensors], torch.Tensor]
 """Called with (x, mask, weights)."""
+Result = TypeVar("Result")
 
-ROUTES: dict[Hashable, Route] = {}
-"""For each form of call that has passed its checks: its shapes, strides, dtypes, devices and options."""
-MAX_ROUTES = 4096
+ROUTES: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
+"""Each route with a quick test for its tensors, under the whole form of its call and under an outline."""
+MAX_ROUTES = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a route may raise for arguments that the checks would refuse."""
 
 
-def forms(tensors: Iterable[torch.Tensor | None]) -> list[Hashable]:
-    return [None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
-
-
-def remember(form: Hashable, route: Route) -> Route:
+def find_route(
+    options: Hashable, tensors: tuple[Any, ...], plan: Callable[..., Result], *call: Any
+) -> Result:
+    """The route that `plan(*call)` gave for tensors of this form, x first, and these options."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    outline = (options, torch.is_grad_enabled(), tensors[0].shape, *map(type, tensors))
+    latest = ROUTES.get(outline)
+    if latest is not None and latest[0](*given):
+        return latest[1]
+    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in given])
+    known = ROUTES.get(form)
+    route = plan(*call) if known is None else known[1]
     if len(ROUTES) >= MAX_ROUTES:
         ROUTES.clear()
-    ROUTES[form] = route
+    ROUTES[form] = ROUTES[outline] = recogniser(given), route
     return route
 
 
@@ -62,38 +72,57 @@ def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None
         return None
 
 
-def choose_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Route:
-    """For checked tensors of this form, without gradients."""
+def find_kernels(x: torch.Tensor, weights: Weights, variant: Variant) -> tuple[Choice, Support] | None:
+    """The kernels for a checked call, or None if it takes plain PyTorch. A slower path warns."""
     if x.numel() == 0:
-        return functools.partial(in_pytorch, variant)
+        return None
     support = find_support(x.device)
     if support.family == "pytorch":
         warn_once("plain PyTorch", support.reason)
-        return functools.partial(in_pytorch, variant)
-
-    from trimul.plan import plan_forward  # Only now is Triton known to be there.
-
+        return None
     problem = describe_problem(x, weights, variant)
     if reason := support.reason or (not variant.ieee and hopper_obstacle(problem)):
         warn_once(
             "Triton's interpreter" if support.family == "interpreter" else "its portable kernels", reason
         )
+    return choose(problem, support), support
 
-    strides = (0, 0, 0) if mask is None else batch_strides(mask, x)
-    forward = plan_forward(
-        choose(problem, support), support, weights, strides or (problem.n**2, problem.n, 1)
-    )
+
+def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
+    """Those of the mask that `prepared` passes on."""
+    rows, columns = x.shape[-3:-1]
+    return (0, 0, 0) if mask is None else batch_strides(mask, x) or (rows * columns, columns, 1)
+
+
+def prepared(
+    run: Callable[..., Result], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> Callable[..., Result]:
+    """`run`, given dense weights, a mask with three strides and the right device for tensors of this form."""
     dense = all(weight is None or weight.is_contiguous() for weight in weights)
+    strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
-    if dense and strides and device < 0:
-        return forward
+    if dense and strided and device < 0:
+        return run
 
-    def prepare(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
+    def prepare(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, *more: Any) -> Result:
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
-        if mask is not None and not strides:
+        if mask is not None and not strided:
             mask = mask.expand(x.shape[:-1]).contiguous()
-        with torch.cuda.device(device):  # Triton launches on the current device. -1 leaves that alone.
-            return forward(x, mask, weights)
+        if device < 0 or device == torch.cuda.current_device():
+            return run(x, mask, weights, *more)
+        with torch.cuda.device(device):  # Triton launches on the current device.
+            return run(x, mask, weights, *more)
 
     return prepare
+
+
+def choose_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Route:
+    """For checked tensors of this form, without gradients."""
+    kernels = find_kernels(x, weights, variant)
+    if kernels is None:
+        return functools.partial(in_pytorch, variant)
+
+    from trimul.plan import plan_forward  # Only now is Triton known to be there.
+
+    return prepared(plan_forward(*kernels, weights, mask_strides(x, mask)), x, mask, weights)

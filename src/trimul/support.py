@@ -1,11 +1,8 @@
 """Which family of kernels a device can run."""
 
 import functools
-import itertools
 import os
 import shutil
-import sys
-import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Literal
@@ -71,6 +68,4 @@ def find_support(device: torch.device) -> Support:
 
 @functools.cache
 def warn_once(path: str, reason: str) -> None:
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda name: name.partition(".")[0] == __name__.partition(".")[0], callers)
-    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=len([*ours]) + 1)
+    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=2)

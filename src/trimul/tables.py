@@ -23,17 +23,18 @@ class Tables(NamedTuple):
     bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
     output_affine: Pointer  # [2, padded_dim]: what undoes the scaling of its rows, and its bias
-    # [3, padded_hidden]: what undoes the scaling of left and right; the second LayerNorm's weight and bias
+    # [3, padded_hidden]: what undoes the scaling of left and right; the second LayerNorm's weight and bias.
+    # If the output gate comes last, those two are folded into the output projection instead.
     product_affine: Pointer
-    mask: Pointer  # [tiles, TILE]
+    mask: Pointer  # [mask_tiles, TILE]
     mask_peaks: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
-    mask_unit: Pointer  # [1]: what undoes the scaling of the mask. The projection writes this one.
+    mask_unit: Pointer  # [1]: what undoes the scaling of the mask. The projection writes this and the next.
     next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
 
 
 def mask_shares(problem: Problem) -> int:
-    return min(ceil_div(problem.tiles, MASK_RUN), MASK_SHARES)
+    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem, tensor: int) -> Tables:
@@ -45,7 +46,7 @@ def lay_out_tables(problem: Problem, tensor: int) -> Tables:
         (dim * hidden, problem.operand),
         (2 * dim, torch.float32),
         (3 * hidden, torch.float32),
-        (problem.tiles * TILE, torch.float32),
+        (problem.mask_tiles * TILE, torch.float32),
         (MASK_SHARES, torch.float32),
         (1, torch.float32),
         (1, torch.int32),
@@ -53,6 +54,28 @@ def lay_out_tables(problem: Problem, tensor: int) -> Tables:
     )
     offsets = accumulate((round_up(count * dtype.itemsize, 1024) for count, dtype in contents), initial=0)
     return Tables(*(Pointer(tensor, at, dtype) for at, (_, dtype) in zip(offsets, contents, strict=False)))
+
+
+def window_tables(problem: Problem, tensor: int) -> Tables:
+    """The same from the problem's first side and from the corner of its window."""
+    tables, window = lay_out_tables(problem, tensor), problem.window
+    row = 2 * problem.padded_hidden * problem.sides.start
+    return tables._replace(
+        projection=tables.projection.plus(row * problem.padded_dim),
+        bias=tables.bias.plus(row),
+        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
+    )
+
+
+def corner_of(problem: Problem, tensor: int, dtype: torch.dtype) -> Pointer:
+    """The corner of the window in x or y, which is a launch's `tensor`-th."""
+    row, column, *_ = problem.window
+    return Pointer(tensor, 0, dtype).plus((row * problem.n + column) * problem.dim)
+
+
+def extents(problem: Problem) -> dict[str, int]:
+    """The arguments from which a kernel finds its positions in x."""
+    return {"n": problem.n, "rows": problem.window.rows, "columns": problem.window.columns}
 
 
 def channel_of(problem: Problem, tensor: int, channel: int) -> Pointer:

@@ -54,8 +54,8 @@ class FinishTiles:
 class FinishRings:
     """How the Hopper finish spends its shared memory, in blocks for each warpgroup."""
 
-    product_slots: int
-    gate_slots: int
+    plane_slots: int  # for the product, and then any stored gate
+    x_slots: int  # if the gate is computed from x
     staging: int
 
 
@@ -98,7 +98,7 @@ def hopper_obstacle(problem: Problem) -> str:
 
 def project_rings(problem: Problem) -> ProjectRings:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
-    steps = ceil_div(4 * problem.padded_hidden + problem.stored_gates, 128)
+    steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups = 3 if chunks <= 2 else 2  # as many as have the registers
     piece_rows = 64 if chunks == 1 else 32 if row_bytes <= 512 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
@@ -114,13 +114,15 @@ def finish_rings(problem: Problem) -> FinishRings | None:
     if hidden % 64 or hidden > 256:
         return None
     free = HOPPER_SHARED - 512 - 2 * dim * (hidden + gates) - 4 * (2 * dim + 3 * hidden + gates)
-    gate_bytes = 64 * 64 * (problem.dtype.itemsize if problem.regate else 2)
-    staging_bytes = 64 * 64 * problem.variant.output.itemsize
-    # More loads in flight only get in the way of the stores, above all where the output is wide.
-    deep = () if dim > 2 * hidden else ((2, 2, 2), (2, 1, 2), (2, 2, 1))
-    for slots, gate_slots, staging in (*deep, (1, 1, 2), (1, 1, 1)):
-        if 2 * (slots * BLOCK_BYTES + gate_slots * gate_bytes + staging * staging_bytes) <= free:
-            return FinishRings(slots, gate_slots, staging)
+    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    if problem.regate:
+        options = [(2, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 2), (1, 1, 1)]
+    else:  # More loads in flight only get in the way of the stores where the output is wide.
+        options = [] if dim > 2 * hidden else [(4, 0, 2), (4, 0, 1), (3, 0, 1)]
+        options += [(2, 0, 2), (2, 0, 1)]
+    for slots, x_slots, staging in options:
+        if 2 * (slots * BLOCK_BYTES + x_slots * x_bytes + staging * y_bytes) <= free:
+            return FinishRings(slots, x_slots, staging)
     return None
 
 

@@ -11,6 +11,9 @@ from trimul.tables import MASK_SHARES
 constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
 PEAKS = constant(MASK_SHARES)
+HALF_RANGE = 2.0**15
+"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
+CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 
 
 @triton.jit
@@ -39,12 +42,18 @@ def packed_row(channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, n: tl.tensor, row_tiles: tl.tensor) -> tl.tuple:
-    """A tile's line (batch element * n + row), its first column, and its row and offset in the planes."""
+def padded(columns: tl.tensor) -> tl.tensor:
+    return (columns + (BLOCK - 1)) // BLOCK * BLOCK
+
+
+@triton.jit
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
+    row_tiles = (columns + (BLOCK - 1)) // BLOCK
     line = tile // row_tiles
     column = (tile - line * row_tiles) * BLOCK
-    element = line // n
-    return line, column, line - element * n, element * row_tiles * BLOCK + column
+    element = line // rows
+    return line, column, line - element * rows, element * row_tiles * BLOCK + column
 
 
 @triton.jit

@@ -6,11 +6,11 @@ import triton.language as tl
 from trimul.kernels.common import BLOCK, locate
 from trimul.launch import Launch, Pointer
 from trimul.problem import TILE, Problem, power_of_two
-from trimul.tables import channel_of, lay_out_tables
+from trimul.tables import channel_of, corner_of, extents, lay_out_tables
 from trimul.tiles import FinishTiles
 
 
-@triton.jit(do_not_specialize=["n", "row_tiles"])
+@triton.jit(do_not_specialize=["n", "rows", "columns"])
 def finish_kernel(
     product: tl.tensor,
     gate: tl.tensor,
@@ -20,42 +20,45 @@ def finish_kernel(
     product_affine: tl.tensor,
     mask_unit: tl.tensor,
     n: tl.int32,
-    row_tiles: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
     product_stride: tl.int64,
     gate_stride: tl.int64,
-    channel_stride: tl.int64,
+    product_channel_stride: tl.int64,
+    gate_channel_stride: tl.int64,
     eps: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
     GATE_LAST: tl.constexpr,
+    ADD: tl.constexpr,
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, n, row_tiles)
+    line, column, row, offset = locate(start // BLOCK, rows, columns)
     steps = start % BLOCK + tl.arange(0, POSITIONS)
     product += row.to(tl.int64) * product_stride + offset + steps[:, None]
     gate += row.to(tl.int64) * gate_stride + offset + steps[:, None]
     hidden = tl.arange(0, HIDDEN_SPAN)
     used = hidden < HIDDEN
-    channels = hidden.to(tl.int64)[None, :] * channel_stride
+    channels = hidden.to(tl.int64)[None, :]
 
     # Positions in the padding may hold anything. Each row of the tile keeps to itself, and is not stored.
-    z = tl.load(product + channels, used[None, :], 0.0).to(tl.float32)
+    z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
     if not GATE_LAST:
-        opening = tl.load(gate + channels, used[None, :], 0.0)
+        opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
     unit = tl.load(mask_unit)
     z *= (tl.load(product_affine + hidden, used, 0.0) * unit * unit)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if HIDDEN < HIDDEN_SPAN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-    z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
     if not GATE_LAST:
+        z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+        z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
         z *= opening.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
@@ -67,31 +70,37 @@ def finish_kernel(
         update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
         if GATE_LAST:
             update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
-            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * channel_stride).to(tl.float32)
-        tl.store(y + outputs[None, :], update, (column + steps < n)[:, None] & (outputs < DIM)[None, :])
+            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
+        real = (column + steps < columns)[:, None] & (outputs < DIM)[None, :]
+        if ADD:
+            update += tl.load(y + outputs[None, :], real).to(tl.float32)
+            tl.debug_barrier()  # Several threads may read an element that one of them writes.
+        tl.store(y + outputs[None, :], update, real)
 
 
 def plan_finish(problem: Problem, tiles: FinishTiles) -> Launch:
-    """Called with (product, gate_source, tables, y), where the gate's source is the planes."""
+    """Called with (product, planes, tables, y). To add, y is x."""
     tables = lay_out_tables(problem, 2)
     return Launch(
         finish_kernel,
         programs=problem.tiles * TILE // tiles.positions,
         pointers=(
-            *(Pointer(0), channel_of(problem, 1, 2 * problem.padded_hidden), Pointer(3)),
+            *(Pointer(0, 0, problem.operand), channel_of(problem, 1, problem.operand_channels)),
+            corner_of(problem, 3, problem.variant.output),
             *(tables.output, tables.output_affine, tables.product_affine, tables.mask_unit),
         ),
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
+            **extents(problem),
             "product_stride": problem.product.strides[0],
             "gate_stride": problem.planes.strides[0],
-            "channel_stride": problem.planes.strides[1],
+            "product_channel_stride": problem.product.strides[1],
+            "gate_channel_stride": problem.planes.strides[1],
             "eps": problem.variant.eps,
             "DIM": problem.dim,
             "HIDDEN": problem.hidden,
             "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
             "GATE_LAST": problem.variant.gate_last,
+            "ADD": problem.variant.add,
             "POSITIONS": tiles.positions,
             "OUTPUTS": tiles.outputs,
         },

@@ -9,14 +9,20 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from trimul.kernels.common import BLOCK, constant, gated, invert_unit, packed_row, unit_above
+from trimul.kernels.common import (
+    BLOCK,
+    CEILING,
+    HALF_RANGE,
+    constant,
+    gated,
+    invert_unit,
+    packed_row,
+    unit_above,
+)
 from trimul.launch import Launch, Pointer
-from trimul.problem import Problem, Weights, power_of_two
+from trimul.problem import TILE, Problem, Weights, ceil_div, power_of_two
 from trimul.tables import MASK_RUN, lay_out_tables, mask_shares
 
-HALF_RANGE = 2.0**15
-"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
-CEILING = constant(HALF_RANGE)
 RUN = constant(MASK_RUN)
 TO_LOGIT = constant(-1 / math.log(2))
 
@@ -104,7 +110,7 @@ def pack_mask(
     sizes: tl.tuple,
 ) -> tl.tensor:
     """Copy every `shares`-th run of tiles as float32, and return the largest finite magnitude in them."""
-    n, row_tiles, tiles = sizes
+    n, height, row_tiles, tiles = sizes
     peak = tl.zeros([RUN, BLOCK], tl.float32)
     first = share * RUN
     while first < tiles:
@@ -115,7 +121,7 @@ def pack_mask(
         if mask is None:
             values = real.to(tl.float32)
         else:
-            source = (row // n).to(tl.int64) * strides[0] + (row % n).to(tl.int64) * strides[1]
+            source = (row // height).to(tl.int64) * strides[0] + (row % height).to(tl.int64) * strides[1]
             values = tl.load(mask + source + column.to(tl.int64) * strides[2], real, 0).to(tl.float32)
         tl.store(packed + tile * BLOCK + tl.arange(0, BLOCK)[None, :], values, tile < tiles)
         peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
@@ -126,7 +132,7 @@ def pack_mask(
 @triton.jit(
     do_not_specialize=[
         *Weights._fields,
-        *("mask", "batch_stride", "row_stride", "column_stride", "n", "row_tiles", "tiles"),
+        *("mask", "batch_stride", "row_stride", "column_stride", "n", "height", "row_tiles", "tiles"),
     ]
 )
 def pack_kernel(
@@ -154,17 +160,17 @@ def pack_kernel(
     product_affine: tl.tensor,
     packed_mask: tl.tensor,
     mask_peaks: tl.tensor,
-    next_tile: tl.tensor,
     batch_stride: tl.int64,
     row_stride: tl.int64,
     column_stride: tl.int64,
     n: tl.int32,
+    height: tl.int32,
     row_tiles: tl.int32,
     tiles: tl.int32,
     limit: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
-    GATES: tl.constexpr,
+    GATE_LAST: tl.constexpr,
     DIM_SPAN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -172,6 +178,7 @@ def pack_kernel(
     """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
+    GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     first = tl.program_id(0) * ROWS
     if first < INPUT_ROWS:
@@ -196,55 +203,68 @@ def pack_kernel(
         hidden = tl.arange(0, HIDDEN_SPAN)
         gamma = load_vector(out_norm_weight, hidden, HIDDEN)
         beta = load_vector(out_norm_bias, hidden, HIDDEN)
-        norm_unit = unit_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
-        weight = load_rows(out, outputs, hidden, DIM, HIDDEN) * norm_unit[None, :]
+        weight = load_rows(out, outputs, hidden, DIM, HIDDEN)
+        inside = hidden < PADDED_HIDDEN
+        # Whatever the output gate multiplies takes back its factor of CEILING.
+        if GATE_LAST:
+            offset = load_vector(out_bias, outputs, DIM) + tl.sum(weight * beta[None, :], 1)
+            weight *= gamma[None, :]
+        else:
+            offset = tl.zeros([ROWS], tl.float32)
+            norm_unit = unit_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
+            weight *= norm_unit[None, :]
+            if first == INPUT_ROWS:
+                scale = invert_unit(norm_unit) * (1.0 / CEILING)
+                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * scale, inside)
+                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * scale, inside)
         unit = unit_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
-        padded = hidden < PADDED_HIDDEN
         pointers = output + outputs[:, None] * PADDED_HIDDEN + hidden[None, :]
-        tl.store(pointers, weight * invert_unit(unit)[:, None], padded[None, :])
-        tl.store(output_affine + outputs, unit)
-        tl.store(output_affine + PADDED_DIM + outputs, load_vector(out_bias, outputs, DIM))
-        if first == INPUT_ROWS:
-            tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * invert_unit(norm_unit), padded)
-            tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * invert_unit(norm_unit), padded)
-            tl.store(next_tile, 0)
+        tl.store(pointers, weight * invert_unit(unit)[:, None], inside[None, :])
+        tl.store(output_affine + outputs, unit * (1.0 / CEILING if GATE_LAST else 1.0))
+        tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
     else:
         share = tl.program_id(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
         shares = tl.num_programs(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
         strides = (batch_stride, row_stride, column_stride)
-        peak = pack_mask(mask, strides, packed_mask, share, shares, (n, row_tiles, tiles))
+        peak = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
         tl.store(mask_peaks + share, peak)
 
 
-def point_at_weights(weights: Weights) -> list[Pointer]:
+def point_at_weights(weights: Weights, swap: bool) -> list[Pointer]:
     """The weights where they lie, when they are a launch's first tensors."""
     pointers = {name: Pointer(index) for index, name in enumerate(Weights._fields)}
-    if weights.right is None:
-        for part in ("", "_gate", "_bias", "_gate_bias"):
-            if (both := getattr(weights, f"left{part}")) is not None:
-                pointers[f"right{part}"] = Pointer(
-                    pointers[f"left{part}"].tensor, both.nbytes // 2, both.dtype
-                )
+    for part in ("", "_gate", "_bias", "_gate_bias"):
+        left, right = f"left{part}", f"right{part}"
+        if weights.right is None and (both := getattr(weights, left)) is not None:
+            pointers[right] = Pointer(pointers[left].tensor, both.nbytes // 2, both.dtype)
+        if swap:
+            pointers[left], pointers[right] = pointers[right], pointers[left]
     return list(pointers.values())
 
 
-def plan_pack(problem: Problem, weights: Weights, mask_strides: Sequence[int], rows: int) -> Launch:
-    """Called with (*weights, mask, tables), for weights stored as these are. The mask may be None."""
+def plan_pack(
+    problem: Problem, weights: Weights, mask_strides: Sequence[int], rows: int, swap: bool = False
+) -> Launch:
+    """Called with (*weights, mask, tables), for weights stored as these are. The mask may be None.
+
+    With `swap`, right is packed first and left second.
+    """
     tables = lay_out_tables(problem, len(weights) + 1)
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     return Launch(
         pack_kernel,
         programs=weight_rows // rows + mask_shares(problem),
-        pointers=(*point_at_weights(weights), Pointer(len(weights)), *tables[:7], tables.next_tile),
+        pointers=(*point_at_weights(weights, swap), Pointer(len(weights)), *tables[:7]),
         constants={
             **dict(zip(("batch_stride", "row_stride", "column_stride"), mask_strides, strict=True)),
             "n": problem.n,
-            "row_tiles": problem.row_tiles,
-            "tiles": problem.tiles,
+            "height": problem.height,
+            "row_tiles": ceil_div(problem.n, TILE),
+            "tiles": problem.mask_tiles,
             "limit": math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
             "DIM": problem.dim,
             "HIDDEN": problem.hidden,
-            "GATES": problem.gates,
+            "GATE_LAST": problem.variant.gate_last,
             "DIM_SPAN": power_of_two(problem.padded_dim),
             "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
             "ROWS": rows,

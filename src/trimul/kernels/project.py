@@ -3,10 +3,21 @@
 import triton
 import triton.language as tl
 
-from trimul.kernels.common import BLOCK, PEAKS, gated, invert_unit, locate, normalise, packed_row, unit_above
+from trimul.kernels.common import (
+    BLOCK,
+    CEILING,
+    PEAKS,
+    gated,
+    invert_unit,
+    locate,
+    normalise,
+    packed_row,
+    padded,
+    unit_above,
+)
 from trimul.launch import Launch, Pointer
 from trimul.problem import TILE, Problem
-from trimul.tables import lay_out_tables, mask_shares
+from trimul.tables import corner_of, extents, mask_shares, window_tables
 from trimul.tiles import ProjectTiles
 
 
@@ -22,7 +33,7 @@ def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl
     return total + tl.load(bias + rows)[:, None]
 
 
-@triton.jit(do_not_specialize=["n", "row_tiles", "shares"])
+@triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
 def project_kernel(
     x: tl.tensor,
     planes: tl.tensor,
@@ -31,62 +42,71 @@ def project_kernel(
     mask: tl.tensor,
     mask_peaks: tl.tensor,
     mask_unit: tl.tensor,
+    next_tile: tl.tensor,
     n: tl.int32,
-    row_tiles: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
     row_stride: tl.int64,
     channel_stride: tl.int64,
     shares: tl.int32,
     eps: tl.float32,
     DIM: tl.constexpr,
-    PADDED_HIDDEN: tl.constexpr,
+    OPERANDS: tl.constexpr,
     GATES: tl.constexpr,
     CHUNK: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, n, row_tiles)
+    line, column, row, offset = locate(start // BLOCK, rows, columns)
     steps = start % BLOCK + tl.arange(0, POSITIONS)
     x += (line.to(tl.int64) * n + column + steps) * DIM
-    normed = normalise(x, column + steps < n, eps, planes.dtype.element_ty, DIM, CHUNK)
+    normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
     unit = unit_above(tl.max(tl.load(mask_peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < shares, 0.0)))
     if tl.program_id(0) == 0:
         tl.store(mask_unit, unit)
-    keep = tl.load(mask + start + tl.arange(0, POSITIONS)) * invert_unit(unit)
+        tl.store(next_tile, 0)
+    keep = tl.load(mask + line * padded(n) + column + steps) * invert_unit(unit)
     planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
 
-    for first in range(0, 2 * PADDED_HIDDEN, CHANNELS):  # left, then right
+    for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
         value = project_rows(normed, weights, bias, packed_row(channels))
         logit = project_rows(normed, weights, bias, packed_row(channels) + BLOCK)
         tl.store(
             planes + channels.to(tl.int64)[:, None] * channel_stride, gated(value * keep[None, :], logit)
         )
-    for first in range(2 * PADDED_HIDDEN, 2 * PADDED_HIDDEN + GATES, CHANNELS):  # the output gate
+    for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        logit = project_rows(normed, weights, bias, channels + 2 * PADDED_HIDDEN)
-        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(1.0, logit))
+        logit = project_rows(normed, weights, bias, channels + OPERANDS)
+        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
 
 
 def plan_project(problem: Problem, tiles: ProjectTiles) -> Launch:
     """Called with (x, tables, planes)."""
-    tables = lay_out_tables(problem, 1)
+    tables = window_tables(problem, 1)
     return Launch(
         project_kernel,
         programs=problem.tiles * TILE // tiles.positions,
         pointers=(
-            *(Pointer(0), Pointer(2)),
-            *(tables.projection, tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit),
+            *(corner_of(problem, 0, problem.dtype), Pointer(2, 0, problem.operand)),
+            *(
+                tables.projection,
+                tables.bias,
+                tables.mask,
+                tables.mask_peaks,
+                tables.mask_unit,
+                tables.next_tile,
+            ),
         ),
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
+            **extents(problem),
             "row_stride": problem.planes.strides[0],
             "channel_stride": problem.planes.strides[1],
             "shares": mask_shares(problem),
             "eps": problem.variant.eps,
             "DIM": problem.dim,
-            "PADDED_HIDDEN": problem.padded_hidden,
+            "OPERANDS": problem.operand_channels,
             "GATES": problem.stored_gates,
             "CHUNK": tiles.chunk,
             "POSITIONS": tiles.positions,

@@ -1,17 +1,18 @@
 """Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
 
-The weights stay in shared memory. Everything else reaches a warpgroup through its two rings, in blocks of 64
-by 64: the product through one, and through the other the stored output gate, or x to compute it from. The
-loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order,
-and tells each warpgroup its tile in a mailbox.
+The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
+and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
+draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
+tells each warpgroup its tile in a mailbox.
 """
 
-from trimul.kernels.common import locate
+from trimul.kernels.common import CEILING, locate
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
 from trimul.kernels.hopper.gluon import gl, gluon, hopper, tma_load
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
     await_empty,
+    await_last_kernel,
     await_ready,
     describe,
     describe_planes,
@@ -24,7 +25,7 @@ from trimul.kernels.hopper.memory import (
 )
 from trimul.launch import Launch, Pointer
 from trimul.problem import Problem, ceil_div
-from trimul.tables import channel_of, lay_out_tables
+from trimul.tables import channel_of, corner_of, extents, lay_out_tables
 from trimul.tiles import FinishRings
 
 
@@ -48,7 +49,7 @@ def feed(
     source: hopper.tma.tensor_descriptor,
     rings: gl.tuple,
     places: gl.tuple,
-    lap: gl.tensor,
+    use: gl.tensor,
     COUNT: gl.constexpr,
     PLANES: gl.constexpr,
 ) -> None:
@@ -58,7 +59,7 @@ def feed(
             line, column, row, offset, real = places[group]
             if real:
                 corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
-                fill(rings[group], lap * COUNT + block, source, corner)
+                fill(rings[group], use + block, source, corner)
 
 
 @gluon.jit
@@ -82,8 +83,8 @@ def load_role(
     REGATE: gl.constexpr,
 ) -> None:
     product, gate_source = sources
-    product_rings, gate_rings, mailboxes = rings
-    n, row_tiles, tiles = sizes
+    plane_rings, x_rings, mailboxes = rings
+    _, rows, columns, tiles = sizes
     WARPGROUPS: gl.constexpr = len(mailboxes)
     lap = 0
     first = WARPGROUPS * gl.program_id(0)
@@ -91,13 +92,15 @@ def load_role(
         places: gl.tuple = ()
         for group in gl.static_range(WARPGROUPS):
             post(mailboxes[group], lap, first + group)  # A tile past the end tells the warpgroup to stop.
-            line, column, row, offset = locate(first + group, n, row_tiles)
+            line, column, row, offset = locate(first + group, rows, columns)
             places = places + ((line, column, row, offset, first + group < tiles),)
         if REGATE:
-            feed(gate_source, gate_rings, places, lap, GATE_BLOCKS, False)
-        feed(product, product_rings, places, lap, BLOCKS, True)
-        if not REGATE:
-            feed(gate_source, gate_rings, places, lap, GATE_BLOCKS, True)
+            feed(gate_source, x_rings, places, lap * GATE_BLOCKS, GATE_BLOCKS, False)
+            feed(product, plane_rings, places, lap * BLOCKS, BLOCKS, True)
+        else:
+            use = lap * (BLOCKS + GATE_BLOCKS)
+            feed(product, plane_rings, places, use, BLOCKS, True)
+            feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
         lap += 1
         first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
     for group in gl.static_range(WARPGROUPS):
@@ -152,7 +155,7 @@ def compute_gates(
     gates: gl.tuple = ()
     for block in gl.static_range(GATES):
         logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
-        gates = gates + (fast_sigmoid(logit).to(gl.float16),)
+        gates = gates + (fast_sigmoid(logit, CEILING).to(gl.float16),)
     return gates
 
 
@@ -167,6 +170,17 @@ def gate_block(
 
 
 @gluon.jit
+def load_residual(
+    x: gl.tensor, line: gl.tensor, column: gl.tensor, sizes: gl.tuple, DIM: gl.constexpr, mma: gl.constexpr
+) -> gl.tensor:
+    run = column + gl.arange(0, 64, gl.SliceLayout(1, mma))
+    starts = (line.to(gl.int64) * sizes[0] + run) * DIM
+    return gl.load(
+        x + starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, mma))[None, :], (run < sizes[2])[:, None]
+    )
+
+
+@gluon.jit
 def finish_role(
     y: hopper.tma.tensor_descriptor,
     inputs: gl.tuple,
@@ -174,12 +188,14 @@ def finish_role(
     staging: gl.shared_memory_descriptor,
     GROUP: gl.constexpr,
     GATE_LAST: gl.constexpr,
+    ADD: gl.constexpr,
 ) -> None:
-    weights, weights_ready, product_affine, output_affine, gating, mask_unit, sizes, eps = inputs
-    product_ring, gate_ring, mailbox = rings[0][GROUP], rings[1][GROUP], rings[2][GROUP]
-    n, row_tiles, tiles = sizes
-    BLOCKS: gl.constexpr = product_affine.shape[0] // 3
+    weights, weights_ready, product_affine, output_affine, gating, mask_unit, x, sizes, eps = inputs
+    ring, mailbox = rings[0][GROUP], rings[2][GROUP]
+    _, rows, columns, tiles = sizes
+    BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
     CHUNKS: gl.constexpr = output_affine.shape[0] // 2
+    STORED_GATES: gl.constexpr = 0 if len(gating) > 0 else CHUNKS if GATE_LAST else BLOCKS
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
     hopper.mbarrier.wait(weights_ready, 0)
     stored = 0
@@ -188,30 +204,37 @@ def finish_role(
     while tile < tiles:
         gates: gl.tuple = ()
         if len(gating) > 0:
-            gates = compute_gates(gate_ring, gating, lap, eps, mma)
+            gates = compute_gates(rings[1][GROUP], gating, lap, eps, mma)
+        use = lap * (BLOCKS + STORED_GATES)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
         z: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
             unit = across(product_affine, block, mma) * mask_unit * mask_unit
-            z = z + (take(product_ring, lap * BLOCKS + block, mma, True) * unit,)
+            z = z + (take(ring, use + block, mma, True) * unit,)
         z = normalise_chunks(z, eps)
         operands: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
-            normed = z[block] * across(product_affine, BLOCKS + block, mma)
-            normed += across(product_affine, 2 * BLOCKS + block, mma)
+            normed = z[block]
             if not GATE_LAST:
-                normed *= gate_block(gates, gate_ring, lap * BLOCKS, block, mma)
+                normed *= across(product_affine, BLOCKS + block, mma)
+                normed += across(product_affine, 2 * BLOCKS + block, mma)
+                normed *= gate_block(gates, ring, use + BLOCKS, block, mma)
             operands = operands + (as_operand(normed, mma),)
 
-        line, column, _, _ = locate(tile, n, row_tiles)
+        place = locate(tile, rows, columns)
+        line, column = place[0], place[1]
         for chunk in gl.static_range(CHUNKS):
+            if ADD:
+                residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
             total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
             unit = across(output_affine, chunk, mma)
             update = hopper.warpgroup_mma_wait(0, (total,)) * unit
             if GATE_LAST:
                 update += across(output_affine, CHUNKS + chunk, mma)
-                update *= gate_block(gates, gate_ring, lap * CHUNKS, chunk, mma)
+                update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
+            if ADD:
+                update += residual.to(gl.float32)
             stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
         lap += 1
         tile = collect(mailbox, lap)
@@ -232,28 +255,31 @@ def load_resident(
     return blocks
 
 
-@gluon.jit(do_not_specialize=["n", "row_tiles", "tiles"])
+@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles"])
 def finish_hopper_kernel(
     product: hopper.tma.tensor_descriptor,
     gate_source: hopper.tma.tensor_descriptor,
     y: hopper.tma.tensor_descriptor,
     weights: hopper.tma.tensor_descriptor,
     gate_weights: hopper.tma.tensor_descriptor,
+    x: gl.tensor,
     gate_bias: gl.tensor,
     output_affine: gl.tensor,
     product_affine: gl.tensor,
     mask_unit: gl.tensor,
     next_tile: gl.tensor,
     n: gl.int32,
-    row_tiles: gl.int32,
+    rows: gl.int32,
+    columns: gl.int32,
     tiles: gl.int32,
     eps: gl.float32,
     CHUNKS: gl.constexpr,
     BLOCKS: gl.constexpr,
     GATE_LAST: gl.constexpr,
     REGATE: gl.constexpr,
-    PRODUCT_SLOTS: gl.constexpr,
-    GATE_SLOTS: gl.constexpr,
+    ADD: gl.constexpr,
+    PLANE_SLOTS: gl.constexpr,
+    X_SLOTS: gl.constexpr,
     STAGING: gl.constexpr,
 ) -> None:
     GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
@@ -262,29 +288,29 @@ def finish_hopper_kernel(
     gating: gl.tuple = ()
     if REGATE:
         gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
-    product_table = load_vectors(product_affine, 3 * BLOCKS, 64)
+    product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
     output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
-    product_rings: gl.tuple = ()
-    gate_rings: gl.tuple = ()
+    plane_rings: gl.tuple = ()
+    x_rings: gl.tuple = ()
     mailboxes: gl.tuple = ()
     staging: gl.tuple = ()
     for _ in gl.static_range(2):
-        product_rings = product_rings + (make_ring(allocate_blocks(product, PRODUCT_SLOTS), 1),)
-        gate_rings = gate_rings + (make_ring(allocate_blocks(gate_source, GATE_SLOTS), 1),)
+        plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_SLOTS), 1),)
+        if REGATE:
+            x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_SLOTS), 1),)
         letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         mailboxes = mailboxes + (make_ring(letters, 1),)
         staging = staging + (allocate_blocks(y, STAGING),)
-    # This kernel may start while the contraction is ending. So far it has read only what pack wrote.
-    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+    await_last_kernel()  # So far this one has read only what pack wrote.
 
-    sizes = (n, row_tiles, tiles)
-    rings = (product_rings, gate_rings, mailboxes)
-    inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), sizes, eps)
+    sizes = (n, rows, columns, tiles)
+    rings = (plane_rings, x_rings, mailboxes)
+    inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), x, sizes, eps)
     GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
     gl.warp_specialize(
         [
-            (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST)),
-            (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST)),
+            (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
+            (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
             (load_role, ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, REGATE)),
         ],
         [4, 1],
@@ -293,41 +319,46 @@ def finish_hopper_kernel(
 
 
 def plan_hopper_finish(problem: Problem, rings: FinishRings, processors: int) -> Launch:
-    """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes."""
+    """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes.
+
+    To add, y is x.
+    """
     tables = lay_out_tables(problem, 2)
-    pairs = (problem.batch * problem.n, problem.n, problem.dim), (1, 64, 64)
+    shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
+    pairs = shape, (1, 64, 64), (problem.n * problem.dim, problem.dim, 1)
+    y = corner_of(problem, 3, problem.variant.output)
     gate_row = 4 * problem.hidden
     if problem.regate:
-        gate_source = describe(Pointer(1), *pairs)
+        gate_source = describe(corner_of(problem, 1, problem.dtype), *pairs)
     else:
         rows, _, width = problem.planes.shape
         stored = problem.planes._replace(shape=(rows, problem.gates, width))
-        gate_source = describe_planes(channel_of(problem, 1, 2 * problem.hidden), stored)
+        gate_source = describe_planes(channel_of(problem, 1, problem.operand_channels), stored)
     return Launch(
         finish_hopper_kernel,
         programs=min(processors, ceil_div(problem.tiles, 2)),
         descriptors=(
-            describe_planes(Pointer(0), problem.product),
+            describe_planes(Pointer(0, 0, problem.operand), problem.product),
             gate_source,
-            describe(Pointer(3), *pairs),
+            describe(y, *pairs),
             describe(tables.output, (problem.dim, problem.hidden), (64, 64)),
             describe(tables.projection.plus(gate_row * problem.dim), (problem.gates, problem.dim), (64, 64)),
         ),
         pointers=(
-            *(tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
+            *(y, tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
             *(tables.mask_unit, tables.next_tile),
         ),
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
+            **extents(problem),
             "tiles": problem.tiles,
             "eps": problem.variant.eps,
             "CHUNKS": problem.dim // 64,
             "BLOCKS": problem.hidden // 64,
             "GATE_LAST": problem.variant.gate_last,
             "REGATE": problem.regate,
-            "PRODUCT_SLOTS": rings.product_slots,
-            "GATE_SLOTS": rings.gate_slots,
+            "ADD": problem.variant.add,
+            "PLANE_SLOTS": rings.plane_slots,
+            "X_SLOTS": rings.x_slots,
             "STAGING": rings.staging,
         },
         options={"num_warps": 4, "maxnreg": 168, "launch_pdl": True},

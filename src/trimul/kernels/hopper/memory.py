@@ -11,6 +11,19 @@ from trimul.problem import Planes
 
 
 @gluon.jit
+def await_last_kernel() -> None:
+    """A kernel launched with `launch_pdl` may start while the one before it is ending."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def admit_next_kernel() -> None:
+    """Let such a kernel have each processor as soon as this one leaves it."""
+    text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
+    gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):

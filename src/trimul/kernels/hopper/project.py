@@ -5,11 +5,13 @@ in registers and multiplies it by every block of 128 packed rows, one *step* a b
 stores a step, another has the tensor cores. A last warp loads the weights.
 """
 
-from trimul.kernels.common import PEAKS, invert_unit, locate, unit_above
+from trimul.kernels.common import CEILING, PEAKS, invert_unit, locate, padded, unit_above
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
 from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
+    admit_next_kernel,
     allocate_blocks,
+    await_last_kernel,
     await_ready,
     describe,
     describe_planes,
@@ -21,8 +23,8 @@ from trimul.kernels.hopper.memory import (
     store_block,
 )
 from trimul.launch import Launch, Pointer
-from trimul.problem import Problem
-from trimul.tables import lay_out_tables, mask_shares
+from trimul.problem import Problem, round_up
+from trimul.tables import corner_of, extents, mask_shares, window_tables
 from trimul.tiles import ProjectRings
 
 
@@ -53,14 +55,14 @@ def request_piece(
     x: gl.tensor, pieces: gl.shared_memory_descriptor, piece: gl.tensor, sizes: gl.tuple, CHUNKS: gl.constexpr
 ) -> None:
     """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-    n, row_tiles, tiles = sizes
+    n, rows, columns, tiles = sizes
     ROWS: gl.constexpr = pieces.shape[1]
     layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
     tile = tile_of(piece // (64 // ROWS))
-    line, column, _, _ = locate(tile, n, row_tiles)
-    columns = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    real = ((columns < n) & (tile < tiles))[:, None]
-    starts = (line.to(gl.int64) * n + columns) * (64 * CHUNKS)
+    line, column, _, _ = locate(tile, rows, columns)
+    run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    real = ((run < columns) & (tile < tiles))[:, None]
+    starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
     x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
     for chunk in gl.static_range(CHUNKS):
         slot = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
@@ -78,7 +80,7 @@ def normalise_role(
     ROWS: gl.constexpr = pieces.shape[1]
     AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
     layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-    for turn in range(count_turns(sizes[2])):
+    for turn in range(count_turns(sizes[3])):
         for part in gl.static_range(64 // ROWS):
             piece = turn * (64 // ROWS) + part
             hopper.async_copy.wait_group(AHEAD - 1)
@@ -152,7 +154,7 @@ def multiply_role(
 ) -> None:
     handover, weight_ring, biases, mask, mask_scale, sizes, steps = inputs
     normed, ready, empty = handover
-    n, row_tiles, tiles = sizes
+    n, rows, columns, tiles = sizes
     CHUNKS: gl.constexpr = normed.shape[0]
     WARPGROUPS: gl.constexpr = ready.shape[0]
     STEPS: gl.constexpr = biases.shape[0]
@@ -168,8 +170,8 @@ def multiply_role(
             await_ready(weight_ring, use)
     stored = 0
     for turn in range(WARPGROUP, count_turns(tiles), WARPGROUPS):
-        keep = gl.load(mask + tile_of(turn) * 64 + gl.arange(0, 64, gl.SliceLayout(1, half)))
-        _, _, row, offset = locate(tile_of(turn), n, row_tiles)
+        line, column, row, offset = locate(tile_of(turn), rows, columns)
+        keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
         hopper.mbarrier.wait(ready.index(WARPGROUP), turn // WARPGROUPS & 1)
         operands: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
@@ -184,23 +186,23 @@ def multiply_role(
             first = gl.convert_layout(first, half, assert_trivial=True)
             second = gl.convert_layout(second, half, assert_trivial=True)
             if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
-                values = first * (keep * mask_scale)[:, None] * fast_sigmoid(second)
+                values = first * (keep * mask_scale)[:, None] * fast_sigmoid(second, 1.0)
                 stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
             else:  # 128 output gates
                 channel = (2 * block - PAIRS) * 64
                 stored = store_block(
-                    planes, staging, stored, fast_sigmoid(first), (row, channel, offset), True
+                    planes, staging, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
                 )
                 if GATES % 2 == 0 or block < STEPS - 1:
                     corner = (row, channel + 64, offset)
-                    stored = store_block(planes, staging, stored, fast_sigmoid(second), corner, True)
+                    stored = store_block(planes, staging, stored, fast_sigmoid(second, CEILING), corner, True)
         reached += STEPS
     if CYCLING:
         skip_weights(weight_ring, reached * CHUNKS, steps * CHUNKS)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
-@gluon.jit(do_not_specialize=["n", "row_tiles", "tiles", "shares"])
+@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "shares"])
 def project_hopper_kernel(
     weights: hopper.tma.tensor_descriptor,
     planes: hopper.tma.tensor_descriptor,
@@ -209,8 +211,10 @@ def project_hopper_kernel(
     mask: gl.tensor,
     mask_peaks: gl.tensor,
     mask_unit: gl.tensor,
+    next_tile: gl.tensor,
     n: gl.int32,
-    row_tiles: gl.int32,
+    rows: gl.int32,
+    columns: gl.int32,
     tiles: gl.int32,
     shares: gl.int32,
     eps: gl.float32,
@@ -225,11 +229,13 @@ def project_hopper_kernel(
 ) -> None:
     """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
     STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-    sizes = (n, row_tiles, tiles)
+    sizes = (n, rows, columns, tiles)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     pieces = gl.allocate_shared_memory(x.dtype.element_ty, [PIECES * CHUNKS, PIECE_ROWS, 64], plain)
     for piece in range(PIECES):  # Before anything else, since these take longest to arrive.
         request_piece(x, pieces, piece, sizes, CHUNKS)
+    await_last_kernel()  # It does not write these positions of x.
+    admit_next_kernel()
 
     share = gl.arange(0, PEAKS, gl.BlockedLayout([4], [32], [4], [0]))
     peaks = gl.load(mask_peaks + share, share < shares, 0.0)
@@ -237,6 +243,7 @@ def project_hopper_kernel(
     unit = unit_above(gl.max(peaks, 0))
     if gl.program_id(0) == 0:
         gl.store(mask_unit, unit)
+        gl.store(next_tile, 0)
 
     normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
     handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
@@ -275,23 +282,26 @@ def project_hopper_kernel(
 
 def plan_hopper_project(problem: Problem, rings: ProjectRings, processors: int) -> Launch:
     """Called with (x, tables, planes)."""
-    tables = lay_out_tables(problem, 1)
+    tables = window_tables(problem, 1)
+    weight_rows = 2 * problem.operand_channels + round_up(problem.stored_gates, 128)
     return Launch(
         project_hopper_kernel,
         programs=min(processors, problem.tiles),
         descriptors=(
-            describe(tables.projection, (problem.projection_rows, problem.dim), (128, 64)),
-            describe_planes(Pointer(2), problem.planes),
+            describe(tables.projection, (weight_rows, problem.dim), (128, 64)),
+            describe_planes(Pointer(2, 0, problem.operand), problem.planes),
         ),
-        pointers=(Pointer(0), tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit),
+        pointers=(
+            corner_of(problem, 0, problem.dtype),
+            *(tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit, tables.next_tile),
+        ),
         constants={
-            "n": problem.n,
-            "row_tiles": problem.row_tiles,
+            **extents(problem),
             "tiles": problem.tiles,
             "shares": mask_shares(problem),
             "eps": problem.variant.eps,
             "CHUNKS": problem.dim // 64,
-            "PAIRS": 2 * problem.padded_hidden // 64,
+            "PAIRS": problem.operand_channels // 64,
             "GATES": problem.stored_gates // 64,
             "WARPGROUPS": rings.warpgroups,
             "PIECE_ROWS": rings.piece_rows,
@@ -299,5 +309,5 @@ def plan_hopper_project(problem: Problem, rings: ProjectRings, processors: int) 
             "WEIGHT_SLOTS": rings.weight_slots,
             "STAGING": rings.staging,
         },
-        options={"num_warps": 4, "maxnreg": 128 if rings.warpgroups == 2 else 96},
+        options={"num_warps": 4, "maxnreg": 128 if rings.warpgroups == 2 else 96, "launch_pdl": True},
     )
