@@ -1,0 +1,187 @@
+"""From a choice of backward kernels to their launches."""
+
+from typing import Any
+
+import torch
+
+from trimul.backward import Backward, Buffer, Step, Wanted, slots_of
+from trimul.backward_tiles import BackwardChoice, GateTiles, NormTiles
+from trimul.kernels.backward.gate import gate_backward_kernel, regate_kernel
+from trimul.kernels.backward.norm import norm_backward_kernel, renormalise_kernel
+from trimul.kernels.contract import Contract, Products, Stack, loop_count, plan_contract, plan_cublas
+from trimul.launch import Launch, Pointer
+from trimul.parameters import GROUPS, field_starts
+from trimul.problem import TILE, Problem, ceil_div, power_of_two
+from trimul.support import Support
+from trimul.tables import lay_out_tables
+
+NOTHING = Pointer(Buffer.NONE)
+
+
+def span(width: int) -> int:
+    return max(power_of_two(width), 16)  # the least that a product takes
+
+
+class Planner:
+    """Every launch is called with all the tensors, in the order of `Buffer`."""
+
+    def __init__(self, problem: Problem, choice: BackwardChoice, support: Support, wanted: Wanted) -> None:
+        self.problem, self.choice, self.support, self.wanted = problem, choice, support, wanted
+        self.slots = slots_of(problem)
+        self.normed, self.work = problem.lay_out(problem.dim), problem.lay_out(self.slots.end)
+        self.tables = lay_out_tables(problem, Buffer.TABLES)
+        self.starts = field_starts(problem.dim, problem.hidden)
+        self.positions = problem.tiles * TILE
+
+    def parameter(self, field: str) -> Pointer:
+        return Pointer(Buffer.PARAMETERS, 0, self.choice.dtype).plus(self.starts[field])
+
+    def slot(self, channel: int) -> Pointer:
+        return Pointer(Buffer.WORK, 0, self.choice.dtype).plus(channel * self.work.strides[1])
+
+    def launch(
+        self, kernel: Any, programs: int, tiles: GateTiles | NormTiles, *pointers: Pointer, **constants: Any
+    ) -> Launch:
+        common = {"n": self.problem.n, "positions": self.positions, "POSITIONS": tiles.positions}
+        common |= {"stride": self.work.strides[0], "channel_stride": self.work.strides[1]}
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        return Launch(
+            kernel, programs, pointers, {**common, "PRECISION": self.choice.precision, **constants}, options
+        )
+
+    def norm_launch(
+        self, kernel: Any, tiles: NormTiles, second: bool, *pointers: Pointer, **constants: Any
+    ) -> Launch:
+        if second:
+            source = Pointer(Buffer.PRODUCT), self.tables.product_affine, self.tables.mask_unit
+        else:
+            source = Pointer(Buffer.X), NOTHING, NOTHING
+        width = self.problem.hidden if second else self.problem.dim
+        return self.launch(
+            *(kernel, ceil_div(self.positions, tiles.positions), tiles),
+            *(*source, self.parameter("out_norm_weight" if second else "norm_weight"), *pointers),
+            source_stride=self.problem.product.strides[0],
+            source_channel_stride=self.problem.product.strides[1],
+            eps=self.problem.variant.eps,
+            WIDTH=width,
+            SPAN=span(width),
+            **constants,
+        )
+
+    def renormalise(self, second: bool) -> Launch:
+        kernel, tiles = renormalise_kernel, self.choice.renormalise
+        if second:
+            return self.norm_launch(kernel, tiles, True, self.slot(self.slots.product))
+        strides = dict(zip(("stride", "channel_stride"), self.normed.strides, strict=False))
+        return self.norm_launch(kernel, tiles, False, Pointer(Buffer.NORMED), **strides)
+
+    def norm_backward(self, second: bool) -> Step:
+        dim, hidden, wanted = self.problem.dim, self.problem.hidden, self.wanted
+        if second:
+            group, tiles, outputs = "out_norm", self.choice.out_norm, dim
+            layer = self.parameter("out"), self.slot(self.slots.result_slope)
+            out = self.slot(self.slots.product) if wanted.before_product else NOTHING
+        else:
+            group, tiles, outputs = "norm", self.choice.norm, 4 * hidden + dim
+            layer = self.parameter("left_gate"), self.slot(self.slots.logit_slopes)
+            out = Pointer(Buffer.X_SLOPE) if wanted.x else NOTHING
+        partials = Pointer(Buffer.PARTIALS) if wanted.any_of(group) else NOTHING
+        launch = self.norm_launch(
+            norm_backward_kernel, tiles, second, *layer, out, partials, OUTPUTS=outputs, DEPTH=tiles.depth
+        )
+        return self.step(launch, group, launch.programs)
+
+    def step(self, launch: Launch, group: str, shares: int) -> Step:
+        names = list(self.starts)
+        first, last = GROUPS[group][0], names[names.index(GROUPS[group][-1]) + 1]
+        return Step(launch, shares if self.wanted.any_of(group) else 0, self.starts[first], self.starts[last])
+
+    def gate_launch(
+        self,
+        kernel: Any,
+        tiles: GateTiles,
+        layer: tuple[str, ...],
+        outputs: int,
+        *pointers: Pointer,
+        **constants: Any,
+    ) -> Launch:
+        chunks, runs = ceil_div(outputs, tiles.channels), self.positions // tiles.positions
+        # Each split needs room for a copy of the weights' gradients, so a small problem gets few.
+        splits = max(1, min(self.support.processors * tiles.per_processor // chunks, self.positions // 1024))
+        return self.launch(
+            *(kernel, splits * chunks, tiles),
+            *(Pointer(Buffer.NORMED), *map(self.parameter, layer), self.tables.mask, *pointers),
+            splits=splits,
+            steps=loop_count(ceil_div(runs, splits)),
+            normed_stride=self.normed.strides[0],
+            normed_channel_stride=self.normed.strides[1],
+            DIM=self.problem.dim,
+            DIM_SPAN=span(self.problem.dim),
+            OUTPUTS=outputs,
+            CHANNELS=tiles.channels,
+            **constants,
+        )
+
+    def regate(self) -> Launch:
+        layer = ("left_gate", "left_gate_bias", "left", "left_bias")
+        return self.gate_launch(
+            regate_kernel, self.choice.regate, layer, 2 * self.problem.hidden, self.slot(self.slots.left)
+        )
+
+    def gate_backward(self, result: bool) -> Step:
+        dim, hidden, slots = self.problem.dim, self.problem.hidden, self.slots
+        if result:
+            group, tiles, name, outputs, inputs = "result", self.choice.result, "out", dim, hidden
+            upstream, slopes = Pointer(Buffer.UPSTREAM), (slots.result_logit_slope, slots.result_slope)
+        else:
+            group, tiles, name, outputs, inputs = "operands", self.choice.operands, "left", 2 * hidden, dim
+            upstream, slopes = self.slot(slots.left_slope), (slots.logit_slopes, slots.left_slope)
+        layer = (f"{name}_gate", f"{name}_gate_bias", name, f"{name}_bias")
+        partials = Pointer(Buffer.PARTIALS, 0, torch.float32).plus(-self.starts[GROUPS[group][0]])
+        kinds = {field.endswith("bias") for field in GROUPS[group] if field in self.wanted.fields}
+        launch = self.gate_launch(
+            *(gate_backward_kernel, tiles, layer, outputs),
+            *(self.slot(slots.product), upstream, *map(self.slot, slopes)),
+            *(partials.plus(self.starts[field]) if kinds else NOTHING for field in layer),
+            VALUE_INPUTS=inputs,
+            VALUE_SPAN=span(inputs),
+            RESULT=result,
+            WEIGHTS=False in kinds,
+            BIASES=True in kinds,
+        )
+        return self.step(launch, group, launch.constants["splits"])
+
+    def contract(self, left: tuple[int, bool], right: tuple[int, bool], out: int) -> Contract:
+        stacks = Stack(self.work, *left), Stack(self.work, *right), Stack(self.work, out)
+        products = Products(*stacks, self.problem.hidden, self.problem.batch, *[self.problem.n] * 3)
+        ours = plan_contract(products, self.choice.dtype, self.choice.contract, self.choice.precision)
+        return plan_cublas(products, ours) if self.choice.cublas else ours
+
+    def contractions(self) -> tuple[Contract, Contract]:
+        """Left's gradient, and then right's."""
+        s = self.slots
+        if self.problem.variant.incoming:  # z = left' right
+            return (
+                self.contract((s.right, False), (s.product, False), s.left_slope),
+                self.contract((s.left, False), (s.product, True), s.right),
+            )
+        return (  # z = left right'
+            self.contract((s.product, False), (s.right, True), s.left_slope),
+            self.contract((s.product, True), (s.left, True), s.right),
+        )
+
+
+def plan_backward(problem: Problem, choice: BackwardChoice, support: Support, wanted: Wanted) -> Backward:
+    planner = Planner(problem, choice, support, wanted)
+    return Backward(
+        problem,
+        choice.dtype,
+        wanted,
+        renormalise=(planner.renormalise(False), planner.renormalise(True)),
+        result=planner.gate_backward(True),
+        out_norm=planner.norm_backward(True),
+        regate=planner.regate(),
+        contractions=planner.contractions(),
+        operands=planner.gate_backward(False),
+        norm=planner.norm_backward(False),
+    )

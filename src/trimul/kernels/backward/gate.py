@@ -1,0 +1,183 @@
+"""A gated linear layer, value * sigmoid(logit), computed again and differentiated.
+
+It serves both the operands, whose value and logit come from x, and the result, whose value comes from the
+product. A program keeps the weights of a few channels, and takes every `splits`-th run of positions.
+"""
+
+import triton
+import triton.language as tl
+
+from trimul.kernels.backward.common import find_positions, narrow, within
+
+
+@triton.jit
+def load_layer(
+    weights: tl.tensor,
+    bias: tl.tensor,
+    channels: tl.tensor,
+    exist: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    columns = tl.arange(0, SPAN)[None, :]
+    weight = tl.load(weights + channels * WIDTH + columns, exist & within(columns, WIDTH, SPAN), 0.0)
+    return narrow(weight, weight.dtype, PRECISION), tl.load(bias + channels, exist, 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_inputs(
+    planes: tl.tensor, channel_stride: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    """[channels, positions], from pointers to the positions in the first channel."""
+    channels = tl.arange(0, SPAN)[:, None]
+    used = live & within(channels, WIDTH, SPAN)
+    return tl.load(planes[None, :] + channels.to(tl.int64) * channel_stride, used, 0.0)
+
+
+@triton.jit
+def apply_layer(layer: tl.tuple, inputs: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return tl.dot(layer[0], inputs, input_precision=PRECISION) + layer[1]
+
+
+@triton.jit(do_not_specialize=["n", "splits", "steps"])
+def regate_kernel(
+    normed: tl.tensor,
+    logit_weights: tl.tensor,
+    logit_bias: tl.tensor,
+    value_weights: tl.tensor,
+    value_bias: tl.tensor,
+    mask: tl.tensor,
+    operands: tl.tensor,
+    n: tl.int32,
+    positions: tl.int32,
+    splits: tl.int32,
+    steps: tl.int32,
+    normed_stride: tl.int64,
+    normed_channel_stride: tl.int64,
+    stride: tl.int64,
+    channel_stride: tl.int64,
+    DIM: tl.constexpr,
+    DIM_SPAN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Left and right, unscaled, with a gap between them that is as wide as either."""
+    CHUNKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
+    channels = tl.program_id(0) % CHUNKS * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    exist = within(channels, OUTPUTS, CHANNELS)
+    logit_layer = load_layer(logit_weights, logit_bias, channels, exist, DIM, DIM_SPAN, PRECISION)
+    value_layer = load_layer(value_weights, value_bias, channels, exist, DIM, DIM_SPAN, PRECISION)
+    operands += (
+        tl.where(channels < OUTPUTS // 2, channels, channels + OUTPUTS // 2).to(tl.int64) * channel_stride
+    )
+    for step in range(steps):
+        first = (step * splits + tl.program_id(0) // CHUNKS) * POSITIONS
+        live = first < positions
+        sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]
+        inputs = load_inputs(sources, normed_channel_stride, live, DIM, DIM_SPAN)
+        keep = tl.load(mask + first + tl.arange(0, POSITIONS), live, 0.0)[None, :]
+        gate = tl.sigmoid(apply_layer(logit_layer, inputs, PRECISION))
+        operand = narrow(apply_layer(value_layer, inputs, PRECISION) * keep * gate, inputs.dtype, PRECISION)
+        tl.store(operands + find_positions(first, n, stride, POSITIONS)[1][None, :], operand, live & exist)
+
+
+@triton.jit
+def store_share(
+    partials: tl.tensor, share: tl.tensor, channels: tl.tensor, exist: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    columns = tl.arange(0, share.shape[1])[None, :]
+    tl.store(partials + channels * WIDTH + columns, share, exist & (columns < WIDTH))
+
+
+@triton.jit(do_not_specialize=["n", "splits", "steps"])
+def gate_backward_kernel(
+    normed: tl.tensor,
+    logit_weights: tl.tensor,
+    logit_bias: tl.tensor,
+    value_weights: tl.tensor,
+    value_bias: tl.tensor,
+    mask: tl.tensor,
+    normed_product: tl.tensor,
+    upstream: tl.tensor,
+    logit_slopes: tl.tensor,
+    value_slopes: tl.tensor,
+    logit_partials: tl.tensor,
+    logit_bias_partials: tl.tensor,
+    value_partials: tl.tensor,
+    value_bias_partials: tl.tensor,
+    n: tl.int32,
+    positions: tl.int32,
+    splits: tl.int32,
+    steps: tl.int32,
+    normed_stride: tl.int64,
+    normed_channel_stride: tl.int64,
+    stride: tl.int64,
+    channel_stride: tl.int64,
+    DIM: tl.constexpr,
+    DIM_SPAN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    VALUE_INPUTS: tl.constexpr,
+    VALUE_SPAN: tl.constexpr,
+    RESULT: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    BIASES: tl.constexpr,
+) -> None:
+    """The gradients of the logit and the value, and each split's share of those of the WEIGHTS and BIASES.
+
+    For the RESULT, `upstream` is laid out as x is. For the operands it is planes, and may be `value_slopes`.
+    """
+    CHUNKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
+    split = tl.program_id(0) // CHUNKS
+    channels = tl.program_id(0) % CHUNKS * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    exist = within(channels, OUTPUTS, CHANNELS)
+    logit_layer = load_layer(logit_weights, logit_bias, channels, exist, DIM, DIM_SPAN, PRECISION)
+    value_layer = load_layer(value_weights, value_bias, channels, exist, VALUE_INPUTS, VALUE_SPAN, PRECISION)
+    logit_share = tl.zeros([CHANNELS, DIM_SPAN], tl.float32)
+    value_share = tl.zeros([CHANNELS, VALUE_SPAN], tl.float32)
+    logit_sum = tl.zeros([CHANNELS], tl.float32)
+    value_sum = tl.zeros([CHANNELS], tl.float32)
+    for step in range(steps):
+        first = (step * splits + split) * POSITIONS
+        live = first < positions
+        pairs, places, real = find_positions(first, n, stride, POSITIONS)
+        planes = channels.to(tl.int64) * channel_stride + places[None, :]
+        sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]
+        logit_inputs = load_inputs(sources, normed_channel_stride, live, DIM, DIM_SPAN)
+        if RESULT:
+            value_inputs = load_inputs(
+                normed_product + places, channel_stride, live, VALUE_INPUTS, VALUE_SPAN
+            )
+            slope = tl.load(upstream + pairs[None, :] * OUTPUTS + channels, live & exist & real[None, :], 0.0)
+            slope = slope.to(tl.float32)
+        else:
+            value_inputs = logit_inputs
+            keep = tl.load(mask + first + tl.arange(0, POSITIONS), live, 0.0)[None, :]
+            slope = tl.load(upstream + planes, live & exist, 0.0).to(tl.float32)
+            slope = tl.where(real[None, :], slope * keep, 0.0)  # The padding may hold anything.
+
+        gate = tl.sigmoid(apply_layer(logit_layer, logit_inputs, PRECISION))
+        value_slope = slope * gate
+        logit_slope = value_slope * (1.0 - gate) * apply_layer(value_layer, value_inputs, PRECISION)
+        if BIASES:
+            logit_sum += tl.sum(logit_slope, 1)
+            value_sum += tl.sum(value_slope, 1)
+        logit_slope = narrow(logit_slope, logit_inputs.dtype, PRECISION)
+        value_slope = narrow(value_slope, logit_inputs.dtype, PRECISION)
+        if WEIGHTS:
+            logit_share = tl.dot(logit_slope, tl.trans(logit_inputs), logit_share, input_precision=PRECISION)
+            value_share = tl.dot(value_slope, tl.trans(value_inputs), value_share, input_precision=PRECISION)
+        tl.store(logit_slopes + planes, logit_slope, live & exist)
+        tl.store(value_slopes + planes, value_slope, live & exist)
+
+    if WEIGHTS or BIASES:
+        start = split * (OUTPUTS * (DIM + VALUE_INPUTS + 2))
+        store_share(logit_partials + start, logit_share, channels, exist, DIM)
+        store_share(value_partials + start, value_share, channels, exist, VALUE_INPUTS)
+        tl.store(logit_bias_partials + start + channels, logit_sum[:, None], exist)
+        tl.store(value_bias_partials + start + channels, value_sum[:, None], exist)
