@@ -180,6 +180,11 @@ class Problem:
     def product(self) -> Planes:
         return self.lay_out(self.hidden)
 
+    @property
+    def plane_elements(self) -> int:
+        """In one channel, padding included."""
+        return round_up(self.window.rows, 8) * self.batch * self.row_tiles * TILE
+
     def lay_out(self, channels: int) -> Planes:
         # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
         # never written, and what is computed from them lands in padding.
@@ -200,21 +205,34 @@ def naive_update(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
 ) -> torch.Tensor:
     """The update of x, [..., N, N, dim], computed in x's dtype."""
-    w = Weights._make(None if weight is None else weight.to(x.dtype) for weight in weights)
+    weights = weights_as(weights, x.dtype)
+    normed, left, right = naive_project(x, mask, weights, variant)
+    return naive_finish(naive_contract(left, right, variant), normed, weights, variant)
+
+
+def weights_as(weights: Weights, dtype: torch.dtype) -> Weights:
+    return Weights._make(None if weight is None else weight.to(dtype) for weight in weights)
+
+
+def naive_project(
+    x: torch.Tensor, mask: torch.Tensor | None, w: Weights, variant: Variant
+) -> tuple[torch.Tensor, ...]:
+    """Normalised x, left and right."""
     keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
-
     normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)
-    left = (
-        linear(normed, w.left, w.left_bias) * keep * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
-    )
+    left = linear(normed, w.left, w.left_bias) * keep
+    left = left * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
     if w.right is None or w.right_gate is None:
-        left, right = left.chunk(2, -1)
-    else:
-        right = linear(normed, w.right, w.right_bias) * keep
-        right = right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
+        return normed, *left.chunk(2, -1)
+    right = linear(normed, w.right, w.right_bias) * keep
+    return normed, left, right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
 
-    z = torch.einsum("...kih,...kjh->...ijh" if variant.incoming else "...ikh,...jkh->...ijh", left, right)
 
+def naive_contract(left: torch.Tensor, right: torch.Tensor, variant: Variant) -> torch.Tensor:
+    return torch.einsum("...kih,...kjh->...ijh" if variant.incoming else "...ikh,...jkh->...ijh", left, right)
+
+
+def naive_finish(z: torch.Tensor, normed: torch.Tensor, w: Weights, variant: Variant) -> torch.Tensor:
     z = layer_norm(z, w.out_norm_weight.shape, w.out_norm_weight, w.out_norm_bias, variant.eps)
     gate = linear(normed, w.out_gate, w.out_gate_bias).sigmoid()
     if variant.gate_last:
@@ -349,7 +367,7 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
         raise ValueError(f"x has dim {dim}; expected 1 to {MAX_DIM}")
     if not 1 <= hidden <= MAX_HIDDEN:
         raise ValueError(f"{hidden_source} gives a hidden width of {hidden}; expected 1 to {MAX_HIDDEN}")
-    width = x.shape[:-3].numel() * round_up(columns, TILE)
+    width = math.prod(x.shape[:-3]) * round_up(columns, TILE)
     if width > MAX_WIDTH or width * rows > MAX_POSITIONS:
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected batch * N at most {MAX_WIDTH} and batch * N * N at most "
@@ -409,6 +427,7 @@ def make_runner(binary: Any, programs: int) -> Runner:
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
     kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, no_hooks = (None, None), (None, None, None)
+    fixed: tuple[Any, ...]
     if flat := triton_release() == (3, 6):
         fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
     else:
@@ -2411,21 +2430,28 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    device = x.device.type
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
+
+
+def wide_dtype(x: torch.Tensor) -> torch.dtype:
+    """float32 at least, since float16 overflows in the contraction long before the result would."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def in_pytorch(
     variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
-    """In float32 at least, since float16 overflows in the contraction long before the result would."""
-    device = x.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if casting else contextlib.nullcontext():
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return naive_update(wide, mask, Weights._make(weights), variant).to(variant.output).contiguous()
+    with without_autocast(x):
+        update = naive_update(x.to(wide_dtype(x)), mask, Weights._make(weights), variant)
+        return (update + x if variant.add else update).to(variant.output).contiguous()
 
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
-    return Problem(
-        x.shape[:-3].numel(), x.shape[-2], x.shape[-1], len(weights.out_norm_weight), x.dtype, variant
-    )
+    hidden = weights.out_norm_weight.shape[0]
+    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], hidden, x.dtype, variant)
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:

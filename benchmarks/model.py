@@ -15,9 +15,9 @@ import torch
 import trimul
 from benchmarks.contenders import Contender, progress, report_failure
 from benchmarks.saved import OURS, Outcome, Results, Shape, now
+from trimul.arguments import NAMES
 from trimul.measure import relative_error, time_calls, versions
 from trimul.naive import naive_update
-from trimul.op import NAMES
 from trimul.problem import Variant, Weights
 from utils import full_float32
 

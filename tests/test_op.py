@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from trimul import TriangleMultiplication, triangle_multiplicative_update
-from trimul.op import NAMES
+from trimul.arguments import NAMES
 from trimul.problem import Weights
 
 # The compiler is slow to import, so one worker runs them all.

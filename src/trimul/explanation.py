@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
+from trimul.arguments import NAMES, check_call
 from trimul.functional import checked_eps, is_ieee, is_incoming, triangle_multiplicative_update
-from trimul.op import NAMES, check_call, model_variant, reason_for_pytorch
+from trimul.op import model_variant, reason_for_pytorch
 from trimul.problem import Weights
 from trimul.route import describe_problem
 from trimul.support import find_support

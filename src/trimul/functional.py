@@ -34,6 +34,13 @@ def checked_eps(eps: float) -> float:
     return float(eps)
 
 
+def check_memory_options(add: object, bound: object) -> None:
+    if not isinstance(add, bool):
+        raise TypeError(f"add_to_input is {add!r}; expected True or False")
+    if bound is not None and (isinstance(bound, bool) or not isinstance(bound, int)):
+        raise TypeError(f"max_workspace_bytes is {bound!r}; expected an int or None")
+
+
 def triangle_multiplicative_update(
     x: torch.Tensor,
     direction: str = "outgoing",
@@ -52,6 +59,9 @@ def triangle_multiplicative_update(
     g_out_bias: torch.Tensor | None = None,
     eps: float = 1e-5,
     precision: str | enum.Enum | None = None,
+    *,
+    add_to_input: bool = False,
+    max_workspace_bytes: int | None = None,
 ) -> torch.Tensor:
     """AlphaFold's triangle multiplicative update of x, [..., N, N, C], without the residual.
 
@@ -65,6 +75,11 @@ def triangle_multiplicative_update(
     [..., N, N].
 
     A float32 x gets TF32-class accuracy unless `precision="ieee"`. The result has x's dtype, or autocast's.
+
+    Without gradients, `add_to_input=True` adds the update to x in place and returns x, and
+    `max_workspace_bytes` bounds the memory that the call takes beyond x and its result. x and the mask may
+    also be DTensors that are sharded by rows on a one-dimensional mesh.
+
     Raises TypeError or ValueError for a bad argument, before any kernel is launched.
     """
     given = (
@@ -72,5 +87,6 @@ def triangle_multiplicative_update(
         *(norm_out_weight, norm_out_bias, p_out_weight),
         *(p_in_bias, g_in_bias, None, None, g_out_bias, p_out_bias),
     )
-    variant = model_variant(x, is_incoming(direction), checked_eps(eps), is_ieee(precision))
-    return update(x, mask, Weights._make(given), variant)
+    variant = model_variant(x, is_incoming(direction), checked_eps(eps), is_ieee(precision), add_to_input)
+    check_memory_options(add_to_input, max_workspace_bytes)
+    return update(x, mask, Weights._make(given), variant, max_workspace_bytes)

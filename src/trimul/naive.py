@@ -10,21 +10,34 @@ def naive_update(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
 ) -> torch.Tensor:
     """The update of x, [..., N, N, dim], computed in x's dtype."""
-    w = Weights._make(None if weight is None else weight.to(x.dtype) for weight in weights)
+    weights = weights_as(weights, x.dtype)
+    normed, left, right = naive_project(x, mask, weights, variant)
+    return naive_finish(naive_contract(left, right, variant), normed, weights, variant)
+
+
+def weights_as(weights: Weights, dtype: torch.dtype) -> Weights:
+    return Weights._make(None if weight is None else weight.to(dtype) for weight in weights)
+
+
+def naive_project(
+    x: torch.Tensor, mask: torch.Tensor | None, w: Weights, variant: Variant
+) -> tuple[torch.Tensor, ...]:
+    """Normalised x, left and right."""
     keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
-
     normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)
-    left = (
-        linear(normed, w.left, w.left_bias) * keep * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
-    )
+    left = linear(normed, w.left, w.left_bias) * keep
+    left = left * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
     if w.right is None or w.right_gate is None:
-        left, right = left.chunk(2, -1)
-    else:
-        right = linear(normed, w.right, w.right_bias) * keep
-        right = right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
+        return normed, *left.chunk(2, -1)
+    right = linear(normed, w.right, w.right_bias) * keep
+    return normed, left, right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
 
-    z = torch.einsum("...kih,...kjh->...ijh" if variant.incoming else "...ikh,...jkh->...ijh", left, right)
 
+def naive_contract(left: torch.Tensor, right: torch.Tensor, variant: Variant) -> torch.Tensor:
+    return torch.einsum("...kih,...kjh->...ijh" if variant.incoming else "...ikh,...jkh->...ijh", left, right)
+
+
+def naive_finish(z: torch.Tensor, normed: torch.Tensor, w: Weights, variant: Variant) -> torch.Tensor:
     z = layer_norm(z, w.out_norm_weight.shape, w.out_norm_weight, w.out_norm_bias, variant.eps)
     gate = linear(normed, w.out_gate, w.out_gate_bias).sigmoid()
     if variant.gate_last:

@@ -1,95 +1,91 @@
-"""The model variant as one call on `Weights`: directly when eager, and as a custom op under tracing."""
+"""The model variant as one call on `Weights`: directly when eager, and as custom ops under tracing."""
 
 import functools
+from typing import Any
 
 import torch
 
+from trimul.arguments import WEIGHT_NAMES, check_call, is_sharded
+from trimul.autograd import OPTIONS, with_gradients
+from trimul.backward_tiles import WIDEST
+from trimul.forward import is_dense
 from trimul.launch import Tensors
 from trimul.problem import Variant, Weights
 from trimul.route import MALFORMED, Route, choose_route, find_route, in_pytorch, wants_gradients
-from trimul.support import warn_once
-from trimul.validate import check_floats, check_mask, check_sizes, check_weight
+from trimul.support import find_support, warn_once
+from trimul.validate import check_floats
+from trimul.workspace import check_options, workspace_route
 
-NAMES = {
-    "norm_weight": "norm_in_weight",
-    "norm_bias": "norm_in_bias",
-    "left": "p_in_weight",
-    "left_gate": "g_in_weight",
-    "out_gate": "g_out_weight",
-    "out_norm_weight": "norm_out_weight",
-    "out_norm_bias": "norm_out_bias",
-    "out": "p_out_weight",
-    "left_bias": "p_in_bias",
-    "left_gate_bias": "g_in_bias",
-    "out_gate_bias": "g_out_bias",
-    "out_bias": "p_out_bias",
-}
-"""What the public function calls each field of `Weights`."""
-REQUIRED = tuple(NAMES)[:8]
+MEMORY_ADVICE = (
+    "trimul needs less memory without gradients, with add_to_input=True, and with a max_workspace_bytes."
+)
 
 
-def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> None:
-    if check_floats("x", x).dim() < 3:
-        raise ValueError(f"x has shape {tuple(x.shape)}; expected [..., N, N, dim]")
-    if missing := [NAMES[field] for field in REQUIRED if getattr(weights, field) is None]:
-        raise TypeError(
-            f"{', '.join(missing)} is None; expected a tensor. Only the linear biases are optional"
-        )
-    if check_floats("norm_out_weight", weights.out_norm_weight).dim() != 1:
-        raise ValueError(
-            f"norm_out_weight has shape {tuple(weights.out_norm_weight.shape)}; expected [hidden]"
-        )
-    dim, hidden = x.shape[-1], weights.out_norm_weight.shape[0]
-    check_sizes(x, hidden, "norm_out_weight")
-    check_mask(mask, x)
-    rows = 2 * hidden if weights.right is None else hidden
-    shapes = (
-        *[(dim,)] * 2,
-        *[(rows, dim)] * 4,
-        *((dim, dim), (hidden,), (hidden,), (dim, hidden)),
-        *[(rows,)] * 4,
-        *[(dim,)] * 2,
-    )
-    for field, weight, shape in zip(Weights._fields, weights, shapes, strict=True):
-        if weight is not None:
-            check_weight(NAMES.get(field, field), weight, shape, x.device)
+def reason_without_kernels(device: torch.device) -> str:
+    support = find_support(device)
+    return support.reason if support.family == "pytorch" else ""
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+reason_without_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode differentiation, which the kernels would go around."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def reason_for_pytorch(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> str:
-    """Why a call needs plain PyTorch on any machine, if it does."""
+    """Why a call needs plain PyTorch, if that is known before choosing its kernels."""
     if x.dtype == torch.float64:
         return "x is float64, and the kernels compute in float32"
-    if wants_gradients((x, mask, *weights)):
-        return "the call needs gradients; without them, use torch.no_grad()"
-    return ""
+    if not torch.compiler.is_compiling() and is_transformed():
+        return "the kernels cannot serve torch.func or forward-mode differentiation"
+    if not wants_gradients((x, mask, *weights)):
+        return ""
+    if wants_gradients((mask,)):
+        return "the mask needs a gradient"
+    if x.shape[-1] > WIDEST or weights.out.shape[1] > WIDEST:
+        return f"the backward kernels take a dim and a hidden width of up to {WIDEST}"
+    return "x is empty" if x.numel() == 0 else reason_without_kernels(x.device)
 
 
-def model_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Route:
+def model_route(
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
+) -> Route:
     check_call(x, mask, weights)
-    if reason := reason_for_pytorch(x, mask, weights):
+    check_options(x, mask, weights, variant.add, bound)
+    reason = reason_for_pytorch(x, mask, weights)
+    if reason and x.numel():
         warn_once("plain PyTorch", reason)
+    if variant.add or bound is not None:
+        return workspace_route(x, mask, weights, variant, bound)
+    if reason:
         return functools.partial(in_pytorch, variant)
+    if wants_gradients((x, *weights)):
+        return functools.partial(with_gradients, variant, False)
     return choose_route(x, mask, weights, variant)
 
 
 def run_eagerly(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
 ) -> torch.Tensor:
     try:
-        route = find_route(variant, (x, mask, *weights), model_route, x, mask, weights, variant)
+        options = variant if bound is None else (variant, bound, is_dense(x))
+        route = find_route(options, (x, mask, *weights), model_route, x, mask, weights, variant, bound)
     except MALFORMED:
         check_call(x, mask, weights)  # It says what is wrong, if an argument is to blame.
         raise
-    return route(x, mask, weights)
+    try:
+        return route(x, mask, weights)
+    except torch.OutOfMemoryError as error:
+        if bound is None:
+            error.args = (f"{error}\n{MEMORY_ADVICE}",)
+        raise
 
 
-@torch.library.custom_op(
-    "trimul::update",
-    mutates_args=(),
-    schema="(Tensor x, Tensor? mask, Tensor?[] weights, bool incoming, float eps, bool ieee, "
-    "ScalarType output) -> Tensor",
-)
-def update_op(
+def run_op(
+    add: bool,
     x: torch.Tensor,
     mask: torch.Tensor | None,
     weights: Tensors,
@@ -97,36 +93,66 @@ def update_op(
     eps: float,
     ieee: bool,
     output: torch.dtype,
-) -> torch.Tensor:
-    return run_eagerly(x, mask, Weights._make(weights), Variant(incoming, True, eps, ieee, output))
+    bound: int | None = None,
+) -> torch.Tensor | None:
+    y = run_eagerly(x, mask, Weights._make(weights), Variant(incoming, True, eps, ieee, output, add), bound)
+    return None if add else y
+
+
+ARGUMENTS = f"Tensor? mask, Tensor?[] weights, {OPTIONS}, int? bound=None"
+
+
+@torch.library.custom_op("trimul::update", mutates_args=(), schema=f"(Tensor x, {ARGUMENTS}) -> Tensor")
+def update_op(*arguments: Any) -> torch.Tensor | None:
+    return run_op(False, *arguments)
+
+
+@torch.library.custom_op(
+    "trimul::add_update", mutates_args=("x",), schema=f"(Tensor(a!) x, {ARGUMENTS}) -> ()"
+)
+def add_update_op(*arguments: Any) -> None:
+    run_op(True, *arguments)
 
 
 @update_op.register_fake
-def describe_update(x: torch.Tensor, *arguments: object) -> torch.Tensor:
-    *_, output = arguments
-    assert isinstance(output, torch.dtype)
-    return x.new_empty(x.shape, dtype=output)
+def describe_update(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=arguments[5])
 
 
-def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool) -> Variant:
-    """The result has x's dtype, or under autocast the one that a linear layer would give."""
+def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: bool = False) -> Variant:
+    """The result has x's dtype, or under autocast, unless it is x, the one that a linear layer would give."""
     if not isinstance(x, torch.Tensor):
         check_floats("x", x)
     device = "cuda" if x.is_cuda else x.device.type
-    casting = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return Variant(incoming, True, eps, ieee, torch.get_autocast_dtype(device) if casting else x.dtype)
+    casting = not add and device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return Variant(incoming, True, eps, ieee, torch.get_autocast_dtype(device) if casting else x.dtype, add)
 
 
-def update(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> torch.Tensor:
+def update(
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None = None
+) -> torch.Tensor:
     # The dispatcher costs more than all our launches, so it is used only where something is watching.
     if not (
         torch.compiler.is_compiling()
         or type(x) is not torch.Tensor
         or torch._C._len_torch_dispatch_stack()
         or torch.jit.is_tracing()
+        or is_transformed()
     ):
-        return run_eagerly(x, mask, weights, variant)
+        return run_eagerly(x, mask, weights, variant, bound)
     check_call(x, mask, weights)
-    if reason_for_pytorch(x, mask, weights):
-        return in_pytorch(variant, x, mask, weights)
-    return update_op(x, mask, list(weights), variant.incoming, variant.eps, variant.ieee, variant.output)
+    if is_sharded(x):
+        from trimul.distributed import sharded_update
+
+        return sharded_update(x, mask, weights, WEIGHT_NAMES, variant, bound)
+    check_options(x, mask, weights, variant.add, bound)
+    if reason_for_pytorch(x, mask, weights) and bound is None:
+        y = in_pytorch(variant, x, mask, weights)
+        return x.copy_(y) if variant.add else y
+    if wants_gradients((x, *weights)):
+        return with_gradients(variant, True, x, mask, weights)
+    arguments = (x, mask, list(weights), variant.incoming, variant.eps, variant.ieee, variant.output, bound)
+    if not variant.add:
+        return update_op(*arguments)
+    add_update_op(*arguments)
+    return x

@@ -153,6 +153,11 @@ class Problem:
     def product(self) -> Planes:
         return self.lay_out(self.hidden)
 
+    @property
+    def plane_elements(self) -> int:
+        """In one channel, padding included."""
+        return round_up(self.window.rows, 8) * self.batch * self.row_tiles * TILE
+
     def lay_out(self, channels: int) -> Planes:
         # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
         # never written, and what is computed from them lands in padding.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -47,21 +48,28 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    device = x.device.type
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
+
+
+def wide_dtype(x: torch.Tensor) -> torch.dtype:
+    """float32 at least, since float16 overflows in the contraction long before the result would."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def in_pytorch(
     variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
-    """In float32 at least, since float16 overflows in the contraction long before the result would."""
-    device = x.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if casting else contextlib.nullcontext():
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return naive_update(wide, mask, Weights._make(weights), variant).to(variant.output).contiguous()
+    with without_autocast(x):
+        update = naive_update(x.to(wide_dtype(x)), mask, Weights._make(weights), variant)
+        return (update + x if variant.add else update).to(variant.output).contiguous()
 
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
-    return Problem(
-        x.shape[:-3].numel(), x.shape[-2], x.shape[-1], len(weights.out_norm_weight), x.dtype, variant
-    )
+    hidden = weights.out_norm_weight.shape[0]
+    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], hidden, x.dtype, variant)
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:

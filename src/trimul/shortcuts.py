@@ -59,6 +59,7 @@ def make_runner(binary: Any, programs: int) -> Runner:
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
     kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, no_hooks = (None, None), (None, None, None)
+    fixed: tuple[Any, ...]
     if flat := triton_release() == (3, 6):
         fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
     else:

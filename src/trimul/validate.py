@@ -1,5 +1,6 @@
 """What is refused, before anything is launched."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -63,7 +64,7 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
         raise ValueError(f"x has dim {dim}; expected 1 to {MAX_DIM}")
     if not 1 <= hidden <= MAX_HIDDEN:
         raise ValueError(f"{hidden_source} gives a hidden width of {hidden}; expected 1 to {MAX_HIDDEN}")
-    width = x.shape[:-3].numel() * round_up(columns, TILE)
+    width = math.prod(x.shape[:-3]) * round_up(columns, TILE)
     if width > MAX_WIDTH or width * rows > MAX_POSITIONS:
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected batch * N at most {MAX_WIDTH} and batch * N * N at most "

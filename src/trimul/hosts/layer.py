@@ -7,6 +7,7 @@ import torch
 
 from trimul.op import model_variant, update
 from trimul.problem import Weights
+from trimul.route import wants_gradients
 
 PLAIN_SUBLAYERS = ("torch.nn.", "boltz.", "openfold3.", "protenix.", "transformers.models.")
 """The packages whose linear layers and norms are known to do nothing more than that."""
@@ -46,8 +47,13 @@ class PatchedLayer:
                 f"the layer's norms have eps {parts[0].eps} and {parts[-2].eps}; expected the same"
             )
 
-    def trimul_update(self, x: torch.Tensor, mask: torch.Tensor | None, incoming: bool) -> torch.Tensor:
+    def trimul_update(
+        self, x: torch.Tensor, mask: torch.Tensor | None, incoming: bool, add: bool = False
+    ) -> torch.Tensor:
+        """The update, or with `add`, x after the update has been added to it."""
         parts = self.trimul_parts()
         self.trimul_check(parts)
-        variant = model_variant(x, incoming, parts[0].eps, self.trimul_ieee)
-        return update(x, mask, self.trimul_weights(parts), variant)
+        weights = self.trimul_weights(parts)
+        if add and wants_gradients((x, mask, *weights)):
+            return x.add_(self.trimul_update(x.clone(), mask, incoming))  # Autograd keeps the copy.
+        return update(x, mask, weights, model_variant(x, incoming, parts[0].eps, self.trimul_ieee, add))

@@ -21,10 +21,8 @@ class OpenFoldLayer(PatchedLayer):
     def trimul_forward(
         self, z: torch.Tensor, mask: torch.Tensor | None, in_place: bool, add: bool, overwrite: bool
     ) -> torch.Tensor:
-        update = self.trimul_update(z, mask, not self._outgoing)
-        if in_place and add:
-            return z.add_(update)
-        return z.copy_(update) if in_place and overwrite else update
+        result = self.trimul_update(z, mask, not self._outgoing, in_place and add)
+        return z.copy_(result) if in_place and overwrite and not add else result
 
 
 class EsmFoldLayer(OpenFoldLayer):
