@@ -1,0 +1,618 @@
+"""The backward pass, against the formula's gradients in float64.
+
+On the GPU each new set of widths, dtypes, biases and frozen weights is compiled anew, so there are few.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import math
+import os
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from helpers import need_memory, pick, strided, transposed, unaligned
+from model_helpers import (
+    DIRECTIONS,
+    IEEE_BOUND,
+    formula,
+    normal,
+    random_mask,
+    random_weights,
+    randomise,
+    relative_error,
+)
+from torch import distributed
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+from trimul import TriangleMultiplication, autograd, patch, route, shortcuts
+from trimul import triangle_multiplicative_update as update
+from trimul.launch import Launch
+from trimul.naive import naive_update
+
+pytestmark = pytest.mark.usefixtures("fastest_family")
+gpu = pytest.mark.gpu
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+BOUNDS = {F32: 3e-3, F16: 1.5e-2, BF16: 1.5e-2}
+"""The most relative error that any gradient may have, by the dtype of the result."""
+N = pick(gpu=133, interpreter=3)  # On the GPU: ragged, no multiple of 8, and long enough for cuBLAS.
+SHORT = pick(gpu=37, interpreter=2)
+WIDTHS = pick(gpu=(128, 128), interpreter=(24, 16))
+ODD = (59, 17)  # With a dim above three times the hidden width, the work planes are shared out differently.
+# Only a GPU keeps intermediates in bfloat16. The interpreter's are float32 anyway, and so can be its bound.
+DTYPE = pick(gpu=BF16, interpreter=F32)
+LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
+
+both_directions = pytest.mark.parametrize("direction", DIRECTIONS)
+
+
+def named(value):
+    return str(value).removeprefix("torch.")
+
+
+def draw(device, n=N, batch=(1,), widths=WIDTHS, dtype=DTYPE, direction="outgoing", biases=LINEAR_BIASES):
+    """Keyword arguments for the update, with a gradient wanted for x and every weight."""
+    weights = random_weights(*widths, bias=True, device=device, dtype=dtype)
+    tensors = {name: weights[name] for name in weights if name in biases or name not in LINEAR_BIASES}
+    tensors["x"] = normal(*batch, n, n, widths[0], device=device).to(dtype)
+    mask = random_mask(*batch, n, n, device=device)
+    return {"direction": direction, "mask": mask, **{name: t.requires_grad_() for name, t in tensors.items()}}
+
+
+def draw_upstream(call, dtype=None, scale=1.0):
+    x = call["x"]
+    return (scale * normal(*x.shape, seed=2, device=x.device)).to(dtype or x.dtype)
+
+
+def leaves_of(call):
+    return {name: value for name, value in call.items() if torch.is_tensor(value) and value.requires_grad}
+
+
+def changed(call, name, change):
+    return call | {name: change(call[name].detach()).requires_grad_()}
+
+
+def in_float64(call):
+    return call | {name: leaf.detach().double().requires_grad_() for name, leaf in leaves_of(call).items()}
+
+
+def gradients_of(function, call, upstream):
+    leaves = leaves_of(call)
+    for leaf in leaves.values():
+        leaf.grad = None
+    y = function(**call)
+    assert y.dtype == upstream.dtype
+    y.backward(upstream)
+    return {name: leaf.grad for name, leaf in leaves.items()}
+
+
+@contextlib.contextmanager
+def backward_kernels():
+    """Yields the launches of backward kernels within it, and fails if there are none."""
+    launches, run = [], Launch.__call__
+
+    def record(launch, *tensors):
+        if launch.kernel.fn.__module__.startswith("trimul.kernels.backward."):
+            launches.append(launch)
+        run(launch, *tensors)
+
+    with mock.patch.object(Launch, "__call__", record):
+        yield launches
+    assert launches, "no backward kernel ran"
+
+
+def fused_gradients(call, upstream, function=update):
+    with backward_kernels():
+        return gradients_of(function, call, upstream)
+
+
+def true_gradients(call, upstream, function=formula):
+    return gradients_of(function, in_float64(call), upstream.double())
+
+
+def assert_close(got, expected, bound):
+    errors = {name: relative_error(got[name], gradient) for name, gradient in expected.items()}
+    assert not {name: f"{error:.2e}" for name, error in errors.items() if not error <= bound}
+
+
+def assert_same_bits(got, expected):
+    assert not [name for name, gradient in expected.items() if not torch.equal(got[name], gradient)]
+
+
+def check(call, upstream=None, function=update, bound=None):
+    """The kernels' gradients, once they are known to be accurate."""
+    upstream = draw_upstream(call) if upstream is None else upstream
+    got = fused_gradients(call, upstream, function)
+    assert_close(got, true_gradients(call, upstream), bound or BOUNDS[upstream.dtype])
+    return got
+
+
+def under_autocast(device, dtype, function=update):
+    def call(*arguments, **options):
+        with torch.autocast(device.type, dtype):
+            return function(*arguments, **options)
+
+    return call
+
+
+# Shapes and dtypes
+
+
+@both_directions
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=named)
+def test_every_gradient(device, direction, dtype):
+    got = check(draw(device, batch=(2,), dtype=dtype, direction=direction))
+    assert len(got) == 13
+
+
+@gpu
+def test_after_the_portable_forward_pass(device, use_family):
+    use_family("portable")
+    check(draw(device))
+
+
+@pytest.mark.parametrize(
+    ("batch", "n", "direction"),
+    [
+        ((), 1, "outgoing"),  # no batch axis, and every size is one
+        ((2, 2), 2, "incoming"),  # two batch axes
+        ((1,), 8, "outgoing"),  # no spare rows
+        ((1,), 65, "incoming"),  # a second tile in each row, and several shares of each weight's gradient
+        pytest.param((3,), 37, "outgoing", marks=gpu),
+        pytest.param((2,), 128, "outgoing", marks=gpu),  # no padding, and the longest for our contraction
+        pytest.param((2,), 129, "incoming", marks=gpu),  # the shortest for cuBLAS's
+        pytest.param((1,), 384, "outgoing", marks=gpu),  # as many shares as the GPU takes
+    ],
+    ids=str,
+)
+def test_length_and_batch(device, batch, n, direction):
+    check(draw(device, n, batch, direction=direction) | {"mask": None})
+
+
+@pytest.mark.parametrize(
+    ("widths", "dtype", "biases"),
+    [
+        (ODD, DTYPE, ("g_in_bias", "p_out_bias")),
+        (pick(gpu=(64, 128), interpreter=(16, 72)), DTYPE, ()),
+        pytest.param((136, 130), F32, ("p_in_bias", "g_out_bias"), id="wide"),
+        pytest.param((256, 256), BF16, (), marks=gpu),
+    ],
+    ids=named,
+)
+def test_widths_and_missing_biases(device, widths, dtype, biases):
+    check(draw(device, pick(gpu=N, interpreter=2), widths=widths, dtype=dtype, biases=biases))
+
+
+def test_float16(device):
+    check(draw(device, dtype=F16))
+
+
+def test_bfloat16_with_norms_in_float32(device):
+    call = draw(device, SHORT, dtype=BF16)
+    for name in ("norm_in_weight", "norm_in_bias", "norm_out_weight", "norm_out_bias"):
+        call = changed(call, name, torch.Tensor.float)
+    check(call)
+
+
+def test_autocast_whether_or_not_it_covers_the_backward_pass(device):
+    call = draw(device, dtype=F32, direction="incoming")
+    upstream = draw_upstream(call, BF16)
+    outside = check(call, upstream, under_autocast(device, BF16))
+    with torch.autocast(device.type, BF16):
+        assert_same_bits(fused_gradients(call, upstream), outside)
+
+
+@both_directions
+def test_ieee(device, direction):
+    call = draw(device, widths=ODD, dtype=F32, direction=direction)
+    check(call, function=functools.partial(update, precision="ieee"), bound=IEEE_BOUND)
+
+
+def test_eps(device):
+    check(draw(device, SHORT) | {"eps": 0.5})
+
+
+MASKS = {
+    "bool": lambda mask: mask.bool(),
+    "real-valued": lambda mask: 300 * mask * normal(*mask.shape, seed=3, device=mask.device),
+    "one row for all": lambda mask: mask[0, 0] + 0.5,
+}
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_masks(device, kind):
+    call = draw(device, batch=pick(gpu=(2,), interpreter=(1,)), direction="incoming")
+    check(call | {"mask": MASKS[kind](call["mask"])})
+
+
+def test_nothing_flows_through_a_mask_of_zeros(device):
+    call = draw(device, SHORT)
+    call["mask"].zero_()
+    upstream = draw_upstream(call)
+    got, expected = fused_gradients(call, upstream), true_gradients(call, upstream)
+    for name in ("p_in_weight", "p_in_bias", "g_in_weight", "g_in_bias", "norm_out_weight"):
+        assert not expected.pop(name).any() and not got[name].any(), name
+    assert_close(got, expected, BOUNDS[DTYPE])
+
+
+@gpu
+@pytest.mark.xdist_group("large")
+def test_offsets_beyond_32_bits(device):
+    """Only a few residues are unmasked, so that the formula can take them as a problem of their own."""
+    need_memory(32)
+    n = 2897
+    residues = torch.linspace(0, n - 1, 70, device=device).long()
+    among = (slice(None), residues[:, None], residues)
+    small = draw(device, len(residues))
+    upstream = draw_upstream(small)
+
+    def spread(values):
+        whole = values.new_zeros(1, n, n, *values.shape[3:])
+        whole[among] = values
+        return whole
+
+    got = fused_gradients(changed(small, "x", spread) | {"mask": spread(small["mask"])}, spread(upstream))
+    inside = got["x"][among]
+    got["x"][among] = 0
+    assert not got["x"].any()
+    assert_close(got | {"x": inside}, true_gradients(small, upstream), BOUNDS[DTYPE])
+
+
+# Range
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+@pytest.mark.parametrize("dtype", pick(gpu=[F32, BF16], interpreter=[BF16]), ids=named)
+def test_tiny_and_huge_incoming_gradients(device, dtype, scale):
+    call = draw(device, dtype=dtype)
+    check(call, draw_upstream(call, scale=scale))
+
+
+@pytest.mark.parametrize("scale", [2.0**-22, 2.0**13])
+def test_incoming_gradients_at_either_end_of_float16(device, scale):
+    call = draw(device, dtype=F32)
+    check(call, draw_upstream(call, F16, scale), under_autocast(device, F16))
+
+
+def test_an_overflow_upstream_reaches_every_gradient(device):
+    """That is how a loss scaler learns to skip the step."""
+    call = draw(device, SHORT, dtype=F32) | {"mask": None}
+    upstream = draw_upstream(call, F16)
+    upstream[0, -1, -1, -1] = math.inf
+    got = fused_gradients(call, upstream, under_autocast(device, F16))
+    assert not [name for name, gradient in got.items() if gradient.isfinite().all()]
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        {"x": 1e6, "p_in_weight": 1e5, "norm_out_weight": 1e3, "p_out_weight": 1e5},
+        {"x": 1e-3, "p_in_weight": 1e-4, "p_in_bias": 1e-4, "p_out_weight": 1e-8, "p_out_bias": 1e-8},
+    ],
+    ids=["large", "small"],
+)
+def test_values_beyond_float16(device, scales):
+    call = draw(device)
+    for name, scale in scales.items():
+        call = changed(call, name, functools.partial(torch.mul, other=scale))
+    check(call)
+
+
+# Memory
+
+
+@pytest.mark.parametrize("layout", pick(gpu=[strided, transposed, unaligned], interpreter=[strided]))
+def test_layouts(device, layout):
+    call = draw(device)
+    for name in leaves_of(call):
+        call = changed(call, name, layout)
+    call["mask"], upstream = layout(call["mask"]), layout(draw_upstream(call))
+    check(call, upstream)
+
+
+def test_an_expanded_upstream(device):
+    """It is what a sum or a mean hands back."""
+    call = draw(device, SHORT)
+    check(call, draw_upstream(call)[:, :1, :1].expand_as(call["x"]))
+
+
+def test_repeats_give_the_same_bits_and_change_no_input(device):
+    call = draw(device, pick(gpu=301, interpreter=N))
+    upstream, leaves = draw_upstream(call), leaves_of(call)
+    inputs = leaves | {"mask": call["mask"], "upstream": upstream}
+    before = {name: tensor.detach().clone() for name, tensor in inputs.items()}
+    first = check(call, upstream)
+    y = update(**call)
+    y.detach().fill_(math.nan)  # A caller may overwrite the result, as an in-place residual does.
+    for _ in range(pick(gpu=50, interpreter=2)):  # What was saved must survive each of these.
+        again = torch.autograd.grad(y, [*leaves.values()], upstream, retain_graph=True)
+        assert_same_bits(dict(zip(leaves, again, strict=True)), first)
+    assert_same_bits(inputs, before)
+
+
+@pytest.mark.parametrize("name", ["x", "p_in_weight"])
+def test_an_input_overwritten_before_the_backward_pass_is_refused(device, name):
+    call = draw(device, SHORT)
+    y = update(**call)
+    call[name].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(draw_upstream(call))
+
+
+@contextlib.contextmanager
+def fresh_memory_holding(byte):
+    """Yields the names of the functions whose uninitialised tensors it has filled."""
+    filled = set()
+
+    def filling(name, allocate):
+        def fill(*arguments, **options):
+            tensor = allocate(*arguments, **options)
+            if tensor.numel():  # The interpreter makes empty ones of its own.
+                tensor.view(-1).view(torch.uint8).fill_(byte)
+                filled.add(name)
+            return tensor
+
+        return fill
+
+    sources = [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]
+    with contextlib.ExitStack() as stack:
+        for owner, name in [*sources, (shortcuts.GUARDS, "_empty_strided_cuda")]:
+            stack.enter_context(mock.patch.object(owner, name, filling(name, getattr(owner, name))))
+        stack.enter_context(mock.patch.dict(route.ROUTES, clear=True))  # They hold on to their allocators.
+        yield filled
+
+
+@pytest.mark.parametrize(
+    ("direction", "bmm", "odd"),
+    [
+        ("outgoing", False, False),
+        ("incoming", False, True),
+        ("outgoing", True, True),
+        ("incoming", True, False),
+    ],
+)
+def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, odd):
+    """The contraction is forced, so that a CPU also checks the views that torch.bmm is given."""
+    choose = autograd.choose_backward
+    monkeypatch.setattr(
+        autograd, "choose_backward", lambda *given: dataclasses.replace(choose(*given), cublas=bmm)
+    )
+    options = {"widths": ODD, "biases": ("g_in_bias", "p_out_bias")} if odd else {}
+    n = pick(gpu=N if bmm else 67, interpreter=2)
+    call = draw(device, n, pick(gpu=(2,), interpreter=(1,)), direction=direction, **options)
+    upstream = draw_upstream(call)
+    with fresh_memory_holding(0x00):
+        clean = check(call, upstream)
+    with fresh_memory_holding(0xFF) as filled:  # NaN in any float
+        assert_same_bits(fused_gradients(call, upstream), clean)
+    assert "new_empty" in filled
+
+
+@gpu
+def test_extra_memory_is_at_most_nine_times_the_input(device):
+    call = draw(device, 384)
+    upstream = draw_upstream(call)
+    first = fused_gradients(call, upstream)  # cuBLAS takes its workspaces. Kept, so that nothing is freed.
+    torch.cuda.empty_cache()  # A cached block may be larger than what it is handed out for.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    second = fused_gradients(call, upstream)
+    assert (torch.cuda.max_memory_allocated() - before) / call["x"].nbytes <= 9
+    assert_same_bits(second, first)
+
+
+# Frozen weights
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gates", "norms"),
+    [
+        # For each gate kernel that should run, whether it sums the gradients of (weights, biases).
+        (["x"], [(False, False), (False, False)], 2),
+        (["p_out_weight", "g_out_bias"], [(True, True)], 0),
+        (["norm_out_weight"], [(False, False)], 1),
+        (["g_in_weight", "p_in_bias"], [(False, False), (True, True)], 1),
+        (["norm_in_bias", "p_out_bias"], [(False, True), (False, False)], 2),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, list) and isinstance(value[0], str) else "",
+)
+def test_frozen_weights_skip_their_work(device, wanted, gates, norms):
+    call = draw(device)
+    for name, leaf in leaves_of(call).items():
+        leaf.requires_grad_(name in wanted)
+    with backward_kernels() as launches:
+        assert set(check(call)) == set(wanted)
+    sums = [(c["WEIGHTS"], c["BIASES"]) for launch in launches if "WEIGHTS" in (c := launch.constants)]
+    counts = Counter(launch.kernel.fn.__name__ for launch in launches)
+    assert (sums, counts["norm_backward_kernel"], counts["regate_kernel"]) == (gates, norms, len(gates) - 1)
+
+
+def test_thawing_a_weight_is_noticed(device):
+    call = draw(device, SHORT)
+    leaves = leaves_of(call)
+    for wanted in (["p_out_weight", "p_out_bias"], leaves):
+        for name, leaf in leaves.items():
+            leaf.requires_grad_(name in wanted)
+        check(call)
+
+
+# Within a model
+
+
+def module_call(device, dtype=DTYPE):
+    """A module, and a call with its parameters under the function's names for them."""
+    layer = randomise(TriangleMultiplication(*WIDTHS, "incoming", bias=True)).to(device, dtype)
+    parameters = {name.replace(".", "_"): parameter for name, parameter in layer.named_parameters()}
+    return layer, draw(device, SHORT, dtype=dtype, direction="incoming") | parameters
+
+
+@pytest.mark.xdist_group("hosts")
+@both_directions
+def test_a_patched_host_with_separate_left_and_right(device, direction):
+    if os.environ.get("TRIMUL_REQUIRE_HOSTS") != "1":
+        pytest.importorskip("transformers")
+    host = importlib.import_module("transformers.models.esm.modeling_esmfold")
+    config = SimpleNamespace(pairwise_state_dim=WIDTHS[0])
+    layer = randomise(host.EsmFoldTriangleMultiplicativeUpdate(config, direction == "outgoing")).to(device)
+    patch(layer)
+    sublayers = {
+        "norm_in": ["layer_norm_in"],
+        "p_in": ["linear_a_p", "linear_b_p"],
+        "g_in": ["linear_a_g", "linear_b_g"],
+        "norm_out": ["layer_norm_out"],
+        "p_out": ["linear_z"],
+        "g_out": ["linear_g"],
+    }
+
+    def reference(x, mask, **parameters):
+        weights = {
+            f"{name}_{kind}": torch.cat([parameters[f"{part}.{kind}"] for part in parts])
+            for name, parts in sublayers.items()
+            for kind in ("weight", "bias")
+        }
+        return formula(x, direction, mask, **weights)
+
+    given = draw(device, dtype=F32)
+    call = {"x": given["x"], "mask": given["mask"], **dict(layer.named_parameters())}
+    upstream = draw_upstream(call)
+    got = fused_gradients(call, upstream, lambda x, mask, **_: layer(x, mask))
+    assert len(got) == 17
+    assert_close(got, true_gradients(call, upstream, reference), BOUNDS[F32])
+
+
+def test_a_weight_that_is_passed_twice(device):
+    call = draw(device, SHORT)
+    call["g_in_weight"] = call["p_in_weight"]
+    upstream = draw_upstream(call)
+    expected = true_gradients(call, upstream)
+    expected["p_in_weight"] += expected.pop("g_in_weight")
+    assert_close(fused_gradients(call, upstream), expected, BOUNDS[DTYPE])
+
+
+def test_checkpointing_changes_no_bit(device):
+    call = draw(device, SHORT, dtype=F32)
+    upstream = draw_upstream(call, BF16)
+    whole = fused_gradients(call, upstream, under_autocast(device, BF16))
+    for reentrant in (False, True):
+
+        def checkpointed(x, reentrant=reentrant, **rest):
+            return checkpoint(functools.partial(update, **rest), x, use_reentrant=reentrant)
+
+        assert_same_bits(fused_gradients(call, upstream, under_autocast(device, BF16, checkpointed)), whole)
+
+
+@pytest.fixture
+def process_group(monkeypatch, tmp_path):
+    if not (distributed.is_available() and distributed.is_gloo_available()):
+        pytest.skip("needs torch.distributed with gloo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+def test_distributed_data_parallel(device, process_group):
+    layer, call = module_call(device, F32)
+    model = torch.nn.parallel.DistributedDataParallel(layer)
+    reduced = []
+
+    def reduce(state, bucket):
+        reduced.append(bucket.buffer().numel())
+        return (
+            distributed.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda f: f.value()[0])
+        )
+
+    model.register_comm_hook(None, reduce)
+    for _ in range(2):  # The second step complains if the first left a parameter without its gradient.
+        check(call, function=lambda x, mask, **_: model(x, mask))
+    assert sum(reduced) == 2 * sum(parameter.numel() for parameter in layer.parameters())
+
+
+@gpu
+@pytest.mark.xdist_group("compile")
+def test_inductor_under_autocast(device):
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    layer, call = module_call(device, F32)
+    compiled = under_autocast(device, BF16, torch.compile(layer, fullgraph=True))
+    try:
+        with config.patch(compile_threads=1):  # A pool of processes would take longer to start.
+            check(call, draw_upstream(call, BF16), lambda x, mask, **_: compiled(x, mask))
+    finally:
+        torch.compiler.reset()
+
+
+# What the backward kernels leave to plain PyTorch
+
+
+@pytest.fixture
+def may_fall_back(fastest_family, monkeypatch):
+    monkeypatch.setattr(route, "naive_update", naive_update)
+
+
+@pytest.mark.usefixtures("may_fall_back")
+class TestPlainPyTorch:
+    def test_second_derivatives(self, device):
+        def penalty(function, **call):
+            """The square takes the second pass through the kernels too."""
+            return torch.autograd.grad(function(**call).square().sum(), call["x"], create_graph=True)[0]
+
+        call = draw(device, SHORT, dtype=F32, direction="incoming")
+        upstream = draw_upstream(call)
+        got = fused_gradients(call, upstream, functools.partial(penalty, update))
+        assert_close(got, true_gradients(call, upstream, functools.partial(penalty, formula)), BOUNDS[F32])
+
+    @pytest.mark.parametrize("alone", [False, True])
+    def test_the_masks_gradient(self, device, alone):
+        call = draw(device, 5, dtype=F32)
+        for leaf in leaves_of(call).values():
+            leaf.requires_grad_(not alone)
+        call = changed(call, "mask", lambda mask: mask + 0.5)
+        upstream = draw_upstream(call)
+        assert_close(gradients_of(update, call, upstream), true_gradients(call, upstream), BOUNDS[F32])
+
+    @pytest.mark.parametrize("widths", [(257, 16), (16, 257)], ids=str)
+    def test_widths_above_256(self, device, widths):
+        call = draw(device, 5, widths=widths, dtype=F32)
+        upstream = draw_upstream(call)
+        assert_close(gradients_of(update, call, upstream), true_gradients(call, upstream), BOUNDS[F32])
+
+    def test_gradients_of_each_sample_with_torch_func(self, device):
+        call = draw(device, 5, (2,), dtype=F32)
+        upstream = draw_upstream(call)
+        expected = true_gradients(call, upstream)
+        weights = {name: leaf.detach() for name, leaf in leaves_of(call).items()}
+        x = weights.pop("x")
+
+        def loss(weights, x, mask, upstream):
+            return (update(x, mask=mask, **weights) * upstream).sum()
+
+        each = torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0, 0, 0))
+        of_weights, of_x = each(weights, x, call["mask"], upstream)
+        assert_close({name: g.sum(0) for name, g in of_weights.items()} | {"x": of_x}, expected, BOUNDS[F32])
+
+    def test_forward_mode(self, device):
+        call = draw(device, 5, dtype=F32)
+        x, tangent = call.pop("x").detach(), normal(1, 5, 5, WIDTHS[0], seed=3, device=device)
+        _, expected = torch.func.jvp(functools.partial(formula, **call), (x.double(),), (tangent.double(),))
+        with forward_ad.dual_level():
+            got = forward_ad.unpack_dual(update(forward_ad.make_dual(x, tangent), **call)).tangent
+        assert relative_error(got, expected) <= BOUNDS[F32]
+
+    def test_an_empty_batch(self, device):
+        call = draw(device, 5, (0,), dtype=F32)
+        for name, gradient in gradients_of(update, call, draw_upstream(call)).items():
+            assert gradient.shape == call[name].shape and not gradient.any(), name
+
+
+def test_the_upload_has_no_backward_code():
+    text = (Path(__file__).parents[1] / "submission.py").read_text().lower()
+    assert not [word for word in ("backward", "autograd.function", "regate_kernel") if word in text]
