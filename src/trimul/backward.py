@@ -10,7 +10,7 @@ import torch
 from trimul.forward import Pass, packed_densely
 from trimul.launch import Tensors
 from trimul.parameters import GROUPS, join
-from trimul.problem import Problem, Weights
+from trimul.problem import TILE, Problem, Weights
 
 
 class Buffer(IntEnum):
@@ -23,9 +23,10 @@ class Buffer(IntEnum):
     PARAMETERS = 4
     NORMED = 5  # x after the first norm, as planes
     WORK = 6  # planes, which `Slots` shares out
-    PARTIALS = 7  # each program's share of some parameters' gradients
-    X_SLOPE = 8
-    NONE = 9
+    MOMENTS = 7  # two numbers for each position, for the first norm and then for the second
+    PARTIALS = 8  # each program's share of some parameters' gradients
+    X_SLOPE = 9
+    NONE = 10
 
 
 class Slots(NamedTuple):
@@ -98,7 +99,8 @@ class Backward:
         if problem.n % 8:  # Some of the contractions sum over the spare rows.
             work.as_strided(planes.shape, planes.strides)[problem.n :].zero_()
         buffers: list[torch.Tensor | None] = [packed_densely(x), *saved, packed_densely(upstream), parameters]
-        buffers += [parameters.new_empty(problem.lay_out(problem.dim).elements), work, None, None, None]
+        buffers += [parameters.new_empty(problem.lay_out(problem.dim).elements), work]
+        buffers += [gradients.new_empty(4 * problem.tiles * TILE), None, None, None]
 
         def take(step: Step) -> None:
             partials = gradients.new_empty(step.shares, step.stop - step.start) if step.shares else None

@@ -56,24 +56,27 @@ class Planner:
             source = Pointer(Buffer.PRODUCT), self.tables.product_affine, self.tables.mask_unit
         else:
             source = Pointer(Buffer.X), NOTHING, NOTHING
+        moments = Pointer(Buffer.MOMENTS, 0, torch.float32).plus(2 * self.positions * second)
         width = self.problem.hidden if second else self.problem.dim
         return self.launch(
             *(kernel, ceil_div(self.positions, tiles.positions), tiles),
-            *(*source, self.parameter("out_norm_weight" if second else "norm_weight"), *pointers),
+            *(*source, self.parameter("out_norm_weight" if second else "norm_weight"), moments, *pointers),
             source_stride=self.problem.product.strides[0],
             source_channel_stride=self.problem.product.strides[1],
-            eps=self.problem.variant.eps,
             WIDTH=width,
             SPAN=span(width),
             **constants,
         )
 
     def renormalise(self, second: bool) -> Launch:
-        kernel, tiles = renormalise_kernel, self.choice.renormalise
         if second:
-            return self.norm_launch(kernel, tiles, True, self.slot(self.slots.product))
-        strides = dict(zip(("stride", "channel_stride"), self.normed.strides, strict=False))
-        return self.norm_launch(kernel, tiles, False, Pointer(Buffer.NORMED), **strides)
+            tiles, target, layout = self.choice.renormalise_product, self.slot(self.slots.product), self.work
+        else:
+            tiles, target, layout = self.choice.renormalise, Pointer(Buffer.NORMED), self.normed
+        strides = {"stride": layout.strides[0], "channel_stride": layout.strides[1]}
+        return self.norm_launch(
+            renormalise_kernel, tiles, second, target, eps=self.problem.variant.eps, **strides
+        )
 
     def norm_backward(self, second: bool) -> Step:
         dim, hidden, wanted = self.problem.dim, self.problem.hidden, self.wanted
@@ -119,6 +122,7 @@ class Planner:
             DIM_SPAN=span(self.problem.dim),
             OUTPUTS=outputs,
             CHANNELS=tiles.channels,
+            STAGES=tiles.stages,
             **constants,
         )
 

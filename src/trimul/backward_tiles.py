@@ -1,6 +1,6 @@
 """The tiles and the precision of the backward kernels: rules measured on an H100, with no run-time tuning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -35,6 +35,7 @@ class BackwardChoice:
     dtype: torch.dtype  # of the intermediates. Both have float32's range, so no gradient needs scaling.
     precision: Literal["ieee", "tf32"]  # of products in float32
     renormalise: NormTiles
+    renormalise_product: NormTiles
     regate: GateTiles
     result: GateTiles
     operands: GateTiles
@@ -46,29 +47,37 @@ class BackwardChoice:
 
 def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
     ieee, narrow = problem.variant.ieee, max(problem.dim, problem.hidden) <= 128
-    # The interpreter cannot multiply in bfloat16.
-    if ieee or problem.variant.output == torch.float32 or support.family == "interpreter":
+    interpreted = support.family == "interpreter"  # It cannot multiply in bfloat16.
+    wide = ieee or problem.variant.output == torch.float32 or interpreted
+    if interpreted:
+        gate = GateTiles(128, 64, warps=4, stages=1, per_processor=2)
+    elif wide:
         gate = GateTiles(32 if narrow else 16, 32 if narrow else 16, warps=4, stages=1, per_processor=2)
-        if support.family == "interpreter":
-            gate = GateTiles(128, 64, warps=4, stages=1, per_processor=2)
-        norm = NormTiles(64 if narrow else 32, warps=4, depth=32, stages=2)
-        return BackwardChoice(
-            *(torch.float32, "ieee" if ieee or torch.version.hip else "tf32"),
-            *(NormTiles(64 if narrow else 32, warps=4), gate, gate, gate, norm, norm),
-            contract=ContractTiles(64, 64, 32, warps=4, stages=2),
-            cublas=False,  # Its precision would depend on a global setting.
-        )
-    if narrow and support.shared_memory >= 200 * KIB:
-        tiles = (
-            NormTiles(64, warps=4),
-            GateTiles(64, 64, warps=4, stages=3, per_processor=2),
-            GateTiles(64, 32, warps=4, stages=3, per_processor=2),
-            GateTiles(64, 32, warps=4, stages=3, per_processor=2),
-            NormTiles(128, warps=8, depth=64, stages=3),
-            NormTiles(64, warps=4, depth=64, stages=2),
-        )
     else:
         gate = GateTiles(32, 32, warps=4 if narrow else 8, stages=2 if narrow else 1, per_processor=2)
-        norm = NormTiles(64 if narrow else 32, warps=4, depth=32, stages=2)
-        tiles = (NormTiles(32, warps=4), gate, gate, gate, norm, norm)
-    return BackwardChoice(torch.bfloat16, "ieee", *tiles, contract_tiles(problem), problem.n > CUBLAS_ABOVE)
+    norm = NormTiles(64 if narrow else 32, warps=4, depth=32, stages=2)
+    modest = BackwardChoice(
+        torch.float32 if wide else torch.bfloat16,
+        "tf32" if wide and not ieee and not torch.version.hip else "ieee",
+        renormalise=NormTiles(64 if narrow else 32, warps=8),
+        renormalise_product=NormTiles(64, warps=4)
+        if interpreted
+        else NormTiles(32, warps=1 if narrow else 2),
+        regate=gate,
+        result=gate,
+        operands=gate,
+        norm=norm,
+        out_norm=norm,
+        contract=ContractTiles(64, 64, 32, warps=4, stages=2) if wide else contract_tiles(problem),
+        cublas=problem.n > CUBLAS_ABOVE and not wide,  # In float32 its precision depends on a global setting.
+    )
+    if wide or not narrow or support.shared_memory < 200 * KIB:
+        return modest
+    return replace(
+        modest,
+        regate=GateTiles(64, 64, warps=4, stages=3, per_processor=2),
+        result=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
+        operands=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
+        norm=NormTiles(128, warps=8, depth=64, stages=3),
+        out_norm=NormTiles(64, warps=4, depth=64, stages=2),
+    )

@@ -62,6 +62,7 @@ def regate_kernel(
     OUTPUTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Left and right, unscaled, with a gap between them that is as wide as either."""
@@ -73,7 +74,7 @@ def regate_kernel(
     operands += (
         tl.where(channels < OUTPUTS // 2, channels, channels + OUTPUTS // 2).to(tl.int64) * channel_stride
     )
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):
         first = (step * splits + tl.program_id(0) // CHUNKS) * POSITIONS
         live = first < positions
         sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]
@@ -121,6 +122,7 @@ def gate_backward_kernel(
     OUTPUTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     VALUE_INPUTS: tl.constexpr,
     VALUE_SPAN: tl.constexpr,
@@ -140,9 +142,11 @@ def gate_backward_kernel(
     value_layer = load_layer(value_weights, value_bias, channels, exist, VALUE_INPUTS, VALUE_SPAN, PRECISION)
     logit_share = tl.zeros([CHANNELS, DIM_SPAN], tl.float32)
     value_share = tl.zeros([CHANNELS, VALUE_SPAN], tl.float32)
-    logit_sum = tl.zeros([CHANNELS], tl.float32)
-    value_sum = tl.zeros([CHANNELS], tl.float32)
-    for step in range(steps):
+    logit_sums = tl.zeros([CHANNELS, 16], tl.float32)
+    value_sums = tl.zeros([CHANNELS, 16], tl.float32)
+    ones = tl.full([POSITIONS, 16], 1.0, tl.float32).to(normed.dtype.element_ty)
+    tl.assume(steps > 0)  # Otherwise ptxas makes every product wait for the one before.
+    for step in tl.range(steps, num_stages=STAGES):
         first = (step * splits + split) * POSITIONS
         live = first < positions
         pairs, places, real = find_positions(first, n, stride, POSITIONS)
@@ -153,8 +157,9 @@ def gate_backward_kernel(
             value_inputs = load_inputs(
                 normed_product + places, channel_stride, live, VALUE_INPUTS, VALUE_SPAN
             )
-            slope = tl.load(upstream + pairs[None, :] * OUTPUTS + channels, live & exist & real[None, :], 0.0)
-            slope = slope.to(tl.float32)
+            row = tl.program_id(0) % CHUNKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+            used = live & real[:, None] & within(row, OUTPUTS, CHANNELS)
+            slope = tl.trans(tl.load(upstream + pairs[:, None] * OUTPUTS + row, used, 0.0)).to(tl.float32)
         else:
             value_inputs = logit_inputs
             keep = tl.load(mask + first + tl.arange(0, POSITIONS), live, 0.0)[None, :]
@@ -164,11 +169,11 @@ def gate_backward_kernel(
         gate = tl.sigmoid(apply_layer(logit_layer, logit_inputs, PRECISION))
         value_slope = slope * gate
         logit_slope = value_slope * (1.0 - gate) * apply_layer(value_layer, value_inputs, PRECISION)
-        if BIASES:
-            logit_sum += tl.sum(logit_slope, 1)
-            value_sum += tl.sum(value_slope, 1)
         logit_slope = narrow(logit_slope, logit_inputs.dtype, PRECISION)
         value_slope = narrow(value_slope, logit_inputs.dtype, PRECISION)
+        if BIASES:  # As products, since a plain sum would take the slopes through shared memory.
+            logit_sums = tl.dot(logit_slope, ones, logit_sums, input_precision=PRECISION)
+            value_sums = tl.dot(value_slope, ones, value_sums, input_precision=PRECISION)
         if WEIGHTS:
             logit_share = tl.dot(logit_slope, tl.trans(logit_inputs), logit_share, input_precision=PRECISION)
             value_share = tl.dot(value_slope, tl.trans(value_inputs), value_share, input_precision=PRECISION)
@@ -179,5 +184,5 @@ def gate_backward_kernel(
         start = split * (OUTPUTS * (DIM + VALUE_INPUTS + 2))
         store_share(logit_partials + start, logit_share, channels, exist, DIM)
         store_share(value_partials + start, value_share, channels, exist, VALUE_INPUTS)
-        tl.store(logit_bias_partials + start + channels, logit_sum[:, None], exist)
-        tl.store(value_bias_partials + start + channels, value_sum[:, None], exist)
+        store_share(logit_bias_partials + start, logit_sums, channels, exist, 1)
+        store_share(value_bias_partials + start, value_sums, channels, exist, 1)

@@ -10,32 +10,44 @@ from trimul.kernels.backward.common import find_positions, narrow, within
 
 
 @triton.jit
-def standardised(
-    source: tl.tuple, first: tl.tensor, sizes: tl.tuple, WIDTH: tl.constexpr, SHAPE: tl.constexpr
-) -> tl.tuple:
-    """[positions, channels] at zero mean and unit variance, and the factor that gave each that variance."""
-    values, units, mask_unit, stride, channel_stride, eps = source
+def load_source(
+    source: tl.tuple,
+    first: tl.tensor,
+    sizes: tl.tuple,
+    WIDTH: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """[positions, channels] as they are stored. The product's padding may hold anything."""
+    values, units, _, stride, channel_stride = source
     n, positions = sizes
-    pairs, places, real = find_positions(first, n, stride, SHAPE[0])
-    real &= (first + tl.arange(0, SHAPE[0])) < positions
-    channels = tl.arange(0, SHAPE[1])[None, :]
-    used = within(channels, WIDTH, SHAPE[1])
+    pairs, places, real = find_positions(first, n, stride, POSITIONS)
+    live = (first + tl.arange(0, POSITIONS) < positions)[:, None]
+    channels = tl.arange(0, SPAN)[None, :]
+    used = live & within(channels, WIDTH, SPAN)
     if units is None:
-        values += pairs[:, None] * WIDTH
-        origin = tl.load(values, real[:, None], 0.0).to(tl.float32)  # as in the forward pass
-        rows = tl.load(values + channels, real[:, None] & used, 0.0).to(tl.float32) - origin
-    else:
-        # Whole runs are loaded, padding and all, so that the loads are wide.
-        live = (first + tl.arange(0, SHAPE[0]) < positions)[:, None]
-        rows = tl.load(values + places[:, None] + channels.to(tl.int64) * channel_stride, live & used, 0.0)
+        return tl.load(values + pairs[:, None] * WIDTH + channels, used & real[:, None], 0.0)
+    else:  # Whole runs, so that the loads are wide.
+        return tl.load(values + places[:, None] + channels.to(tl.int64) * channel_stride, used, 0.0)
+
+
+@triton.jit
+def load_row(vector: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, SPAN)
+    return tl.load(vector + channels, within(channels, WIDTH, SPAN), 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def in_true_units(
+    stored: tl.tensor, source: tl.tuple, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    _, units, mask_unit, _, _ = source
+    rows = stored.to(tl.float32)
+    if units is not None:
         unit = tl.load(mask_unit)
-        rows = tl.where(real[:, None], rows.to(tl.float32), 0.0) * (
-            tl.load(units + channels, used, 0.0) * unit * unit
-        )
-    rows = tl.where(used, rows, 0.0)
-    rows = tl.where(used, rows - tl.sum(rows, 1)[:, None] * (1.0 / WIDTH), 0.0)
-    factor = tl.rsqrt(tl.sum(rows * rows, 1) * (1.0 / WIDTH) + eps)[:, None]
-    return rows * factor, factor
+        rows *= load_row(units, WIDTH, SPAN) * unit * unit
+        rows = tl.where(real[:, None], rows, 0.0)
+    return rows
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -44,6 +56,7 @@ def renormalise_kernel(
     units: tl.tensor,
     mask_unit: tl.tensor,
     norm: tl.tensor,
+    moments: tl.tensor,
     normed: tl.tensor,
     n: tl.int32,
     positions: tl.int32,
@@ -57,17 +70,29 @@ def renormalise_kernel(
     POSITIONS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`norm` is the weight and then the bias. POSITIONS divides a tile."""
+    """`norm` is the weight and then the bias. `moments` gets every mean, and then every 1 / deviation."""
     first = tl.program_id(0) * POSITIONS
-    source = (values, units, mask_unit, source_stride, source_channel_stride, eps)
-    rows, _ = standardised(source, first, (n, positions), WIDTH, (POSITIONS, SPAN))
+    pairs, places, real = find_positions(first, n, stride, POSITIONS)
     channels = tl.arange(0, SPAN)[None, :]
     used = within(channels, WIDTH, SPAN)
-    rows = rows * tl.load(norm + channels, used).to(tl.float32) + tl.load(norm + WIDTH + channels, used).to(
-        tl.float32
+    source = (values, units, mask_unit, source_stride, source_channel_stride)
+    rows = in_true_units(
+        load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN), source, real, WIDTH, SPAN
     )
-    places = find_positions(first, n, stride, POSITIONS)[1][:, None] + channels.to(tl.int64) * channel_stride
-    tl.store(normed + places, narrow(rows, normed.dtype.element_ty, PRECISION), used)
+    origin = 0.0
+    if units is None:  # as in the forward pass
+        origin = tl.load(values + pairs * WIDTH, real, 0.0).to(tl.float32)
+        rows = tl.where(used, rows - origin[:, None], 0.0)
+    mean = tl.sum(rows, 1) * (1.0 / WIDTH)
+    rows = tl.where(used, rows - mean[:, None], 0.0)
+    factor = tl.rsqrt(tl.sum(rows * rows, 1) * (1.0 / WIDTH) + eps)
+    moments += first + tl.arange(0, POSITIONS)
+    tl.store(moments, origin + mean)
+    tl.store(moments + positions, factor)
+    rows *= factor[:, None] * load_row(norm, WIDTH, SPAN)
+    rows += load_row(norm + WIDTH, WIDTH, SPAN)
+    normed += places[:, None] + channels.to(tl.int64) * channel_stride
+    tl.store(normed, narrow(rows, normed.dtype.element_ty, PRECISION), used)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -76,6 +101,7 @@ def norm_backward_kernel(
     units: tl.tensor,
     mask_unit: tl.tensor,
     norm: tl.tensor,
+    moments: tl.tensor,
     weights: tl.tensor,
     slopes: tl.tensor,
     out: tl.tensor,
@@ -86,7 +112,6 @@ def norm_backward_kernel(
     source_channel_stride: tl.int64,
     stride: tl.int64,
     channel_stride: tl.int64,
-    eps: tl.float32,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -100,10 +125,18 @@ def norm_backward_kernel(
     gets this program's share of the gradients of the norm's weight and bias. Either may be None.
     """
     first = tl.program_id(0) * POSITIONS
+    steps = first + tl.arange(0, POSITIONS)
     pairs, places, real = find_positions(first, n, stride, POSITIONS)
-    live = (first + tl.arange(0, POSITIONS) < positions)[:, None]
+    live = (steps < positions)[:, None]
     channels = tl.arange(0, SPAN)[None, :]
     used = within(channels, WIDTH, SPAN)
+
+    # These arrive while the product is computed.
+    source = (values, units, mask_unit, source_stride, source_channel_stride)
+    stored = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN)
+    mean = tl.load(moments + steps, steps < positions, 0.0)[:, None]
+    factor = tl.load(moments + positions + steps, steps < positions, 0.0)[:, None]
+
     slope = tl.zeros([POSITIONS, SPAN], tl.float32)
     for start in range(0, OUTPUTS, DEPTH):
         outputs = start + tl.arange(0, DEPTH)
@@ -113,17 +146,16 @@ def norm_backward_kernel(
         weight = narrow(weight, weight.dtype, PRECISION)
         slope = tl.dot(tl.load(block, live & exist[None, :], 0.0), weight, slope, input_precision=PRECISION)
 
-    source = (values, units, mask_unit, source_stride, source_channel_stride, eps)
-    rows, factor = standardised(source, first, (n, positions), WIDTH, (POSITIONS, SPAN))
+    rows = tl.where(used, (in_true_units(stored, source, real, WIDTH, SPAN) - mean) * factor, 0.0)
     if partials is not None:
         partials += tl.program_id(0).to(tl.int64) * (2 * WIDTH) + channels
         tl.store(partials, tl.sum(slope * rows, 0)[None, :], used)
         tl.store(partials + WIDTH, tl.sum(slope, 0)[None, :], used)
     if out is not None:
-        slope *= tl.load(norm + channels, used, 0.0).to(tl.float32)
-        mean = tl.sum(slope, 1)[:, None] * (1.0 / WIDTH)
+        slope *= load_row(norm, WIDTH, SPAN)
+        common = tl.sum(slope, 1)[:, None] * (1.0 / WIDTH)
         along = tl.sum(slope * rows, 1)[:, None] * (1.0 / WIDTH)
-        slope = (slope - mean - rows * along) * factor
+        slope = (slope - common - rows * along) * factor
         if units is None:
             tl.store(out + pairs[:, None] * WIDTH + channels, slope, live & real[:, None] & used)
         else:

@@ -190,7 +190,7 @@ def finish_role(
     GATE_LAST: gl.constexpr,
     ADD: gl.constexpr,
 ) -> None:
-    weights, weights_ready, product_affine, output_affine, gating, mask_unit, x, sizes, eps = inputs
+    weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
     ring, mailbox = rings[0][GROUP], rings[2][GROUP]
     _, rows, columns, tiles = sizes
     BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
@@ -208,10 +208,12 @@ def finish_role(
         use = lap * (BLOCKS + STORED_GATES)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-        z: gl.tuple = ()
+        scaled: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
-            unit = across(product_affine, block, mma) * mask_unit * mask_unit
-            z = z + (take(ring, use + block, mma, True) * unit,)
+            scaled = scaled + (take(ring, use + block, mma, True),)
+        z: gl.tuple = ()
+        for block in gl.static_range(BLOCKS):  # Within the loop above, the units would crowd the registers.
+            z = z + (scaled[block] * across(product_affine, block, mma),)
         z = normalise_chunks(z, eps)
         operands: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
@@ -302,10 +304,14 @@ def finish_hopper_kernel(
         mailboxes = mailboxes + (make_ring(letters, 1),)
         staging = staging + (allocate_blocks(y, STAGING),)
     await_last_kernel()  # So far this one has read only what pack wrote.
+    unit = gl.load(mask_unit)
+    for block in gl.static_range(BLOCKS):
+        units = product_table.index(block)
+        units.store(units.load(gl.BlockedLayout([1], [32], [4], [0])) * unit * unit)
 
     sizes = (n, rows, columns, tiles)
     rings = (plane_rings, x_rings, mailboxes)
-    inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), x, sizes, eps)
+    inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
     GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
     gl.warp_specialize(
         [
