@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trimul import explanation, route
+from trimul import explanation, op, route
 from trimul.support import Support
 
 DIRECTIONS = ("outgoing", "incoming")
@@ -106,8 +106,8 @@ class Recorder:
         return compiled
 
     def updates(self):
-        """How many calls of the custom op each graph holds."""
-        return [sum("trimul.update" in str(node.target) for node in g.graph.nodes) for g in self.graphs]
+        """How many calls of our custom ops each graph holds."""
+        return [sum("trimul." in str(node.target) for node in g.graph.nodes) for g in self.graphs]
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def pretend(monkeypatch):
     """A function that makes every device seem to have some `Support`."""
 
     def use(*fields):
-        for module in (route, explanation):
+        for module in (route, op, explanation):
             monkeypatch.setattr(module, "find_support", lambda device: Support(*fields))
         route.ROUTES.clear()
 

@@ -24,7 +24,7 @@ WEIGHT_NAMES = tuple(NAMES.get(field, field) for field in Weights._fields)
 REQUIRED = tuple(NAMES)[:8]
 
 
-def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> None:
+def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, limits: bool = True) -> None:
     if check_floats("x", x).dim() < 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [..., N, N, dim]")
     if missing := [NAMES[field] for field in REQUIRED if getattr(weights, field) is None]:
@@ -36,7 +36,8 @@ def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> 
             f"norm_out_weight has shape {tuple(weights.out_norm_weight.shape)}; expected [hidden]"
         )
     dim, hidden = x.shape[-1], weights.out_norm_weight.shape[0]
-    check_sizes(x, hidden, "norm_out_weight")
+    if limits or x.shape[-3] != x.shape[-2]:
+        check_sizes(x, hidden, "norm_out_weight")
     check_mask(mask, x)
     rows = 2 * hidden if weights.right is None else hidden
     shapes = (

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trimul.arguments import check_call
 from trimul.backward import Wanted
 from trimul.backward_tiles import choose_backward
 from trimul.launch import Tensors
@@ -21,6 +22,7 @@ def plan_saving(
 ) -> Callable[..., Any]:
     from trimul.plan import plan_forward
 
+    check_call(x, mask, weights)
     kernels = find_kernels(x, weights, variant)
     assert kernels is not None
     return prepared(plan_forward(*kernels, weights, mask_strides(x, mask)).run, x, mask, weights)
@@ -38,11 +40,9 @@ def plan_gradients(
     return plan_backward(problem, choose_backward(problem, support), support, Wanted(wanted[0], fields))
 
 
-def forward_saving(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, *options: Any
-) -> tuple[torch.Tensor, ...]:
-    """The result, the product and the tables."""
-    incoming, eps, ieee, output = options
+def forward_saving(x: torch.Tensor, mask: torch.Tensor | None, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    """The result, the product and the tables. `arguments` are the weights and then the options."""
+    *weights, incoming, eps, ieee, output = arguments
     named, variant = Weights._make(weights), Variant(incoming, True, eps, ieee, output)
     route = find_route(("saving", variant), (x, mask, *named), plan_saving, x, mask, named, variant)
     return route(x, mask, named)
@@ -66,11 +66,13 @@ def backward_from_saved(
         return route(x, (product, tables), named, upstream)
 
 
+# One by one, since autograd does not look inside a list that holds a None.
+WEIGHTS = ", ".join(f"Tensor? {field}" for field in Weights._fields)
 saving_op = torch.library.custom_op(
     "trimul::update_saving",
     forward_saving,
     mutates_args=(),
-    schema=f"(Tensor x, Tensor? mask, Tensor?[] weights, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor x, Tensor? mask, {WEIGHTS}, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
 )
 backward_op = torch.library.custom_op(
     "trimul::update_backward",
@@ -82,10 +84,8 @@ backward_op = torch.library.custom_op(
 
 
 @saving_op.register_fake
-def describe_saving(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, *options: Any
-) -> tuple[torch.Tensor, ...]:
-    *_, ieee, output = options
+def describe_saving(x: torch.Tensor, mask: torch.Tensor | None, *arguments: Any) -> tuple[torch.Tensor, ...]:
+    *weights, _, _, ieee, output = arguments
     problem = describe_problem(x, Weights._make(weights), Variant(gate_last=True, ieee=ieee))
     product = x.new_empty(problem.plane_elements * problem.hidden, dtype=problem.operand)
     tables = x.new_empty(lay_out_tables(problem, 0).end.offset, dtype=torch.uint8)
@@ -99,31 +99,55 @@ def describe_backward(upstream: torch.Tensor, x: torch.Tensor, *arguments: Any) 
     return x.new_empty(x.shape if wanted[0] else 0), x.new_empty(parameters, dtype=torch.float32)
 
 
-class Update(torch.autograd.Function):
-    """Applied to (traced, incoming, eps, ieee, output, mask, x, *weights)."""
+def save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    """From the arguments and the results of `forward_saving`."""
+    ctx.options = inputs[-4:]
+    ctx.save_for_backward(*output[1:], *inputs[:-4])
 
-    @staticmethod
-    def forward(
-        ctx: Any, traced: bool, incoming: bool, eps: float, ieee: bool, output: torch.dtype, *tensors: Any
-    ) -> torch.Tensor:
-        mask, x, *weights = tensors
-        ctx.traced, ctx.options = traced, (incoming, eps, ieee, output)
-        y, product, tables = (saving_op if traced else forward_saving)(x, mask, weights, *ctx.options)
-        ctx.save_for_backward(product, tables, *tensors)
-        return y
 
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        product, tables, mask, x, *weights = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[6:])
-        if torch.is_grad_enabled() and not ctx.traced:
-            return (None,) * 6 + differentiable_gradients(upstream, mask, (x, *weights), wanted, ctx.options)
-        run = backward_op if ctx.traced else backward_from_saved
+def gradients(run: Callable[..., Any], ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """One for each argument of `forward_saving`. `run` is `backward_from_saved` or its op."""
+    product, tables, x, mask, *weights = ctx.saved_tensors
+    x_wanted, mask_wanted, *weights_wanted = ctx.needs_input_grad[:-4]
+    if mask_wanted:
+        raise ValueError("mask needs a gradient, which the backward kernels do not give; expected none")
+    wanted = [x_wanted, *weights_wanted]
+    if torch.is_grad_enabled():
+        x_slope, *slopes = differentiable_gradients(upstream, mask, (x, *weights), wanted, ctx.options)
+    else:
         x_slope, joined = run(upstream, x, product, tables, weights, wanted, *ctx.options)
         dtypes = {weight.dtype for weight in weights if weight is not None}
         if len(dtypes) == 1:  # Autograd would convert each with a launch of its own.
             joined = joined.to(dtypes.pop())
-        return *[None] * 6, x_slope if wanted[0] else None, *split(joined, Weights._make(weights), wanted[1:])
+        slopes = [*split(joined, Weights._make(weights), weights_wanted)]
+    return x_slope if x_wanted else None, None, *slopes, None, None, None, None
+
+
+def save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    save(ctx, inputs, output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)  # or the product would get a gradient of zeros
+
+
+def gradients_of_op(ctx: Any, upstream: torch.Tensor | None, *_: None) -> tuple[torch.Tensor | None, ...]:
+    return (None,) * len(ctx.needs_input_grad) if upstream is None else gradients(backward_op, ctx, upstream)
+
+
+saving_op.register_autograd(gradients_of_op, setup_context=save_for_op)
+
+
+class Update(torch.autograd.Function):
+    """The same as `saving_op`, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        output = forward_saving(*inputs)
+        save(ctx, inputs, output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradients(backward_from_saved, ctx, upstream)
 
 
 def differentiable_gradients(
@@ -145,7 +169,12 @@ def differentiable_gradients(
 
 
 def with_gradients(
-    variant: Variant, traced: bool, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+    variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
-    options = variant.incoming, variant.eps, variant.ieee, variant.output
-    return Update.apply(traced, *options, mask, x, *weights)
+    return Update.apply(x, mask, *weights, variant.incoming, variant.eps, variant.ieee, variant.output)
+
+
+def traced_with_gradients(
+    variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> torch.Tensor:
+    return saving_op(x, mask, *weights, variant.incoming, variant.eps, variant.ieee, variant.output)[0]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trimul.arguments import WEIGHT_NAMES, check_call, is_sharded
-from trimul.autograd import OPTIONS, with_gradients
+from trimul.autograd import OPTIONS, traced_with_gradients, with_gradients
 from trimul.backward_tiles import WIDEST
 from trimul.forward import is_dense
 from trimul.launch import Tensors
@@ -63,7 +63,7 @@ def model_route(
     if reason:
         return functools.partial(in_pytorch, variant)
     if wants_gradients((x, *weights)):
-        return functools.partial(with_gradients, variant, False)
+        return functools.partial(with_gradients, variant)
     return choose_route(x, mask, weights, variant)
 
 
@@ -140,7 +140,8 @@ def update(
         or is_transformed()
     ):
         return run_eagerly(x, mask, weights, variant, bound)
-    check_call(x, mask, weights)
+    # The limits on size would constrain a graph's dynamic shapes, and the ops check them when they run.
+    check_call(x, mask, weights, limits=is_sharded(x) or not torch.compiler.is_compiling())
     if is_sharded(x):
         from trimul.distributed import sharded_update
 
@@ -150,7 +151,7 @@ def update(
         y = in_pytorch(variant, x, mask, weights)
         return x.copy_(y) if variant.add else y
     if wants_gradients((x, *weights)):
-        return with_gradients(variant, True, x, mask, weights)
+        return traced_with_gradients(variant, x, mask, weights)
     arguments = (x, mask, list(weights), variant.incoming, variant.eps, variant.ieee, variant.output, bound)
     if not variant.add:
         return update_op(*arguments)
