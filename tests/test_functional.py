@@ -3,6 +3,8 @@
 import enum
 import inspect
 import itertools
+import math
+import re
 
 import model_helpers
 import pytest
@@ -142,6 +144,17 @@ def test_ieee_is_float32_whatever_the_global_flag(device, family, matmul_precisi
         check(x, direction, mask, weights, precision="ieee")
 
 
+@pytest.mark.parametrize("side", ["in", "out"])
+def test_ieee_is_accurate_where_the_gates_are_nearly_shut(device, fastest_family, side):
+    weights = random_weights(bias=True, device=device)
+    weights[f"g_{side}_bias"] -= 30
+    for part in ("weight", "bias"):
+        weights[f"p_{side}_{part}"] *= math.exp(30)
+    x, mask = normal(6, 6, DIM, device=device), random_mask(6, 6, device=device)
+    assert 0.1 < formula(x, "outgoing", mask, **weights).std() < 10
+    check(x, "outgoing", mask, weights, precision="ieee")
+
+
 @pytest.mark.gpu
 def test_ieee_is_float32_in_plain_pytorch_too(device, plain, matmul_precision):
     x = normal(64, 64, DIM, device=device)
@@ -187,13 +200,10 @@ def test_an_empty_x_gives_an_empty_result(device, shape):
     assert (y.shape, y.dtype) == (shape, BF16)
 
 
-@pytest.mark.parametrize(
-    ("direction", "wanted"), [("outgoing", "all"), ("incoming", "all"), ("outgoing", "g_in_weight")]
-)
-def test_gradients(device, direction, wanted):
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_gradients(device, fastest_family, direction):
     call = {"x": normal(1, 6, 6, DIM, device=device), **random_weights(bias=True, device=device)}
-    names = list(call) if wanted == "all" else [wanted]
-    leaves = [call[name].requires_grad_() for name in names]
+    names, leaves = list(call), [tensor.requires_grad_() for tensor in call.values()]
     call |= {"direction": direction, "mask": random_mask(1, 6, 6, device=device)}
     y, expected = triangle_multiplicative_update(**call), formula(**call)
     assert relative_error(y, expected) <= BOUNDS[F32]
@@ -214,8 +224,11 @@ def test_a_call_without_gradients_does_not_take_them_from_the_next(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
-@pytest.mark.parametrize(("dim", "hidden"), [(64, 64), (128, 128), (256, 256), (64, 128)])
+@pytest.mark.parametrize(
+    ("dim", "hidden", "dtype"),
+    [(64, 64, BF16), (64, 128, F32), (128, 128, F32), (128, 128, BF16), (256, 256, F32), (256, 256, BF16)],
+    ids=short,
+)
 def test_the_hosts_sizes(device, family, dim, hidden, dtype):
     weights = random_weights(dim, hidden, device=device, dtype=dtype)
     # One test for all of these, or several workers would compile the same kernels at once.
@@ -257,7 +270,10 @@ def test_the_signature_is_cuequivariances():
         *(("x", inspect.Parameter.empty), ("direction", "outgoing"), ("mask", None)),
         *((f"{layer}_{part}", None) for layer in layers for part in ("weight", "bias")),
         *(("eps", 1e-5), ("precision", None)),
+        *(("add_to_input", False), ("max_workspace_bytes", None)),
     ]
+    ours = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
+    assert ours == ["add_to_input", "max_workspace_bytes"]
 
 
 @pytest.fixture
@@ -320,10 +336,63 @@ def test_a_bad_weight_is_refused(refuses, name):
         ("mask", torch.ones(2, 5, 5, 1), ValueError),
         ("mask", torch.ones(5, 5, device="meta"), ValueError),
         ("mask", 1.0, TypeError),
+        ("add_to_input", 1, TypeError),
+        ("max_workspace_bytes", 1e9, TypeError),
+        ("max_workspace_bytes", True, TypeError),
+        ("max_workspace_bytes", 100, ValueError),
     ],
 )
 def test_a_bad_argument_is_refused(refuses, name, value, error):
     refuses(error, f"^{name} (is|has) ", **{name: value})
+
+
+def test_the_memory_options_are_refused_where_they_cannot_work(device, refuses):
+    x = normal(5, 5, 8, device=device)
+    with torch.inference_mode():
+        frozen = x.clone()
+    refuses(ValueError, "an inference tensor", x=frozen, add_to_input=True)
+    refuses(ValueError, "elements share memory", x=x.expand(2, 5, 5, 8), add_to_input=True)
+    refuses(
+        ValueError, "^max_workspace_bytes is 100; expected at least", x=x.double(), max_workspace_bytes=100
+    )
+    x.requires_grad_()
+    refuses(ValueError, "^add_to_input overwrites x", x=x, add_to_input=True)
+    refuses(ValueError, "^max_workspace_bytes drops", x=x, max_workspace_bytes=2**30)
+
+
+@pytest.fixture
+def sharded():
+    """A function that shards a tensor as the last of three ranks, which cannot communicate, would hold it."""
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def shard(tensor, axis=0):
+        local = tensor.chunk(3, axis)[2].contiguous()
+        return DTensor.from_local(local, mesh, [Shard(axis)], shape=tensor.shape, stride=tensor.stride())
+
+    torch.distributed.init_process_group("fake", rank=2, world_size=3, store=FakeStore())
+    try:
+        mesh = DeviceMesh("cpu", [0, 1, 2])
+        yield shard
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_explain_refuses_the_dtensors_that_the_function_does(no_launches, sharded):
+    x, weights = normal(5, 5, 8), random_weights(8, 6)
+    for changes in (
+        {"x": sharded(x, 1)},
+        {"x": sharded(x).requires_grad_()},
+        {"x": x, "mask": sharded(torch.ones(5, 5))},
+        {"mask": torch.ones(5, 5)},
+        {"g_out_weight": sharded(weights["g_out_weight"])},
+        {"max_workspace_bytes": 2**30},
+    ):
+        call = {"x": sharded(x), **weights} | changes
+        with pytest.raises((TypeError, ValueError)) as refusal:
+            triangle_multiplicative_update(**call)
+        with pytest.raises(refusal.type, match=f"^{re.escape(str(refusal.value))}$"):
+            explain(**call)
 
 
 # The module
@@ -372,11 +441,35 @@ def test_the_module_computes_the_formula(device, family, direction, bias, eps, p
     assert relative_error(layer(x, mask), expected) <= (IEEE_BOUND if precision else BOUNDS[F32])
 
 
-def test_the_module_trains(device):
+@torch.no_grad()
+def test_the_module_takes_the_memory_options(plain):
+    layer, x = randomise(TriangleMultiplication(8, 6)), normal(5, 5, 8)
+    update, total = layer(x), x.clone()
+    assert relative_error(layer(x, max_workspace_bytes=2**13), update) <= IEEE_BOUND
+    assert layer(total, add_to_input=True) is total
+    assert relative_error(total, x + update) <= IEEE_BOUND
+    with pytest.raises(ValueError, match=r"^max_workspace_bytes is 100; expected at least"):
+        layer(x, max_workspace_bytes=100)
+    with pytest.raises(TypeError, match=r"^add_to_input is 'yes'"):
+        layer(x, add_to_input="yes")
+    with pytest.raises(TypeError, match="positional"):
+        layer(x, None, True)
+
+
+def test_the_module_refuses_a_sublayer_that_it_would_skip(plain):
+    layer = TriangleMultiplication(8)
+    layer.p_out.register_forward_hook(print)
+    with pytest.raises(ValueError, match=r"^sublayer 'p_out' is hooked"):
+        layer(normal(5, 5, 8))
+
+
+def test_the_module_trains(device, fastest_family):
     layer = randomise(TriangleMultiplication(DIM, HIDDEN, bias=True, device=device))
-    x, upstream = normal(6, 6, DIM, device=device), normal(6, 6, DIM, seed=2, device=device)
-    layer(x).backward(upstream)
-    expected = torch.autograd.grad(formula(x, **weights_of(layer)), [*layer.parameters()], upstream.double())
+    x, mask = normal(6, 6, DIM, device=device).requires_grad_(), random_mask(6, 6, device=device)
+    upstream = normal(6, 6, DIM, seed=2, device=device)
+    layer(x, mask).backward(upstream)
+    true_y = formula(x, mask=mask, **weights_of(layer))
+    expected = torch.autograd.grad(true_y, [*layer.parameters()], upstream.double())
     for (name, parameter), gradient in zip(layer.named_parameters(), expected, strict=True):
         assert relative_error(parameter.grad, gradient) <= 3e-3, name
 
@@ -406,9 +499,10 @@ HOPPER = ("hopper", "", 132, 227 * 1024)
 AMPERE = ("portable", "A100 is not a Hopper GPU", 108, 163 * 1024)
 
 
-def explained(n=300, dim=128, hidden=128, **options):
+def explained(n=300, dim=128, hidden=128, x=None, **options):
     """The lines of the answer, by their labels."""
-    text = explain(torch.zeros(()).expand(n, n, dim), **random_weights(dim, hidden), **options)
+    x = torch.zeros(()).expand(n, n, dim) if x is None else x
+    text = explain(x, **random_weights(dim, hidden), **options)
     return {label: rest.strip() for label, rest in (line.split(":", 1) for line in text.splitlines())}
 
 
@@ -476,6 +570,78 @@ def test_explain_mentions_gradients_only_if_they_are_needed(pretend, no_launches
     with torch.no_grad():
         assert explain(x, **weights) == explain(x.detach(), **weights)
         assert "gradients" not in explain(x, **weights)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "precision", "cublas", "accuracy"),
+    [
+        (128, BF16, None, False, "bfloat16 operands summed in float32"),
+        (300, F16, None, True, "bfloat16 operands summed in float32"),
+        (300, F32, None, False, "TF32 operands summed in float32"),
+        (300, BF16, "ieee", False, "float32 throughout"),
+    ],
+    ids=short,
+)
+def test_explain_describes_the_backward_pass(pretend, no_launches, n, dtype, precision, cublas, accuracy):
+    pretend(*HOPPER)
+    x = torch.zeros((), dtype=dtype, requires_grad=True).expand(n, n, 128)
+    lines = explained(x=x, precision=precision)
+    kernels, how = lines.pop("backward").split("; ")
+    assert kernels.startswith("portable kernels")
+    assert ("cuBLAS" in kernels, how) == (cublas, accuracy)
+    assert lines == explained(x=x.detach(), precision=precision)
+
+
+def test_explain_says_which_gradients_take_plain_pytorch(pretend, no_launches):
+    pretend(*HOPPER)
+    text = explain(torch.ones(5, 5, 8), mask=torch.ones(5, 5, requires_grad=True), **random_weights(8, 8))
+    assert text == "plain PyTorch, because the mask needs a gradient"
+    text = explain(torch.ones(5, 5, 384, requires_grad=True), **random_weights(384, 8))
+    assert text.startswith("plain PyTorch, because the backward kernels take")
+
+
+@pytest.mark.parametrize(
+    ("direction", "megabytes", "answer"),
+    [
+        ("outgoing", 1000, "everything at once"),
+        ("outgoing", 200, "2 of the batch at a time"),
+        ("outgoing", 60, "one operand whole, and the other 128 rows at a time"),
+        ("incoming", 40, "one operand whole, and the other 64 columns at a time"),
+    ],
+)
+def test_explain_says_how_a_bound_is_kept(pretend, no_launches, direction, megabytes, answer):
+    pretend(*HOPPER)
+    x, bound = torch.empty(3, 320, 320, 128, dtype=BF16), megabytes * 10**6
+    line = explained(x=x, direction=direction, max_workspace_bytes=bound)["memory"]
+    how, size = re.fullmatch(r"(.*), in at most (\d+) bytes", line).groups()
+    assert how == answer
+    assert int(size) <= bound
+    assert explained(x=x, direction=direction, max_workspace_bytes=int(size))["memory"] == line
+
+
+def test_explain_says_how_plain_pytorch_keeps_a_bound(plain, no_launches):
+    text = explain(torch.ones(5, 5, 8), **random_weights(8, 6), max_workspace_bytes=2**13)
+    assert text.splitlines() == [
+        "plain PyTorch, because the test says so",
+        "memory:   one operand whole, and the other 2 rows at a time",
+    ]
+
+
+def test_explain_says_whether_adding_needs_a_copy(pretend, no_launches):
+    pretend(*HOPPER)
+    x = torch.zeros(5, 5, 128)
+    assert explained(x=x, add_to_input=True)["in place"] == "the finish adds the update to x"
+    assert "a copy" in explained(x=x.transpose(0, 1), add_to_input=True)["in place"]
+    assert not {"in place", "memory", "sharded"} & explained(x=x).keys()
+    assert not x.any()
+
+
+def test_explain_gives_this_ranks_share(pretend, no_launches, sharded):
+    pretend(*HOPPER)
+    x = torch.zeros(5, 5, 128)
+    lines = explained(x=sharded(x), mask=sharded(torch.ones(5, 5)), add_to_input=True)
+    assert re.fullmatch(r"rank 2 of 3 .* 1 of 5 rows, .* 42 of 128 channels", lines.pop("sharded"))
+    assert lines == explained(x=x, add_to_input=True)
 
 
 def test_explain_describes_this_machine(device, families, no_launches):

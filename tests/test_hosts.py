@@ -258,6 +258,15 @@ def test_gradients_reach_the_hosts_parameters(plain, host):
     assert all(relative_error(*pair) <= 3e-3 for pair in zip(got, expected, strict=True))
 
 
+def test_adding_in_place_with_gradients(plain):
+    layer, (z, mask) = build("esmfold"), inputs()
+    ours = z.requires_grad_().clone()
+    assert patched(layer)(ours, mask, inplace_safe=True, _add_with_inplace=True) is ours
+    upstream = normal(*z.shape, seed=2)
+    got, expected = (torch.autograd.grad(y, z, upstream)[0] for y in (ours, z + layer(z, mask)))
+    assert relative_error(got, expected) <= IEEE_BOUND
+
+
 @every_host
 def test_the_layers_eps_is_used(plain, host):
     layer = build(host)
@@ -395,7 +404,7 @@ def test_patching_changes_only_the_class(host):
 @torch.no_grad()
 def test_weights_are_read_where_they_lie(plain, monkeypatch, host):
     layer, given = patched(build(host)), []
-    monkeypatch.setattr(op, "run_eagerly", lambda x, mask, weights, variant: given.extend(weights))
+    monkeypatch.setattr(op, "run_eagerly", lambda x, mask, weights, *options: given.extend(weights))
     layer(*inputs())
     storages = {weight.untyped_storage().data_ptr() for weight in given if weight is not None}
     assert storages == {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
@@ -502,7 +511,18 @@ def test_a_subclass_is_patched_unless_it_has_its_own_forward():
 def test_a_parametrised_weight_is_followed(plain):
     layer = build("esmfold")
     parametrizations.weight_norm(layer.linear_z)
-    assert_alike(randomise(layer), patched(layer), *inputs())
+    ours = patched(randomise(layer))
+    assert_alike(layer, ours, *inputs())
+    assert_alike(layer, torch.compile(ours, fullgraph=True, backend=Recorder()), *inputs())
+
+
+def test_a_weight_that_is_a_plain_attribute_is_followed(plain):
+    """As FSDP and DataParallel leave it."""
+    layer = build("esmfold")
+    ours = patched(layer)
+    del ours.linear_z.weight
+    ours.linear_z.weight = layer.linear_z.weight.detach()
+    assert_alike(layer, ours, *inputs())
 
 
 # What is refused
@@ -556,6 +576,24 @@ def test_a_layer_that_would_be_wrong_is_refused_and_nothing_changes(spoil, error
     with pytest.raises(error, match=message):
         patch(model)
     assert [type(part) for part in model.modules()] == kinds
+
+
+def test_a_norm_in_place_of_a_linear_layer_is_refused():
+    layer = build("esmfold")
+    layer.linear_g = nn.LayerNorm(DIM)
+    with pytest.raises(TypeError, match=r"^sublayer 'linear_g' .* expected a plain Linear"):
+        patch(layer)
+
+
+def test_pruning_after_patching_is_refused_until_it_is_permanent(plain):
+    layer = build("esmfold")
+    ours = patched(layer)
+    for either in (layer, ours):
+        prune.l1_unstructured(either.linear_z, "weight", 0.5)
+    with pytest.raises(ValueError, match="'linear_z' is hooked, pruned or wrapped"):
+        ours(*inputs())
+    prune.remove(ours.linear_z, "weight")
+    assert_alike(layer, ours, *inputs())
 
 
 def test_an_adapter_added_after_patching_is_refused(plain):

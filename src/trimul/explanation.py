@@ -3,13 +3,26 @@
 import inspect
 from typing import Any
 
-from trimul.arguments import NAMES, check_call
-from trimul.functional import checked_eps, is_ieee, is_incoming, triangle_multiplicative_update
+import torch
+
+from trimul.arguments import NAMES, WEIGHT_NAMES, check_call, is_sharded
+from trimul.backward_tiles import choose_backward
+from trimul.forward import is_dense
+from trimul.functional import (
+    check_memory_options,
+    checked_eps,
+    is_ieee,
+    is_incoming,
+    triangle_multiplicative_update,
+)
 from trimul.op import model_variant, reason_for_pytorch
-from trimul.problem import Weights
-from trimul.route import describe_problem
-from trimul.support import find_support
-from trimul.tiles import CUBLAS_ABOVE, FinishRings, ProjectRings, choose, hopper_obstacle
+from trimul.problem import Problem, Weights
+from trimul.route import describe_problem, wants_gradients
+from trimul.support import Support, find_support
+from trimul.tiles import CUBLAS_ABOVE, Choice, FinishRings, ProjectRings, choose, hopper_obstacle
+from trimul.workspace import check_options, copied_bytes, pytorch_lines
+
+CUBLAS = f"cuBLAS, which is faster above N = {CUBLAS_ABOVE}"
 
 
 def explain(*args: Any, **kwargs: Any) -> str:
@@ -17,34 +30,116 @@ def explain(*args: Any, **kwargs: Any) -> str:
 
     It refuses what that would refuse, and launches nothing. The text is for people, and may change.
     """
-    bound = inspect.signature(triangle_multiplicative_update).bind(*args, **kwargs)
-    bound.apply_defaults()
-    call = bound.arguments
-    x, mask = call["x"], call["mask"]
+    given = inspect.signature(triangle_multiplicative_update).bind(*args, **kwargs)
+    given.apply_defaults()
+    call = given.arguments
+    x, mask, add, bound = call["x"], call["mask"], call["add_to_input"], call["max_workspace_bytes"]
     weights = Weights._make(call.get(NAMES.get(field, "")) for field in Weights._fields)
     variant = model_variant(
-        x, is_incoming(call["direction"]), checked_eps(call["eps"]), is_ieee(call["precision"])
+        x, is_incoming(call["direction"]), checked_eps(call["eps"]), is_ieee(call["precision"]), add
     )
+    check_memory_options(add, bound)
     check_call(x, mask, weights)
+    local = checked_shard(x, mask, weights, bound) if is_sharded(x) else x
+    check_options(local, mask, weights, add, bound)
+    if add and local.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("add_to_input writes to x, an inference tensor; expected torch.inference_mode()")
 
     support = find_support(x.device)
     reason = reason_for_pytorch(x, mask, weights) or ("x is empty" if x.numel() == 0 else "")
     if reason or support.family == "pytorch":
-        return f"plain PyTorch, because {reason or support.reason}"
+        heading, lines = [f"plain PyTorch, because {reason or support.reason}"], {}
+        if bound is not None and x.numel():
+            lines["memory"] = in_blocks(pytorch_lines(x, weights, bound), x.shape[-2], variant.incoming)
+    else:
+        choice = choose(describe_problem(x, weights, variant), support)
+        heading, lines = [], forward_kernels(choice, support)
+        if wants_gradients((x, *weights)):
+            lines["backward"] = backward_kernels(choice.problem, support)
+        if bound is not None:
+            lines["memory"] = schedule(choice.problem, bound, copied_bytes(x, mask, weights))
+        if add:
+            lines["in place"] = (
+                "the finish adds the update to x"
+                if is_dense(local)
+                else "the finish adds the update to a copy, because x is strided or unaligned; x then gets it"
+            )
+    if is_sharded(x):
+        lines["sharded"] = sharding(x, weights)
+    return "\n".join([*heading, *(f"{label + ':':<10}{text}" for label, text in lines.items())])
 
-    choice = choose(describe_problem(x, weights, variant), support)
+
+def forward_kernels(choice: Choice, support: Support) -> dict[str, str]:
+    ieee, interpreted = choice.problem.variant.ieee, support.family == "interpreter"
     obstacle = support.reason or hopper_obstacle(choice.problem)
-    kind = "portable kernel, interpreted" if support.family == "interpreter" else "portable kernel"
+    kind = "portable kernel, interpreted" if interpreted else "portable kernel"
     project = "Hopper kernel" if isinstance(choice.project, ProjectRings) else f"{kind}, because {obstacle}"
     if isinstance(choice.finish, FinishRings):
         finish = "Hopper kernel" + (", computing the output gate from x" if choice.problem.regate else "")
     else:
         finish = f"{kind}, because {obstacle or 'the Hopper kernel has no room for these widths'}"
     if choice.cublas:
-        contract = f"cuBLAS, which is faster above N = {CUBLAS_ABOVE}"
-    elif variant.ieee or support.family == "interpreter":
-        contract = f"{kind}, because {'cuBLAS might use TF32' if variant.ieee else support.reason}"
+        contract = CUBLAS
+    elif ieee or interpreted:
+        contract = f"{kind}, because {'cuBLAS might use TF32' if ieee else support.reason}"
     else:
         contract = f"{kind}, which is faster up to N = {CUBLAS_ABOVE}"
-    accuracy = "float32 throughout" if variant.ieee else "float16 operands summed in float32 (TF32-class)"
-    return f"project:  {project}\ncontract: {contract}\nfinish:   {finish}\naccuracy: {accuracy}"
+    accuracy = "float32 throughout" if ieee else "float16 operands summed in float32 (TF32-class)"
+    return {"project": project, "contract": contract, "finish": finish, "accuracy": accuracy}
+
+
+def backward_kernels(problem: Problem, support: Support) -> str:
+    choice = choose_backward(problem, support)
+    if choice.dtype != torch.float32:
+        accuracy = f"{str(choice.dtype).removeprefix('torch.')} operands summed in float32"
+    elif choice.precision == "ieee" or support.family == "interpreter":
+        accuracy = "float32 throughout"
+    else:
+        accuracy = "TF32 operands summed in float32"
+    kind = "portable kernels, interpreted," if support.family == "interpreter" else "portable kernels"
+    return f"{kind} for the gradients{f', contracting with {CUBLAS}' if choice.cublas else ''}; {accuracy}"
+
+
+def in_blocks(lines: int, n: int, incoming: bool) -> str:
+    return f"one operand whole, and the other {min(lines, n)} {'columns' if incoming else 'rows'} at a time"
+
+
+def schedule(problem: Problem, bound: int, copies: int) -> str:
+    from trimul.bounded import buffer_sizes, divide  # Only now is Triton known to be there.
+
+    group, lines = divide(problem, bound, copies)
+    if lines:
+        how = in_blocks(lines, problem.n, problem.variant.incoming)
+    else:
+        how = "everything at once" if group == problem.batch else f"{group} of the batch at a time"
+    return f"{how}, in at most {copies + sum(buffer_sizes(problem, group, lines))} bytes"
+
+
+def checked_shard(x: Any, mask: torch.Tensor | None, weights: Weights, bound: int | None) -> torch.Tensor:
+    """This rank's rows of x, unless `sharded_update` would refuse the call."""
+    from trimul.distributed import local_rows, local_weight
+
+    if bound is not None:
+        raise ValueError("max_workspace_bytes is given, and x is a DTensor; expected one or the other")
+    if wants_gradients((x, mask, *weights)):
+        raise ValueError(
+            "x is a DTensor, for which there is no backward pass; expected torch.no_grad(), or no tensor "
+            "that requires a gradient"
+        )
+    local = local_rows("x", x, -3, x)
+    if mask is not None:
+        local_rows("mask", mask, -2, x)
+    for name, weight in zip(WEIGHT_NAMES, weights, strict=True):
+        local_weight(name, weight)
+    return local
+
+
+def sharding(x: Any, weights: Weights) -> str:
+    from trimul.distributed import shares
+
+    ranks, rank = x.device_mesh.size(), x.device_mesh.get_local_rank()
+    n, hidden = x.shape[-2], weights.out.shape[1]
+    return (
+        f"rank {rank} of {ranks} projects and finishes {shares(n, ranks)[rank]} of {n} rows, and between "
+        f"all-to-alls contracts {shares(hidden, ranks)[rank]} of {hidden} channels"
+    )

@@ -27,7 +27,7 @@ def is_ieee(precision: str | enum.Enum | None) -> bool:
 
 
 def checked_eps(eps: float) -> float:
-    if not isinstance(eps, int | float):
+    if not isinstance(eps, (int, float)):
         raise TypeError(f"eps is {type(eps).__name__}; expected a float")
     if not eps > 0:  # Padding is normalised too, and is all zeros.
         raise ValueError(f"eps is {eps}; expected a positive number")
@@ -82,11 +82,11 @@ def triangle_multiplicative_update(
 
     Raises TypeError or ValueError for a bad argument, before any kernel is launched.
     """
-    given = (
-        *(norm_in_weight, norm_in_bias, p_in_weight, g_in_weight, None, None, g_out_weight),
-        *(norm_out_weight, norm_out_bias, p_out_weight),
-        *(p_in_bias, g_in_bias, None, None, g_out_bias, p_out_bias),
-    )
+    weights = Weights(
+        norm_in_weight, norm_in_bias, p_in_weight, g_in_weight, None, None, g_out_weight,  # type: ignore[arg-type]
+        norm_out_weight, norm_out_bias, p_out_weight,  # type: ignore[arg-type]
+        p_in_bias, g_in_bias, None, None, g_out_bias, p_out_bias,
+    )  # fmt: skip
     variant = model_variant(x, is_incoming(direction), checked_eps(eps), is_ieee(precision), add_to_input)
     check_memory_options(add_to_input, max_workspace_bytes)
-    return update(x, mask, Weights._make(given), variant, max_workspace_bytes)
+    return update(x, mask, weights, variant, max_workspace_bytes)

@@ -3,8 +3,12 @@
 import torch
 from torch import nn
 
-from trimul.functional import checked_eps, is_ieee, is_incoming, triangle_multiplicative_update
+from trimul.functional import check_memory_options, checked_eps, is_ieee, is_incoming
+from trimul.op import model_variant, update
+from trimul.sublayers import read_weights
 from trimul.validate import MAX_DIM, MAX_HIDDEN
+
+SUBLAYERS = "norm_in", "p_in", "g_in", None, None, "g_out", "norm_out", "p_out"
 
 
 class TriangleMultiplication(nn.Module):
@@ -42,11 +46,19 @@ class TriangleMultiplication(nn.Module):
         self.p_out = nn.Linear(hidden, dim, bias, device, dtype)
         self.g_out = nn.Linear(dim, dim, bias, device, dtype)
 
-    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        """The update of x, [..., N, N, dim], without the residual."""
-        parts = (self.norm_in, self.p_in, self.g_in, self.norm_out, self.p_out, self.g_out)
-        weights = [tensor for part in parts for tensor in (part.weight, part.bias)]
-        return triangle_multiplicative_update(x, self.direction, mask, *weights, self.eps, self.precision)  # type: ignore[arg-type,call-arg]
+    def forward(
+        self,
+        x: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        *,
+        add_to_input: bool = False,
+        max_workspace_bytes: int | None = None,
+    ) -> torch.Tensor:
+        """The update of x, [..., N, N, dim], without the residual. The options are the function's."""
+        incoming, ieee = is_incoming(self.direction), is_ieee(self.precision)
+        variant = model_variant(x, incoming, checked_eps(self.eps), ieee, add_to_input)
+        check_memory_options(add_to_input, max_workspace_bytes)
+        return update(x, mask, read_weights(self, SUBLAYERS), variant, max_workspace_bytes)
 
     def extra_repr(self) -> str:
         return f"direction={self.direction!r}, precision={self.precision!r}"

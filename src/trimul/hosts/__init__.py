@@ -62,6 +62,9 @@ def patch(model: nn.Module, *, precision: str | None = None) -> int:
 
     It knows the layers of Boltz, OpenFold3, Protenix, ESMFold and ESMFold2, and raises ValueError if it finds
     none. Parameters and `state_dict` stay as they are. If it raises, it has changed nothing.
+
+    A layer's linear layers and norms are read and never called, so one that has an adapter or a hook, or is
+    pruned, is refused: here, or by the next call if that happens later.
     """
     ieee = is_ieee(precision)
     changes = []
@@ -73,7 +76,8 @@ def patch(model: nn.Module, *, precision: str | None = None) -> int:
             raise ValueError(f"model's layer {name!r} has had its forward replaced; patch before wrapping it")
         trial = new_layer(host, ieee)
         vars(trial).update(vars(layer))
-        trial.trimul_check(trial.trimul_parts())
+        trial.trimul_weights(f"{name}." if name else "")  # These refuse what a call would get wrong.
+        trial.trimul_eps()
         changes.append((layer, type(trial)))
     if not changes:
         raise ValueError(

@@ -1,7 +1,6 @@
 """Boltz, which has a class for each direction."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -10,9 +9,7 @@ from trimul.hosts.layer import PatchedLayer
 
 class BoltzOutgoing(PatchedLayer):
     trimul_incoming: ClassVar[bool] = False
-
-    def trimul_parts(self: Any) -> Sequence[Any]:
-        return self.norm_in, self.p_in, self.g_in, None, None, self.g_out, self.norm_out, self.p_out
+    trimul_sublayers = "norm_in", "p_in", "g_in", None, None, "g_out", "norm_out", "p_out"
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None, use_kernels: bool = False) -> torch.Tensor:
         return self.trimul_update(x, mask, self.trimul_incoming)

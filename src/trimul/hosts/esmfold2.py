@@ -1,8 +1,5 @@
 """ESMFold2, which keeps both projections and both gates in one matrix."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 
 from trimul.hosts.layer import PatchedLayer
@@ -11,15 +8,13 @@ from trimul.problem import Weights
 
 class EsmFold2Layer(PatchedLayer):
     flow: str
+    trimul_sublayers = "norm_start", "proj_bundle", None, None, None, "proj_gate", "norm_mix", "proj_emit"
 
-    def trimul_parts(self: Any) -> Sequence[Any]:
-        bundle = self.proj_bundle
-        return self.norm_start, bundle, bundle, None, None, self.proj_gate, self.norm_mix, self.proj_emit
-
-    def trimul_weights(self, parts: Sequence[Any]) -> Weights:
-        weights = super().trimul_weights(parts)
+    def trimul_weights(self, path: str = "") -> Weights:
+        weights = super().trimul_weights(path)
         values, gates = weights.left.chunk(2)  # views
-        return Weights._make((*weights[:2], values, gates, *weights[4:]))
+        bias, gate_bias = (None, None) if weights.left_bias is None else weights.left_bias.chunk(2)
+        return Weights._make((*weights[:2], values, gates, *weights[4:10], bias, gate_bias, *weights[12:]))
 
     def forward(self, pair_grid: torch.Tensor, visibility: torch.Tensor | None = None) -> torch.Tensor:
         return self.trimul_update(pair_grid, visibility, self.flow == "incoming")

@@ -3,20 +3,20 @@
 With `inplace_safe` they may write into z, and with `_add_with_inplace` too they return z + update.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import torch
 
 from trimul.hosts.layer import PatchedLayer
+from trimul.sublayers import Names
 
 
 class OpenFoldLayer(PatchedLayer):
     _outgoing: bool
-
-    def trimul_parts(self: Any) -> Sequence[Any]:
-        projections = self.linear_a_p, self.linear_a_g, self.linear_b_p, self.linear_b_g
-        return self.layer_norm_in, *projections, self.linear_g, self.layer_norm_out, self.linear_z
+    trimul_sublayers: ClassVar[Names] = (
+        *("layer_norm_in", "linear_a_p", "linear_a_g", "linear_b_p", "linear_b_g"),
+        *("linear_g", "layer_norm_out", "linear_z"),
+    )
 
     def trimul_forward(
         self, z: torch.Tensor, mask: torch.Tensor | None, in_place: bool, add: bool, overwrite: bool
@@ -50,7 +50,12 @@ class ProtenixLayer(OpenFoldLayer):
         _inplace_chunk_size: int | None = 256,
         triangle_multiplicative: str = "torch",
     ) -> torch.Tensor:
-        if triangle_multiplicative == "cuequivariance" and self.c_z == self.c_hidden:
+        if triangle_multiplicative != "torch" and self.c_z == self.c_hidden:
+            if triangle_multiplicative != "cuequivariance":
+                raise ValueError(
+                    f"triangle_multiplicative is {triangle_multiplicative!r}; "
+                    "expected 'cuequivariance' or 'torch'"
+                )
             update = self.trimul_update(z, mask, not self._outgoing)  # That branch adds z, and leaves it be.
             return z + update if inplace_safe and _add_with_inplace else update
         return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, _inplace_chunk_size is not None)
@@ -77,9 +82,10 @@ class OpenFold3Layer(OpenFoldLayer):
 
 
 class FusedOpenFold3Layer(OpenFold3Layer):
-    def trimul_parts(self: Any) -> Sequence[Any]:
-        projections = self.linear_ab_p, self.linear_ab_g, None, None
-        return self.layer_norm_in, *projections, self.linear_g, self.layer_norm_out, self.linear_z
+    trimul_sublayers = (
+        *("layer_norm_in", "linear_ab_p", "linear_ab_g", None, None),
+        *("linear_g", "layer_norm_out", "linear_z"),
+    )
 
     def trimul_overwrites(self, chunked: bool, triton: bool) -> bool:
         return triton
