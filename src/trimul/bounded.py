@@ -119,8 +119,11 @@ class Bounded:
         # Everything is allocated before anything is written, so running out of memory leaves x whole.
         x = packed_densely(x)
         y = x if variant.add else torch.empty_like(x, dtype=variant.output)
-        tables, *buffers = x.new_empty(sum(self.sizes), dtype=torch.uint8).split(self.sizes)
-        whole, planes, product = (buffer.view(problem.operand) for buffer in buffers)
+        tables = x.new_empty(self.sizes[0], dtype=torch.uint8)
+        # Not slices of one buffer: the contraction counts from the start of each one's storage.
+        whole, planes, product = (
+            x.new_empty(size // problem.operand.itemsize, dtype=problem.operand) for size in self.sizes[1:]
+        )
 
         shape = (problem.batch, problem.n, problem.n)
         sources, targets = (pairs.view(*shape, -1).split(self.group) for pairs in (x, y))

@@ -22,8 +22,12 @@ from trimul.route import (
     without_autocast,
 )
 
-ALLOCATOR_SLACK = 2**20
+ALLOCATOR_SLACK = 2**20 + 512
 """PyTorch's CUDA allocator may hand out this much more than was asked for."""
+BUFFERS = 5
+"""The four of a bounded workspace, and the result."""
+PYTORCH_BUFFERS = 16
+"""More than plain PyTorch holds at once."""
 
 
 def check_options(
@@ -43,13 +47,13 @@ def too_small(bound: int, smallest: int) -> ValueError:
 
 
 def copied_bytes(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> int:
-    """What the kernels need made dense, and the allocator's slack on that and on the workspace."""
+    """What the kernels need made dense, and the allocator's slack on that and on the other buffers."""
     copies = [weight.nbytes for weight in weights if weight is not None and not weight.is_contiguous()]
     if mask is not None and batch_strides(mask, x) is None:
         copies.append(x.shape[:-1].numel() * mask.element_size())
     if not is_dense(x):
         copies.append(x.nbytes)
-    return sum(copies) + ALLOCATOR_SLACK * (len(copies) + 1) * x.is_cuda
+    return sum(copies) + ALLOCATOR_SLACK * (len(copies) + BUFFERS) * x.is_cuda
 
 
 def workspace_route(
@@ -86,6 +90,7 @@ def pytorch_lines(x: torch.Tensor, weights: Weights, bound: int) -> int:
     """The most lines that plain PyTorch can take at a time."""
     n, (dim, hidden), size = x.shape[-2], weights.out.shape, max(x.element_size(), 4)
     fixed = size * (n * n * hidden + sum(weight.numel() for weight in weights if weight is not None))
+    fixed += PYTORCH_BUFFERS * ALLOCATOR_SLACK * x.is_cuda
     line = size * n * (8 * dim + 12 * hidden)  # more than all the temporaries of a block
     if bound < fixed + line:
         raise too_small(bound, fixed + line)
@@ -95,22 +100,30 @@ def pytorch_lines(x: torch.Tensor, weights: Weights, bound: int) -> int:
 def in_pytorch_blocks(
     variant: Variant, lines: int, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
+    """No block's temporaries outlive it, so memory peaks in the first, before anything is written to x."""
     y = x if variant.add else x.new_empty(x.shape, dtype=variant.output)
     keep = (x.new_ones(()) if mask is None else mask).expand(x.shape[:-1])
     views = (x.transpose(-2, -3), keep.mT, y.transpose(-2, -3)) if variant.incoming else (x, keep, y)
-    dtype = wide_dtype(x)
+    dtype, n = wide_dtype(x, variant), x.shape[-2]
+    w = weights_as(Weights._make(weights), dtype)
+    whole = x.new_empty(w.out.shape[1], n, n, dtype=dtype)
+
+    def whole_operand(source: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        _, left, right = naive_project(source.to(dtype), keep, w, variant)
+        return (left if variant.incoming else right).permute(2, 0, 1)
+
+    def result(source: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        normed, left, right = naive_project(source.to(dtype), keep, w, variant)
+        z = torch.bmm((right if variant.incoming else left).permute(2, 0, 1), whole.mT)
+        update = naive_finish(z.permute(1, 2, 0), normed, w, variant)
+        return update.add_(source) if variant.add else update
+
+    blocks = [slice(first, first + lines) for first in range(0, n, lines)]
     with without_autocast(x):
-        w, n = weights_as(Weights._make(weights), dtype), x.shape[-2]
-        whole = x.new_empty(w.out.shape[1], n, n, dtype=dtype)
-        blocks = [slice(first, first + lines) for first in range(0, n, lines)]
         for element in itertools.product(*map(range, x.shape[:-3])):
             source, keep, target = (view[element] for view in views)
             for rows in blocks:
-                _, left, right = naive_project(source[rows].to(dtype), keep[rows], w, variant)
-                whole[:, rows] = (left if variant.incoming else right).permute(2, 0, 1)
+                whole[:, rows] = whole_operand(source[rows], keep[rows])
             for rows in blocks:
-                normed, left, right = naive_project(source[rows].to(dtype), keep[rows], w, variant)
-                z = torch.bmm((right if variant.incoming else left).permute(2, 0, 1), whole.mT)
-                update = naive_finish(z.permute(1, 2, 0), normed, w, variant)
-                target[rows] = update.add_(source[rows]) if variant.add else update
+                target[rows] = result(source[rows], keep[rows])
     return y
