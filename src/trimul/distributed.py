@@ -1,7 +1,7 @@
 """The same three passes over DTensors that are sharded by rows.
 
-Each rank projects its rows. An all-to-all gives it every row of some channels, which it contracts. A second
-brings back every channel of its rows, which it finishes.
+Each rank projects its rows, one operand at a time. An all-to-all for each gives it every row of some
+channels, which it contracts. A third brings back every channel of its rows, which it finishes.
 """
 
 import functools
@@ -28,7 +28,7 @@ from trimul.route import (
 )
 from trimul.support import Support
 from trimul.tables import lay_out_tables, mask_shares
-from trimul.tiles import Choice
+from trimul.tiles import Choice, choose
 from trimul.workspace import check_options, into_x
 
 
@@ -40,41 +40,60 @@ def shares(total: int, ranks: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Exchange:
-    """Between [this rank's rows, ..., channel, width] and [row, ..., this rank's channels, width]."""
+    """Between [this rank's rows, channel, width] and [row, this rank's channels, width].
+
+    Packing is a step of its own, so that a caller can free what was packed before more is allocated.
+    """
 
     rank: int
     rows: Sequence[int]
     channels: Sequence[int]
+    width: int
 
-    def sizes(self, line: int) -> tuple[list[int], list[int]]:
-        """Elements for each rank when split by channels, and when by rows, with `line` to a row's channel."""
-        rows, channels = self.rows[self.rank], self.channels[self.rank]
-        return [rows * count * line for count in self.channels], [
-            count * channels * line for count in self.rows
-        ]
+    @property
+    def by_channels(self) -> list[int]:
+        """The elements of this rank's rows in each rank's channels."""
+        return [self.rows[self.rank] * count * self.width for count in self.channels]
 
-    def parcel(self, operands: torch.Tensor) -> torch.Tensor:
-        """[rows, 2, channel, width], in the order in which it is sent."""
-        parcels = operands.new_empty(operands.numel())
-        sizes = self.sizes(2 * operands.shape[-1])[0]
-        for parcel, part in zip(parcels.split(sizes), operands.split(list(self.channels), 2), strict=True):
-            parcel.view(part.shape).copy_(part)
+    @property
+    def by_rows(self) -> list[int]:
+        """The elements of this rank's channels in each rank's rows."""
+        return [count * self.channels[self.rank] * self.width for count in self.rows]
+
+    @property
+    def every_row(self) -> Planes:
+        """This rank's channels, with the planes' spare rows."""
+        channels = self.channels[self.rank]
+        shape = round_up(sum(self.rows), 8), channels, self.width
+        return Planes(shape, (channels * self.width, self.width, 1))
+
+    def parts(self, parcels: torch.Tensor, planes: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each rank's parcel, and its place in planes that may have more rows and channels."""
+        places = planes[: self.rows[self.rank], : sum(self.channels)].split(list(self.channels), 1)
+        pairs = zip(parcels.split(self.by_channels), places, strict=True)
+        return [(parcel.view(place.shape), place) for parcel, place in pairs]
+
+    def pack(self, planes: torch.Tensor) -> torch.Tensor:
+        parcels = planes.new_empty(sum(self.by_channels))
+        for parcel, place in self.parts(parcels, planes):
+            parcel.copy_(place)
         return parcels
 
-    def to_channels(self, parcels: torch.Tensor, width: int, group: Any) -> torch.Tensor:
-        """[row, 2, channels, width], with the planes' spare rows."""
-        sent, received = self.sizes(2 * width)
-        operands = parcels.new_empty(round_up(sum(self.rows), 8), 2, self.channels[self.rank], width)
-        dist.all_to_all_single(operands.view(-1)[: sum(received)], parcels, received, sent, group)
-        return operands
+    def unpack(self, parcels: torch.Tensor, planes: torch.Tensor) -> None:
+        for parcel, place in self.parts(parcels, planes):
+            place.copy_(parcel)
 
-    def to_rows(self, mine: torch.Tensor, product: torch.Tensor, group: Any) -> None:
-        """From a contiguous [row, channels, width] into [rows, channel, width]."""
-        received, sent = self.sizes(mine.shape[-1])
-        parcels = mine.new_empty(sum(received))
-        dist.all_to_all_single(parcels, mine.view(-1)[: sum(sent)], received, sent, group)
-        for parcel, part in zip(parcels.split(received), product.split(list(self.channels), 1), strict=True):
-            part.copy_(parcel.view(part.shape))
+    def to_channels(self, parcels: torch.Tensor, group: Any) -> torch.Tensor:
+        """From parcels to `every_row`."""
+        mine, sizes = parcels.new_empty(self.every_row.shape), self.by_rows
+        dist.all_to_all_single(mine.view(-1)[: sum(sizes)], parcels, sizes, self.by_channels, group)
+        return mine
+
+    def to_rows(self, mine: torch.Tensor, group: Any) -> torch.Tensor:
+        """From `every_row`, with or without the spare rows, to parcels."""
+        parcels, sizes = mine.new_empty(sum(self.by_channels)), self.by_rows
+        dist.all_to_all_single(parcels, mine.view(-1)[: sum(sizes)], self.by_channels, sizes, group)
+        return parcels
 
 
 def plan_kernels(
@@ -86,48 +105,56 @@ def plan_kernels(
 
     rows, channels = exchange.rows[exchange.rank], exchange.channels[exchange.rank]
     problem = replace(choice.problem, shard_rows=rows)
-    choice = replace(choice, problem=problem)
-    layout, width, variant = lay_out_tables(problem, 0), problem.planes.shape[2], problem.variant
+    sides = [choose(replace(problem, sides=range(side, side + 1)), support) for side in (0, 1)]
     pack = plan_pack(problem, weights, strides, choice.pack_rows)
-    project, finish = project_pass(choice, support), finish_pass(choice, support)
-
-    def every_row(count: int) -> Planes:
-        return Planes((round_up(problem.n, 8), count, width), (count * width, width, 1))
-
-    left, right = (Stack(every_row(2 * channels), first, variant.incoming) for first in (0, channels))
+    projections = [(side.problem.planes, project_pass(side, support)) for side in sides]
+    operand = Stack(exchange.every_row, 0, problem.variant.incoming)
     sizes = channels, problem.batch, problem.n, problem.n, problem.n
-    contract = contract_pass(choice, Products(left, right, Stack(every_row(channels)), *sizes))
+    contract = contract_pass(choice, Products(operand, operand, Stack(exchange.every_row), *sizes))
+    finish = finish_pass(sides[1], support)  # A stored output gate lies in the second side's planes.
+    layout = lay_out_tables(problem, 0)
 
-    def run(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, group: Any) -> torch.Tensor:
-        x = packed_densely(x)
+    def packed_tables(
+        x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, group: Any
+    ) -> torch.Tensor:
         tables = x.new_empty(layout.end.offset, dtype=torch.uint8)
-        peaks = layout.mask_peaks.view([tables])
-        assert peaks is not None
-        peaks[:1].zero_()  # for a rank with no rows
         if rows:
             pack(*weights, mask, tables)
-        peaks[:1] = peaks[: mask_shares(problem) or 1].amax()
-        dist.all_reduce(peaks[:1], dist.ReduceOp.MAX, group)  # Every rank must scale the mask alike.
+        if mask is not None:  # Every rank must scale it alike, and does so by the largest of its peaks.
+            peaks = layout.mask_peaks.view([tables])
+            assert peaks is not None
+            peak = peaks[: mask_shares(problem)].amax(0, keepdim=True) if rows else peaks.new_zeros(1)
+            dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+            peaks[:1] = peak
+        return tables
 
-        planes = x.new_empty(problem.planes.elements, dtype=problem.operand)
-        if rows:
-            project(x, tables, planes)
-        both = planes.as_strided(*problem.planes)[:rows, : problem.operand_channels]
-        parcels = exchange.parcel(both.unflatten(1, (2, problem.padded_hidden))[:, :, : problem.hidden])
-        gate_source = x if problem.regate else planes
-        del planes, both
+    def run(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, group: Any) -> torch.Tensor:
+        # Each buffer is freed as soon as it can be: with the gate computed from x, at most three are alive.
+        gate_source = x = packed_densely(x)
+        tables = packed_tables(x, mask, weights, group)
+        operands: list[torch.Tensor] = []
+        for planes_layout, project in projections:
+            planes = x.new_empty(planes_layout.elements, dtype=problem.operand)
+            if rows:
+                project(x, tables, planes)
+            parcels = exchange.pack(planes.as_strided(*planes_layout))
+            if operands and not problem.regate:
+                gate_source = planes
+            del planes
+            operands.append(exchange.to_channels(parcels, group))
+            del parcels
 
-        operands = exchange.to_channels(parcels, width, group)
-        del parcels
-        mine = operands.new_empty(every_row(channels).shape)
+        mine = torch.empty_like(operands[0])
         if channels:
-            contract(operands, operands, mine)
+            contract(operands[0], operands[1], mine)
         del operands
-
-        product = mine.new_empty(problem.product.elements)
-        exchange.to_rows(mine, product.as_strided(*problem.product)[:rows], group)
+        parcels = exchange.to_rows(mine, group)
         del mine
-        y = x if variant.add else torch.empty_like(x, dtype=variant.output)
+        product = parcels.new_empty(problem.product.elements)
+        exchange.unpack(parcels, product.as_strided(*problem.product))
+        del parcels
+
+        y = x if problem.variant.add else torch.empty_like(x, dtype=problem.variant.output)
         if rows:
             finish(product, gate_source, tables, y)
         return y
@@ -143,20 +170,29 @@ def in_pytorch_shards(
     weights: Tensors,
     group: Any,
 ) -> torch.Tensor:
-    batch, (rows, n, _) = x.shape[:-3].numel(), x.shape[-3:]
-    dtype = wide_dtype(x)
+    batch, (rows, n, _), hidden = x.shape[:-3].numel(), x.shape[-3:], sum(exchange.channels)
+
+    def as_planes(pairs: torch.Tensor) -> torch.Tensor:
+        return pairs.permute(1, 3, 0, 2).flatten(2)
+
+    def as_pairs(planes: torch.Tensor) -> torch.Tensor:
+        return planes.unflatten(2, (batch, n)).permute(2, 0, 3, 1)
+
+    def my_channels(side: torch.Tensor) -> torch.Tensor:
+        parcels = exchange.pack(as_planes(side.reshape(batch, rows, n, hidden)))
+        return as_pairs(exchange.to_channels(parcels, group)[:n])
+
+    dtype = wide_dtype(x, variant)
     with without_autocast(x):
         w = weights_as(Weights._make(weights), dtype)
-        hidden = w.out.shape[1]
-        normed, *sides = naive_project(x.to(dtype), mask, w, variant)
-        both = torch.stack(sides).view(2, batch, rows, n, hidden).permute(2, 0, 4, 1, 3).flatten(3)
-        operands = exchange.to_channels(exchange.parcel(both), batch * n, group)[:n]
-        left, right = operands.unflatten(3, (batch, n)).permute(1, 3, 0, 4, 2)
-        mine = naive_contract(left, right, variant).permute(1, 3, 0, 2).flatten(2).contiguous()
+        normed, left, right = naive_project(x.to(dtype), mask, w, variant)
+        left, right = my_channels(left), my_channels(right)
+        mine = as_planes(naive_contract(left, right, variant)).contiguous()
+        del left, right
         product = mine.new_empty(rows, hidden, batch * n)
-        exchange.to_rows(mine, product, group)
-        z = product.unflatten(2, (batch, n)).permute(2, 0, 3, 1).reshape(*x.shape[:-1], hidden)
-        update = naive_finish(z, normed, w, variant)
+        exchange.unpack(exchange.to_rows(mine, group), product)
+        del mine
+        update = naive_finish(as_pairs(product).reshape(*x.shape[:-1], hidden), normed, w, variant)
         return (update + x if variant.add else update).to(variant.output).contiguous()
 
 
@@ -164,13 +200,13 @@ def plan_shards(
     whole: DTensor, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
 ) -> Callable[..., torch.Tensor]:
     mesh, n = whole.device_mesh, whole.shape[-2]
-    exchange = Exchange(
-        mesh.get_local_rank(), shares(n, mesh.size()), shares(weights.out.shape[1], mesh.size())
-    )
+    shared_out = mesh.get_local_rank(), shares(n, mesh.size()), shares(weights.out.shape[1], mesh.size())
     kernels = None if x.dtype == torch.float64 else find_kernels(whole, weights, variant)
     if kernels is None:
-        return functools.partial(in_pytorch_shards, variant, exchange)
-    return prepared(plan_kernels(*kernels, exchange, weights, mask_strides(x, mask)), x, mask, weights)
+        return functools.partial(in_pytorch_shards, variant, Exchange(*shared_out, x.shape[:-3].numel() * n))
+    choice, support = kernels
+    exchange = Exchange(*shared_out, choice.problem.planes.shape[2])
+    return prepared(plan_kernels(choice, support, exchange, weights, mask_strides(x, mask)), x, mask, weights)
 
 
 def local_part(tensor: DTensor) -> torch.Tensor:
@@ -208,6 +244,7 @@ def local_weight(name: str, weight: torch.Tensor | None) -> torch.Tensor | None:
     return local_part(weight)
 
 
+@torch.compiler.disable  # The launches cannot be traced, so a compiled caller's graph breaks here.
 def sharded_update(
     whole: Any,
     mask: torch.Tensor | None,
