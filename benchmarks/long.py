@@ -1,0 +1,160 @@
+"""Measure long sequences in place under a memory bound, and fail if a figure misses its target."""
+
+import argparse
+import functools
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+if __name__ == "__main__":
+    sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
+
+from benchmarks.targets import Figure, render  # noqa: E402
+from trimul import triangle_multiplicative_update  # noqa: E402
+from trimul.arguments import WEIGHT_NAMES  # noqa: E402
+from trimul.measure import relative_error, time_once, versions  # noqa: E402
+from trimul.naive import naive_contract, naive_finish, naive_project, weights_as  # noqa: E402
+from trimul.problem import Variant, Weights  # noqa: E402
+from trimul.support import find_support  # noqa: E402
+
+DIRECTIONS = ("outgoing", "incoming")
+CARD_GB = 80
+ROUNDS = 9
+SAMPLED_ROWS = 16
+
+
+class Sizes(NamedTuple):
+    medium: int = 2048
+    long: int = 10240
+    width: int = 128  # both dim and hidden
+    bound: float = 1.5  # times the size of x
+    piece: int = 128  # lines of x that the reference takes at a time
+
+
+class Case:
+    """Inputs in bfloat16. Nothing as large as x is ever drawn in another dtype."""
+
+    def __init__(self, n: int, direction: str, sizes: Sizes, device: str) -> None:
+        self.direction, self.name = direction, f"N = {n}, {direction}"
+        generator = torch.Generator(device).manual_seed(n)
+
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(generator=generator)
+
+        width = sizes.width
+        self.x, self.mask = normal(n, n, width), normal(n, n) > -0.67
+        self.bound = int(sizes.bound * self.x.nbytes)
+        self.weights: dict[str, Any] = {}
+        for side, rows in (("in", 2 * width), ("out", width)):
+            self.weights[f"norm_{side}_weight"] = 1 + 0.2 * normal(width)
+            self.weights[f"norm_{side}_bias"] = 0.2 * normal(width)
+            self.weights |= {f"{part}_{side}_weight": normal(rows, width) / width**0.5 for part in "pg"}
+
+    def add_update(self, bound: int | None) -> torch.Tensor:
+        return triangle_multiplicative_update(
+            self.x, self.direction, self.mask, **self.weights, add_to_input=True, max_workspace_bytes=bound
+        )
+
+    def in_float32(self, rows: torch.Tensor, piece: int) -> torch.Tensor:
+        """Some rows of the update, by plain PyTorch, a piece of its columns at a time."""
+        variant = Variant(incoming=self.direction == "incoming", gate_last=True)
+        w = weights_as(Weights._make(map(self.weights.get, WEIGHT_NAMES)), torch.float32)
+
+        def project(lines: torch.Tensor | slice, columns: bool) -> tuple[torch.Tensor, ...]:
+            index = (slice(None), lines) if columns else (lines,)
+            return naive_project(self.x[index].float(), self.mask[index], w, variant)
+
+        left = project(rows, variant.incoming)[1]
+        pieces = [
+            naive_contract(left, project(slice(first, first + piece), variant.incoming)[2], variant)
+            for first in range(0, len(self.x), piece)
+        ]
+        return naive_finish(torch.cat(pieces, 1), project(rows, False)[0], w, variant)
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that was allocated during a call, with all that was there before."""
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
+
+
+def measure_medium(case: Case, sizes: Sizes) -> Iterator[Figure | str]:
+    """Both calls are in place. They take turns, so that a card that is warming up slows both."""
+    bounds = case.bound, None
+    for bound in bounds:
+        case.add_update(bound)
+    before = torch.cuda.memory_allocated()
+    extra, extra_unbounded = (
+        (peak_bytes(functools.partial(case.add_update, bound)) - before) / case.x.nbytes for bound in bounds
+    )
+    rounds = [[time_once(case.add_update, bound) / 1e3 for bound in bounds] for _ in range(ROUNDS)]
+    ms, ms_unbounded = map(statistics.median, zip(*rounds, strict=True))
+    yield Figure(f"{case.name}: extra memory over x", extra, sizes.bound)
+    yield Figure(f"{case.name}: time over the unbounded call's", ms / ms_unbounded, 1.6)
+    yield (
+        f"{case.name}: {ms:.2f} ms under the bound; without it {ms_unbounded:.2f} ms, "
+        f"and extra memory of {extra_unbounded:.2f} times x."
+    )
+
+
+def measure_long(case: Case, sizes: Sizes) -> Iterator[Figure | str]:
+    """The update is read back as the change in x, so even an exact one has the error of rounding that sum."""
+    n = len(case.x)
+    rows = torch.linspace(0, n - 1, min(n, SAMPLED_ROWS), device=case.x.device).round().long()
+    before, update = case.x[rows].float(), case.in_float32(rows, sizes.piece)
+    torch.cuda.empty_cache()
+    peak = peak_bytes(functools.partial(case.add_update, case.bound))
+    error = relative_error(case.x[rows].float() - before, update)
+    rounding = relative_error((before + update).bfloat16().float() - before, update)
+    seconds = time_once(case.add_update, case.bound) / 1e6
+    yield Figure(f"{case.name}: peak memory in GB, x included", peak / 1e9, CARD_GB)
+    yield Figure(f"{case.name}: error over that of rounding alone", error / rounding, 1.1)
+    yield (
+        f"{case.name}: {seconds:.3f} s. On {len(rows)} rows the update's relative error is {error:.2e}; "
+        f"rounding x plus the float32 update to bfloat16 gives {rounding:.2e}."
+    )
+
+
+def measure(sizes: Sizes, device: str) -> Iterator[Figure | str]:
+    """Figures, and remarks on them."""
+    for n, measure_case in ((sizes.medium, measure_medium), (sizes.long, measure_long)):
+        for direction in DIRECTIONS:
+            torch.cuda.empty_cache()  # Small tensors must not settle in the last case's large blocks.
+            yield from measure_case(Case(n, direction, sizes, device), sizes)
+
+
+def report(sizes: Sizes, device: str) -> bool:
+    """Print everything, and say whether every target was met."""
+    results = list(measure(sizes, device))
+    figures = [result for result in results if isinstance(result, Figure)]
+    print(f"bfloat16, C = H = {sizes.width}, in place, with a bound of {sizes.bound:g} times x.\n")
+    print(render(figures), "", *(f"- {result}" for result in results if isinstance(result, str)), sep="\n")
+    return all(figure.met for figure in figures)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser, sizes = argparse.ArgumentParser(prog="python benchmarks/long.py", description=__doc__), Sizes()
+    parser.add_argument(
+        "--medium", type=int, default=sizes.medium, help="N at which the bound's cost is timed"
+    )
+    parser.add_argument("--long", type=int, default=sizes.long, help="N that must fit, and is checked")
+    arguments = parser.parse_args(argv)
+    if not torch.cuda.is_available():
+        sys.exit("No GPU found: these figures need one.")
+    support = find_support(torch.device("cuda"))
+    if support.family in ("pytorch", "interpreter"):
+        sys.exit(f"These figures need compiled kernels, but {support.reason}.")
+
+    software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
+    print(f"{torch.cuda.get_device_name()}; {software}.")
+    return 0 if report(sizes._replace(medium=arguments.medium, long=arguments.long), "cuda") else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
