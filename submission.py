@@ -1267,7 +1267,7 @@ class Products(NamedTuple):
 
 
 Contract = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
-"""Called with the buffers that hold left, right and out."""
+"""Called with the buffers that hold left, right and out, each at the start of its storage."""
 
 
 @triton.jit
@@ -1588,19 +1588,24 @@ if has_gluon():
         return slots, make_barriers(slots.shape[0], 1), make_barriers(slots.shape[0], READERS)
 
     @gluon.jit
+    def place_in_ring(use: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple:
+        use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
+        return use % SLOTS, use // SLOTS & 1
+
+    @gluon.jit
     def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
         """The slot for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
         slots, ready, empty = ring
-        slot = use % slots.shape[0]
-        hopper.mbarrier.wait(empty.index(slot), (use // slots.shape[0] & 1) ^ 1)
+        slot, phase = place_in_ring(use, slots.shape[0])
+        hopper.mbarrier.wait(empty.index(slot), phase ^ 1)
         return slots.index(slot), ready.index(slot)
 
     @gluon.jit
     def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
         """The slot of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
         slots, ready, empty = ring
-        slot = use % slots.shape[0]
-        hopper.mbarrier.wait(ready.index(slot), use // slots.shape[0] & 1)
+        slot, phase = place_in_ring(use, slots.shape[0])
+        hopper.mbarrier.wait(ready.index(slot), phase)
         return slots.index(slot), empty.index(slot)
 
     @gluon.jit
@@ -2128,7 +2133,7 @@ if has_gluon():
         GATE_LAST: gl.constexpr,
         ADD: gl.constexpr,
     ) -> None:
-        weights, weights_ready, product_affine, output_affine, gating, mask_unit, x, sizes, eps = inputs
+        weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
         ring, mailbox = rings[0][GROUP], rings[2][GROUP]
         _, rows, columns, tiles = sizes
         BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
@@ -2146,10 +2151,14 @@ if has_gluon():
             use = lap * (BLOCKS + STORED_GATES)
 
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-            z: gl.tuple = ()
+            scaled: gl.tuple = ()
             for block in gl.static_range(BLOCKS):
-                unit = across(product_affine, block, mma) * mask_unit * mask_unit
-                z = z + (take(ring, use + block, mma, True) * unit,)
+                scaled = scaled + (take(ring, use + block, mma, True),)
+            z: gl.tuple = ()
+            for block in gl.static_range(
+                BLOCKS
+            ):  # Within the loop above, the units would crowd the registers.
+                z = z + (scaled[block] * across(product_affine, block, mma),)
             z = normalise_chunks(z, eps)
             operands: gl.tuple = ()
             for block in gl.static_range(BLOCKS):
@@ -2238,10 +2247,14 @@ if has_gluon():
             mailboxes = mailboxes + (make_ring(letters, 1),)
             staging = staging + (allocate_blocks(y, STAGING),)
         await_last_kernel()  # So far this one has read only what pack wrote.
+        unit = gl.load(mask_unit)
+        for block in gl.static_range(BLOCKS):
+            units = product_table.index(block)
+            units.store(units.load(gl.BlockedLayout([1], [32], [4], [0])) * unit * unit)
 
         sizes = (n, rows, columns, tiles)
         rings = (plane_rings, x_rings, mailboxes)
-        inputs = (resident, ready, product_table, output_table, gating, gl.load(mask_unit), x, sizes, eps)
+        inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
         GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
         gl.warp_specialize(
             [
@@ -2432,12 +2445,14 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     device = x.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casting = device != "meta" and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
 
 
-def wide_dtype(x: torch.Tensor) -> torch.dtype:
+def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
     """float32 at least, since float16 overflows in the contraction long before the result would."""
+    if variant.ieee and x.is_cuda:  # Whether float32 products use TF32 depends on a global setting.
+        return torch.float64
     return torch.promote_types(x.dtype, torch.float32)
 
 
@@ -2445,7 +2460,7 @@ def in_pytorch(
     variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
     with without_autocast(x):
-        update = naive_update(x.to(wide_dtype(x)), mask, Weights._make(weights), variant)
+        update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
         return (update + x if variant.add else update).to(variant.output).contiguous()
 
 

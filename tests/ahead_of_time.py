@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from trimul.autograd import plan_gradients
 from trimul.problem import Problem, Variant, Weights
 from trimul.support import HOPPER_RELEASES, Support, triton_release
 
@@ -59,10 +60,14 @@ class Call(NamedTuple):
     biases: bool = False
     mask: torch.dtype | None = torch.float32
     cublas: bool = True  # Without it, our contraction serves long rows too.
+    add: bool = False
+    backward: bool = False  # Compile the backward pass instead.
 
     @property
     def problem(self):
-        variant = Variant(incoming=self.incoming, gate_last=self.model, ieee=self.ieee, output=self.dtype)
+        variant = Variant(
+            incoming=self.incoming, gate_last=self.model, ieee=self.ieee, output=self.dtype, add=self.add
+        )
         return Problem(1, self.n, self.dim, self.hidden, self.dtype, variant)
 
     def tensors(self):
@@ -132,7 +137,12 @@ def compile_call(target_name, call, module="trimul.route"):
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "trimul is using")
-        route.choose_route(x, mask, weights, call.problem.variant)(x, mask, weights)
+        if call.backward:
+            wanted = [tensor is not None for tensor in (x, *weights)]
+            saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.operand, torch.uint8)]
+            plan_gradients(x, weights, call.problem.variant, wanted)(x, None, weights, *saved, x)
+        else:
+            route.choose_route(x, mask, weights, call.problem.variant)(x, mask, weights)
     return binaries
 
 

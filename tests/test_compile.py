@@ -20,7 +20,9 @@ CALLS = {
     "hopper": [
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
-        EVERY_OPTION._replace(dim=64, hidden=64),  # whole tiles of x at a time, and the deepest rings
+        EVERY_OPTION._replace(
+            dim=64, hidden=64, add=True
+        ),  # whole tiles of x at a time, and the deepest rings
         Call(256, 256, model=True, mask=torch.bool),  # shallow rings, and a stored gate that comes last
         Call(256, 256, dtype=torch.bfloat16, model=True),  # the deepest ring of planes
         Call(192, 100),  # the fullest shared memory, and then the portable finish
@@ -72,10 +74,31 @@ def test_a_call_compiles_and_fits(build, target, call):
     assert [binary.name for binary in binaries] == [
         f"{p}_kernel" for p in ("pack", project, "contract", finish)
     ]
+    assert_fit(binaries, target)
+
+
+def assert_fit(binaries, target):
     for binary in binaries:
         assert binary.arch == TARGETS[target].arch
         assert binary.shared_memory <= TARGETS[target].shared_memory, binary.name
         assert binary.tensor_memory <= TENSOR_MEMORY, binary.name
+
+
+TRAINING = EVERY_OPTION._replace(backward=True)
+BACKWARD_CALLS = [
+    ("sm_90", TRAINING),  # the largest tiles
+    ("sm_86", TRAINING._replace(dim=256, hidden=256)),
+    ("gfx942", TRAINING._replace(dim=256, hidden=256, dtype=torch.float32)),
+    ("sm_100", TRAINING._replace(dim=40, hidden=24, dtype=torch.float32)),
+]
+
+
+@pytest.mark.parametrize(("target", "call"), [on(*case, name=label(case[1])) for case in BACKWARD_CALLS])
+def test_a_backward_pass_compiles_and_fits(build, target, call):
+    binaries = build(target, call)
+    kernels = "join", "renormalise", "gate_backward", "add_up", "norm_backward", "regate", "contract"
+    assert {binary.name for binary in binaries} == {f"{kernel}_kernel" for kernel in kernels}
+    assert_fit(binaries, target)
 
 
 def rules(target, call):

@@ -1,6 +1,9 @@
-"""The backward pass of the model variant, in order. All it needs saved is x, the product and the tables."""
+"""The backward pass of the model variant: its buffers, and how it runs. `plan_backward` has its steps.
 
-from collections.abc import Callable
+All that it needs saved is x, the product and the tables.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,8 +12,8 @@ import torch
 
 from trimul.forward import Pass, packed_densely
 from trimul.launch import Tensors
-from trimul.parameters import GROUPS, join
-from trimul.problem import TILE, Problem, Weights
+from trimul.parameters import GROUPS
+from trimul.problem import Problem
 
 
 class Buffer(IntEnum):
@@ -25,8 +28,9 @@ class Buffer(IntEnum):
     WORK = 6  # planes, which `Slots` shares out
     MOMENTS = 7  # two numbers for each position, for the first norm and then for the second
     PARTIALS = 8  # each program's share of some parameters' gradients
-    X_SLOPE = 9
-    NONE = 10
+    GRADIENTS = 9  # of the parameters
+    X_SLOPE = 10
+    NONE = 11
 
 
 class Slots(NamedTuple):
@@ -63,63 +67,48 @@ class Wanted(NamedTuple):
         return self.x or self.any_of("norm", "operands")
 
 
-class Step(NamedTuple):
-    """A launch that may leave `shares` partial sums for a range of the parameters."""
-
-    launch: Pass
-    shares: int
-    start: int
-    stop: int
-
-
 @dataclass(frozen=True)
 class Backward:
     """The launches for one problem. No sum uses atomics, so the same input gives the same bits."""
 
-    problem: Problem
-    dtype: torch.dtype
     wanted: Wanted
-    renormalise: tuple[Pass, Pass]
-    result: Step
-    out_norm: Step
-    regate: Pass
-    contractions: tuple[Callable[..., None], ...]
-    operands: Step
-    norm: Step
+    new: Mapping[Buffer, Callable[[], torch.Tensor]]
+    join: Pass
+    steps: Sequence[Pass]  # All but the first norm's. Each is called with every buffer.
+    last_steps: Sequence[Pass]
 
     def __call__(
-        self, x: torch.Tensor, saved: tuple[torch.Tensor, ...], weights: Tensors, upstream: torch.Tensor
+        self,
+        x: torch.Tensor,
+        mask: None,
+        weights: Tensors,
+        product: torch.Tensor,
+        tables: torch.Tensor,
+        upstream: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The gradient of x, or an empty tensor; and those of the parameters in float32, joined."""
-        problem, wanted = self.problem, self.wanted
-        parameters = join(Weights._make(weights), self.dtype)
-        gradients = torch.zeros_like(parameters, dtype=torch.float32)
-        planes = problem.lay_out(slots_of(problem).end)
-        work = parameters.new_empty(planes.elements)
-        if problem.n % 8:  # Some of the contractions sum over the spare rows.
-            work.as_strided(planes.shape, planes.strides)[problem.n :].zero_()
-        buffers: list[torch.Tensor | None] = [packed_densely(x), *saved, packed_densely(upstream), parameters]
-        buffers += [parameters.new_empty(problem.lay_out(problem.dim).elements), work]
-        buffers += [gradients.new_empty(4 * problem.tiles * TILE), None, None, None]
+        """The gradient of x, or an empty tensor; and those of the parameters, joined.
 
-        def take(step: Step) -> None:
-            partials = gradients.new_empty(step.shares, step.stop - step.start) if step.shares else None
-            step.launch(*buffers[: Buffer.PARTIALS], partials, *buffers[Buffer.PARTIALS + 1 :])
-            if partials is not None:
-                torch.sum(partials, 0, out=gradients[step.start : step.stop])
+        The mask is in the tables.
+        """
+        parameters = self.new[Buffer.PARAMETERS]()
+        self.join(*weights, parameters)
+        buffers: list[torch.Tensor | None] = [
+            packed_densely(x),
+            product,
+            tables,
+            packed_densely(upstream),
+            parameters,
+        ]
+        buffers += [
+            self.new[buffer]() for buffer in (Buffer.NORMED, Buffer.WORK, Buffer.MOMENTS, Buffer.PARTIALS)
+        ]
+        gradients = self.new[Buffer.GRADIENTS]()
+        buffers += [gradients, None, None]
+        for step in self.steps:
+            step(*buffers)
 
-        for renormalise in self.renormalise:
-            renormalise(*buffers)
-        take(self.result)
-        if wanted.before_product or wanted.any_of("out_norm"):
-            take(self.out_norm)
-        if wanted.before_product:
-            self.regate(*buffers)
-            for contract in self.contractions:
-                contract(work, work, work)
-            take(self.operands)
         buffers[Buffer.NORMED] = None  # The slope of x can have its memory.
-        buffers[Buffer.X_SLOPE] = x_slope = x.new_empty(x.shape if wanted.x else 0)
-        if wanted.x or wanted.any_of("norm"):
-            take(self.norm)
+        buffers[Buffer.X_SLOPE] = x_slope = x.new_empty(x.shape if self.wanted.x else 0)
+        for step in self.last_steps:
+            step(*buffers)
         return x_slope, gradients

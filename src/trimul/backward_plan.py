@@ -1,17 +1,22 @@
 """From a choice of backward kernels to their launches."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from trimul.backward import Backward, Buffer, Step, Wanted, slots_of
+from trimul.backward import Backward, Buffer, Wanted, slots_of
 from trimul.backward_tiles import BackwardChoice, GateTiles, NormTiles
+from trimul.forward import Pass
 from trimul.kernels.backward.gate import gate_backward_kernel, regate_kernel
 from trimul.kernels.backward.norm import norm_backward_kernel, renormalise_kernel
-from trimul.kernels.contract import Contract, Products, Stack, loop_count, plan_contract, plan_cublas
+from trimul.kernels.backward.parameters import JOIN_RUN, add_up_kernel, join_kernel
+from trimul.kernels.contract import Products, Stack, loop_count, plan_contract, plan_cublas
+from trimul.kernels.pack import point_at_weights
 from trimul.launch import Launch, Pointer
-from trimul.parameters import GROUPS, field_starts
-from trimul.problem import TILE, Problem, ceil_div, power_of_two
+from trimul.parameters import GROUPS, ORDER, field_starts, gradient_dtype
+from trimul.problem import TILE, Problem, Weights, ceil_div, power_of_two
+from trimul.shortcuts import allocator
 from trimul.support import Support
 from trimul.tables import lay_out_tables
 
@@ -25,13 +30,17 @@ def span(width: int) -> int:
 class Planner:
     """Every launch is called with all the tensors, in the order of `Buffer`."""
 
-    def __init__(self, problem: Problem, choice: BackwardChoice, support: Support, wanted: Wanted) -> None:
+    def __init__(
+        self, problem: Problem, choice: BackwardChoice, support: Support, weights: Weights, wanted: Wanted
+    ) -> None:
         self.problem, self.choice, self.support, self.wanted = problem, choice, support, wanted
         self.slots = slots_of(problem)
         self.normed, self.work = problem.lay_out(problem.dim), problem.lay_out(self.slots.end)
         self.tables = lay_out_tables(problem, Buffer.TABLES)
         self.starts = field_starts(problem.dim, problem.hidden)
         self.positions = problem.tiles * TILE
+        self.gradients = Pointer(Buffer.GRADIENTS, 0, gradient_dtype(weights))
+        self.partials = 0  # the most that any step so far needs
 
     def parameter(self, field: str) -> Pointer:
         return Pointer(Buffer.PARAMETERS, 0, self.choice.dtype).plus(self.starts[field])
@@ -63,6 +72,7 @@ class Planner:
             *(*source, self.parameter("out_norm_weight" if second else "norm_weight"), moments, *pointers),
             source_stride=self.problem.product.strides[0],
             source_channel_stride=self.problem.product.strides[1],
+            PRODUCT=second,
             WIDTH=width,
             SPAN=span(width),
             **constants,
@@ -78,7 +88,7 @@ class Planner:
             renormalise_kernel, tiles, second, target, eps=self.problem.variant.eps, **strides
         )
 
-    def norm_backward(self, second: bool) -> Step:
+    def norm_backward(self, second: bool) -> list[Launch]:
         dim, hidden, wanted = self.problem.dim, self.problem.hidden, self.wanted
         if second:
             group, tiles, outputs = "out_norm", self.choice.out_norm, dim
@@ -92,12 +102,21 @@ class Planner:
         launch = self.norm_launch(
             norm_backward_kernel, tiles, second, *layer, out, partials, OUTPUTS=outputs, DEPTH=tiles.depth
         )
-        return self.step(launch, group, launch.programs)
+        return [launch, *self.add_up(group, launch.programs)]
 
-    def step(self, launch: Launch, group: str, shares: int) -> Step:
-        names = list(self.starts)
-        first, last = GROUPS[group][0], names[names.index(GROUPS[group][-1]) + 1]
-        return Step(launch, shares if self.wanted.any_of(group) else 0, self.starts[first], self.starts[last])
+    def add_up(self, group: str, shares: int) -> list[Launch]:
+        """From the partial sums of a group's gradients, if any of those is wanted."""
+        if not self.wanted.any_of(group):
+            return []
+        following = (*ORDER, "end")[ORDER.index(GROUPS[group][-1]) + 1]
+        start = self.starts[GROUPS[group][0]]
+        width = self.starts[following] - start
+        self.partials = max(self.partials, shares * width)
+        rows, columns = (1024, 8) if group.endswith("norm") else (32, 256)  # tall and thin, or short and wide
+        counts = {"shares": shares, "steps": loop_count(ceil_div(shares, rows))}
+        pointers = Pointer(Buffer.PARTIALS), self.gradients.plus(start)
+        constants = {**counts, "WIDTH": width, "ROWS": rows, "COLUMNS": columns}
+        return [Launch(add_up_kernel, ceil_div(width, columns), pointers, constants, {"num_warps": 8})]
 
     def gate_launch(
         self,
@@ -132,7 +151,7 @@ class Planner:
             regate_kernel, self.choice.regate, layer, 2 * self.problem.hidden, self.slot(self.slots.left)
         )
 
-    def gate_backward(self, result: bool) -> Step:
+    def gate_backward(self, result: bool) -> list[Launch]:
         dim, hidden, slots = self.problem.dim, self.problem.hidden, self.slots
         if result:
             group, tiles, name, outputs, inputs = "result", self.choice.result, "out", dim, hidden
@@ -153,15 +172,21 @@ class Planner:
             WEIGHTS=False in kinds,
             BIASES=True in kinds,
         )
-        return self.step(launch, group, launch.constants["splits"])
+        return [launch, *self.add_up(group, launch.constants["splits"])]
 
-    def contract(self, left: tuple[int, bool], right: tuple[int, bool], out: int) -> Contract:
+    def contract(self, left: tuple[int, bool], right: tuple[int, bool], out: int) -> Pass:
         stacks = Stack(self.work, *left), Stack(self.work, *right), Stack(self.work, out)
         products = Products(*stacks, self.problem.hidden, self.problem.batch, *[self.problem.n] * 3)
         ours = plan_contract(products, self.choice.dtype, self.choice.contract, self.choice.precision)
-        return plan_cublas(products, ours) if self.choice.cublas else ours
+        contract = plan_cublas(products, ours) if self.choice.cublas else ours
+        return lambda *buffers: contract(*[buffers[Buffer.WORK]] * 3)
 
-    def contractions(self) -> tuple[Contract, Contract]:
+    def clear_spare_rows(self) -> list[Pass]:
+        """Some of the contractions sum over them."""
+        planes, n = self.work, self.problem.n
+        return [lambda *buffers: buffers[Buffer.WORK].as_strided(*planes)[n:].zero_()] if n % 8 else []
+
+    def contractions(self) -> tuple[Pass, Pass]:
         """Left's gradient, and then right's."""
         s = self.slots
         if self.problem.variant.incoming:  # z = left' right
@@ -175,17 +200,38 @@ class Planner:
         )
 
 
-def plan_backward(problem: Problem, choice: BackwardChoice, support: Support, wanted: Wanted) -> Backward:
-    planner = Planner(problem, choice, support, wanted)
-    return Backward(
-        problem,
-        choice.dtype,
-        wanted,
-        renormalise=(planner.renormalise(False), planner.renormalise(True)),
-        result=planner.gate_backward(True),
-        out_norm=planner.norm_backward(True),
-        regate=planner.regate(),
-        contractions=planner.contractions(),
-        operands=planner.gate_backward(False),
-        norm=planner.norm_backward(False),
+def plan_join(problem: Problem, weights: Weights, size: int) -> Launch:
+    """Called with (*weights, parameters)."""
+    places = dict(zip(Weights._fields, point_at_weights(weights, swap=False), strict=True))
+    pointers = (*(places[field] for field in ORDER), Pointer(len(weights)))
+    return Launch(
+        join_kernel, ceil_div(size, JOIN_RUN), pointers, {"DIM": problem.dim, "HIDDEN": problem.hidden}, {}
     )
+
+
+def plan_backward(
+    problem: Problem, choice: BackwardChoice, support: Support, weights: Weights, wanted: Wanted
+) -> Backward:
+    planner = Planner(problem, choice, support, weights, wanted)
+    steps: list[Pass] = [planner.renormalise(second=False), planner.renormalise(second=True)]
+    steps += planner.gate_backward(result=True)
+    if wanted.before_product or wanted.any_of("out_norm"):
+        steps += planner.norm_backward(second=True)
+    if wanted.before_product:
+        steps += [planner.regate(), *planner.clear_spare_rows(), *planner.contractions()]
+        steps += planner.gate_backward(result=False)
+    last_steps = planner.norm_backward(second=False) if wanted.x or wanted.any_of("norm") else []
+
+    size, device = planner.starts["end"], weights.out.device
+    contents = {
+        Buffer.PARAMETERS: (size, choice.dtype),
+        Buffer.NORMED: (planner.normed.elements, choice.dtype),
+        Buffer.WORK: (planner.work.elements, choice.dtype),
+        Buffer.MOMENTS: (4 * planner.positions, torch.float32),
+        Buffer.PARTIALS: (max(planner.partials, 1), torch.float32),
+        Buffer.GRADIENTS: (size, gradient_dtype(weights)),
+    }
+    new = {buffer: allocator(count, dtype, device) for buffer, (count, dtype) in contents.items()}
+    if not all(map(wanted.any_of, GROUPS)):  # No step would fill all of it.
+        new[Buffer.GRADIENTS] = partial(torch.zeros, size, dtype=gradient_dtype(weights), device=device)
+    return Backward(wanted, new, plan_join(problem, weights, size), steps, last_steps)

@@ -78,6 +78,6 @@ def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
         regate=GateTiles(64, 64, warps=4, stages=3, per_processor=2),
         result=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
         operands=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
-        norm=NormTiles(128, warps=8, depth=64, stages=3),
-        out_norm=NormTiles(64, warps=4, depth=64, stages=2),
+        norm=NormTiles(128, warps=8, depth=64, stages=4),
+        out_norm=NormTiles(64, warps=4, depth=128, stages=1),
     )

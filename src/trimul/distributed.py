@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 
+from trimul.arguments import WEIGHT_NAMES
 from trimul.forward import packed_densely
 from trimul.launch import Tensors
 from trimul.naive import naive_contract, naive_finish, naive_project, weights_as
@@ -244,16 +245,10 @@ def local_weight(name: str, weight: torch.Tensor | None) -> torch.Tensor | None:
     return local_part(weight)
 
 
-@torch.compiler.disable  # The launches cannot be traced, so a compiled caller's graph breaks here.
-def sharded_update(
-    whole: Any,
-    mask: torch.Tensor | None,
-    weights: Weights,
-    names: Sequence[str],
-    variant: Variant,
-    bound: int | None,
-) -> torch.Tensor:
-    """For a checked call whose x, `whole`, is a DTensor. `names` are the weights', for errors."""
+def local_call(
+    whole: Any, mask: torch.Tensor | None, weights: Weights, add: bool, bound: int | None
+) -> tuple[torch.Tensor, torch.Tensor | None, Weights]:
+    """This rank's x, mask and weights, from a checked call whose x, `whole`, is a DTensor."""
     if bound is not None:
         raise ValueError("max_workspace_bytes is given, and x is a DTensor; expected one or the other")
     if wants_gradients((whole, mask, *weights)):
@@ -263,9 +258,16 @@ def sharded_update(
         )
     x = local_rows("x", whole, -3, whole)
     mask = None if mask is None else local_rows("mask", mask, -2, whole)
-    weights = Weights._make(map(local_weight, names, weights))
-    check_options(x, mask, weights, variant.add, None)
+    weights = Weights._make(map(local_weight, WEIGHT_NAMES, weights))
+    check_options(x, mask, weights, add, None)
+    return x, mask, weights
 
+
+@torch.compiler.disable  # The launches cannot be traced, so a compiled caller's graph breaks here.
+def sharded_update(
+    whole: Any, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
+) -> torch.Tensor:
+    x, mask, weights = local_call(whole, mask, weights, variant.add, bound)
     mesh = whole.device_mesh
     key = ("sharded", variant, mesh.size(), mesh.get_local_rank())
     run = find_route(key, (x, mask, *weights), plan_shards, whole, x, mask, weights, variant)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trimul.arguments import NAMES, WEIGHT_NAMES, check_call, is_sharded
+from trimul.arguments import NAMES, check_call, is_sharded
 from trimul.backward_tiles import choose_backward
 from trimul.forward import is_dense
 from trimul.functional import (
@@ -20,7 +20,7 @@ from trimul.problem import Problem, Weights
 from trimul.route import describe_problem, wants_gradients
 from trimul.support import Support, find_support
 from trimul.tiles import CUBLAS_ABOVE, Choice, FinishRings, ProjectRings, choose, hopper_obstacle
-from trimul.workspace import check_options, copied_bytes, pytorch_lines
+from trimul.workspace import check_options, check_writable, copied_bytes, pytorch_lines
 
 CUBLAS = f"cuBLAS, which is faster above N = {CUBLAS_ABOVE}"
 
@@ -40,17 +40,23 @@ def explain(*args: Any, **kwargs: Any) -> str:
     )
     check_memory_options(add, bound)
     check_call(x, mask, weights)
-    local = checked_shard(x, mask, weights, bound) if is_sharded(x) else x
+    local = x
+    if is_sharded(x):
+        from trimul.distributed import local_call
+
+        local = local_call(x, mask, weights, add, bound)[0]
     check_options(local, mask, weights, add, bound)
-    if add and local.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("add_to_input writes to x, an inference tensor; expected torch.inference_mode()")
+    if add:
+        check_writable(local)
 
     support = find_support(x.device)
     reason = reason_for_pytorch(x, mask, weights) or ("x is empty" if x.numel() == 0 else "")
     if reason or support.family == "pytorch":
         heading, lines = [f"plain PyTorch, because {reason or support.reason}"], {}
         if bound is not None and x.numel():
-            lines["memory"] = in_blocks(pytorch_lines(x, weights, bound), x.shape[-2], variant.incoming)
+            lines["memory"] = in_blocks(
+                pytorch_lines(x, weights, variant, bound), x.shape[-2], variant.incoming
+            )
     else:
         choice = choose(describe_problem(x, weights, variant), support)
         heading, lines = [], forward_kernels(choice, support)
@@ -92,7 +98,7 @@ def backward_kernels(problem: Problem, support: Support) -> str:
     choice = choose_backward(problem, support)
     if choice.dtype != torch.float32:
         accuracy = f"{str(choice.dtype).removeprefix('torch.')} operands summed in float32"
-    elif choice.precision == "ieee" or support.family == "interpreter":
+    elif choice.precision == "ieee":
         accuracy = "float32 throughout"
     else:
         accuracy = "TF32 operands summed in float32"
@@ -113,25 +119,6 @@ def schedule(problem: Problem, bound: int, copies: int) -> str:
     else:
         how = "everything at once" if group == problem.batch else f"{group} of the batch at a time"
     return f"{how}, in at most {copies + sum(buffer_sizes(problem, group, lines))} bytes"
-
-
-def checked_shard(x: Any, mask: torch.Tensor | None, weights: Weights, bound: int | None) -> torch.Tensor:
-    """This rank's rows of x, unless `sharded_update` would refuse the call."""
-    from trimul.distributed import local_rows, local_weight
-
-    if bound is not None:
-        raise ValueError("max_workspace_bytes is given, and x is a DTensor; expected one or the other")
-    if wants_gradients((x, mask, *weights)):
-        raise ValueError(
-            "x is a DTensor, for which there is no backward pass; expected torch.no_grad(), or no tensor "
-            "that requires a gradient"
-        )
-    local = local_rows("x", x, -3, x)
-    if mask is not None:
-        local_rows("mask", mask, -2, x)
-    for name, weight in zip(WEIGHT_NAMES, weights, strict=True):
-        local_weight(name, weight)
-    return local
 
 
 def sharding(x: Any, weights: Weights) -> str:

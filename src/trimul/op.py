@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from trimul.arguments import WEIGHT_NAMES, check_call, is_sharded
-from trimul.autograd import OPTIONS, traced_with_gradients, with_gradients
+from trimul.arguments import check_call, is_sharded
+from trimul.autograd import OPTIONS, traced_with_gradients, training_route
 from trimul.backward_tiles import WIDEST
 from trimul.forward import is_dense
 from trimul.launch import Tensors
@@ -63,7 +63,7 @@ def model_route(
     if reason:
         return functools.partial(in_pytorch, variant)
     if wants_gradients((x, *weights)):
-        return functools.partial(with_gradients, variant)
+        return training_route(x, mask, weights, variant)
     return choose_route(x, mask, weights, variant)
 
 
@@ -145,7 +145,7 @@ def update(
     if is_sharded(x):
         from trimul.distributed import sharded_update
 
-        return sharded_update(x, mask, weights, WEIGHT_NAMES, variant, bound)
+        return sharded_update(x, mask, weights, variant, bound)
     check_options(x, mask, weights, variant.add, bound)
     if reason_for_pytorch(x, mask, weights) and bound is None:
         y = in_pytorch(variant, x, mask, weights)

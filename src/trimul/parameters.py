@@ -5,7 +5,6 @@ from itertools import accumulate
 
 import torch
 
-from trimul.launch import Tensors
 from trimul.problem import Weights
 
 GROUPS = {
@@ -21,43 +20,30 @@ GROUPS = {
 ORDER = tuple(field for group in GROUPS.values() for field in group)
 
 
-def field_sizes(dim: int, hidden: int, shared: bool) -> list[int]:
-    """In ORDER. If `shared`, left's tensors hold right's rows too."""
-    sides = [2 * hidden, 0] if shared else [hidden, hidden]
-    return [
-        *sides * 2,
-        *[rows * dim for rows in sides] * 2,
-        dim * dim,
-        dim * hidden,
-        *[dim] * 4,
-        hidden,
-        hidden,
-    ]
+View = tuple[Sequence[int], Sequence[int], int]
+"""A shape, strides and an offset."""
 
 
 def field_starts(dim: int, hidden: int) -> dict[str, int]:
-    """Where each field starts, and "end". Those of right are as if it were not shared."""
-    return dict(zip((*ORDER, "end"), accumulate(field_sizes(dim, hidden, False), initial=0), strict=True))
+    """Where each field starts, and "end". A tensor of left's that holds right's rows spans both."""
+    sizes = (*[hidden] * 4, *[hidden * dim] * 4, dim * dim, dim * hidden, *[dim] * 4, hidden, hidden)
+    return dict(zip((*ORDER, "end"), accumulate(sizes, initial=0), strict=True))
 
 
-def sizes_of(weights: Weights) -> list[int]:
-    return field_sizes(*weights.out.shape, weights.right is None)
+def gradient_dtype(weights: Weights) -> torch.dtype:
+    """Theirs if they agree, since autograd would convert each with a launch of its own."""
+    dtypes = {weight.dtype for weight in weights if weight is not None}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def join(weights: Weights, dtype: torch.dtype) -> torch.Tensor:
-    """With zeros for the biases that are missing."""
-    zeros = weights.out.new_zeros(2 * max(weights.out.shape))
-    parts = [(getattr(weights, field), size) for field, size in zip(ORDER, sizes_of(weights), strict=True)]
-    return torch.cat([zeros[:size] if part is None else part.reshape(-1) for part, size in parts if size]).to(
-        dtype
-    )
-
-
-def split(vector: torch.Tensor, weights: Weights, wanted: Sequence[bool]) -> Tensors:
-    """Views of the wanted fields, in the order and the shapes of `weights`."""
-    parts = dict(zip(ORDER, vector.split_with_sizes(sizes_of(weights)), strict=True))
-    fields = zip(Weights._fields, weights, wanted, strict=True)
+def views_of(weights: Weights, wanted: Sequence[bool]) -> list[View | None]:
+    """For each of `weights` that is wanted, where it lies in the vector."""
+    starts = field_starts(weights.out.shape[0], weights.out.shape[1])
     return [
-        parts[field].view(weight.shape) if weight is not None and want else None
-        for field, weight, want in fields
+        (weight.shape, (*weight.shape[1:], 1), starts[field]) if weight is not None and want else None
+        for field, weight, want in zip(Weights._fields, weights, wanted, strict=True)
     ]
+
+
+def split(vector: torch.Tensor, views: Sequence[View | None]) -> list[torch.Tensor | None]:
+    return [None if view is None else vector.as_strided(*view) for view in views]

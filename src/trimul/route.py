@@ -50,12 +50,14 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     device = x.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    casting = device != "meta" and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
 
 
-def wide_dtype(x: torch.Tensor) -> torch.dtype:
+def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
     """float32 at least, since float16 overflows in the contraction long before the result would."""
+    if variant.ieee and x.is_cuda:  # Whether float32 products use TF32 depends on a global setting.
+        return torch.float64
     return torch.promote_types(x.dtype, torch.float32)
 
 
@@ -63,7 +65,7 @@ def in_pytorch(
     variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
     with without_autocast(x):
-        update = naive_update(x.to(wide_dtype(x)), mask, Weights._make(weights), variant)
+        update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
         return (update + x if variant.add else update).to(variant.output).contiguous()
 
 

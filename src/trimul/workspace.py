@@ -42,6 +42,11 @@ def check_options(
         raise ValueError("add_to_input writes to x, whose elements share memory; expected x.clone()")
 
 
+def check_writable(x: torch.Tensor) -> None:
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("add_to_input writes to x, an inference tensor; expected torch.inference_mode()")
+
+
 def too_small(bound: int, smallest: int) -> ValueError:
     return ValueError(f"max_workspace_bytes is {bound}; expected at least {smallest} for this call")
 
@@ -64,7 +69,7 @@ def workspace_route(
     if bound is None or x.numel() == 0:
         route = functools.partial(in_pytorch, variant) if plain else choose_route(x, mask, weights, variant)
     elif plain or (kernels := find_kernels(x, weights, variant)) is None:
-        route = functools.partial(in_pytorch_blocks, variant, pytorch_lines(x, weights, bound))
+        route = functools.partial(in_pytorch_blocks, variant, pytorch_lines(x, weights, variant, bound))
     else:
         from trimul.bounded import Bounded  # Only now is Triton known to be there.
 
@@ -76,8 +81,7 @@ def workspace_route(
 
 def into_x(route: Route, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
     """A route that adds gives back x itself if it could, and otherwise the sum."""
-    if x.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("add_to_input writes to x, an inference tensor; expected torch.inference_mode()")
+    check_writable(x)
     total = route(x, mask, weights)
     if total is not x:
         return x.copy_(total)
@@ -86,9 +90,9 @@ def into_x(route: Route, x: torch.Tensor, mask: torch.Tensor | None, weights: Te
     return x
 
 
-def pytorch_lines(x: torch.Tensor, weights: Weights, bound: int) -> int:
+def pytorch_lines(x: torch.Tensor, weights: Weights, variant: Variant, bound: int) -> int:
     """The most lines that plain PyTorch can take at a time."""
-    n, (dim, hidden), size = x.shape[-2], weights.out.shape, max(x.element_size(), 4)
+    n, (dim, hidden), size = x.shape[-2], weights.out.shape, wide_dtype(x, variant).itemsize
     fixed = size * (n * n * hidden + sum(weight.numel() for weight in weights if weight is not None))
     fixed += PYTORCH_BUFFERS * ALLOCATOR_SLACK * x.is_cuda
     line = size * n * (8 * dim + 12 * hidden)  # more than all the temporaries of a block

@@ -43,7 +43,7 @@ class Products(NamedTuple):
 
 
 Contract = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
-"""Called with the buffers that hold left, right and out."""
+"""Called with the buffers that hold left, right and out, each at the start of its storage."""
 
 
 @triton.jit

@@ -36,6 +36,11 @@ def load_inputs(
 
 
 @triton.jit
+def is_live(first: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    return first + tl.zeros([1], tl.int32) < positions  # Some interpreters cannot broadcast a scalar mask.
+
+
+@triton.jit
 def apply_layer(layer: tl.tuple, inputs: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     return tl.dot(layer[0], inputs, input_precision=PRECISION) + layer[1]
 
@@ -76,7 +81,7 @@ def regate_kernel(
     )
     for step in tl.range(steps, num_stages=STAGES):
         first = (step * splits + tl.program_id(0) // CHUNKS) * POSITIONS
-        live = first < positions
+        live = is_live(first, positions)
         sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]
         inputs = load_inputs(sources, normed_channel_stride, live, DIM, DIM_SPAN)
         keep = tl.load(mask + first + tl.arange(0, POSITIONS), live, 0.0)[None, :]
@@ -148,7 +153,7 @@ def gate_backward_kernel(
     tl.assume(steps > 0)  # Otherwise ptxas makes every product wait for the one before.
     for step in tl.range(steps, num_stages=STAGES):
         first = (step * splits + split) * POSITIONS
-        live = first < positions
+        live = is_live(first, positions)
         pairs, places, real = find_positions(first, n, stride, POSITIONS)
         planes = channels.to(tl.int64) * channel_stride + places[None, :]
         sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]

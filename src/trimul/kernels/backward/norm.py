@@ -17,18 +17,19 @@ def load_source(
     WIDTH: tl.constexpr,
     POSITIONS: tl.constexpr,
     SPAN: tl.constexpr,
+    PRODUCT: tl.constexpr,
 ) -> tl.tensor:
     """[positions, channels] as they are stored. The product's padding may hold anything."""
-    values, units, _, stride, channel_stride = source
+    values, stride, channel_stride = source
     n, positions = sizes
     pairs, places, real = find_positions(first, n, stride, POSITIONS)
     live = (first + tl.arange(0, POSITIONS) < positions)[:, None]
     channels = tl.arange(0, SPAN)[None, :]
     used = live & within(channels, WIDTH, SPAN)
-    if units is None:
-        return tl.load(values + pairs[:, None] * WIDTH + channels, used & real[:, None], 0.0)
-    else:  # Whole runs, so that the loads are wide.
+    if PRODUCT:  # Whole runs, so that the loads are wide.
         return tl.load(values + places[:, None] + channels.to(tl.int64) * channel_stride, used, 0.0)
+    else:
+        return tl.load(values + pairs[:, None] * WIDTH + channels, used & real[:, None], 0.0)
 
 
 @triton.jit
@@ -39,15 +40,15 @@ def load_row(vector: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.t
 
 @triton.jit
 def in_true_units(
-    stored: tl.tensor, source: tl.tuple, real: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+    product: tl.tensor,
+    units: tl.tensor,
+    mask_unit: tl.tensor,
+    real: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> tl.tensor:
-    _, units, mask_unit, _, _ = source
-    rows = stored.to(tl.float32)
-    if units is not None:
-        unit = tl.load(mask_unit)
-        rows *= load_row(units, WIDTH, SPAN) * unit * unit
-        rows = tl.where(real[:, None], rows, 0.0)
-    return rows
+    unit = tl.load(mask_unit)
+    return tl.where(real[:, None], product * (load_row(units, WIDTH, SPAN) * unit * unit), 0.0)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -69,18 +70,19 @@ def renormalise_kernel(
     SPAN: tl.constexpr,
     POSITIONS: tl.constexpr,
     PRECISION: tl.constexpr,
+    PRODUCT: tl.constexpr,
 ) -> None:
     """`norm` is the weight and then the bias. `moments` gets every mean, and then every 1 / deviation."""
     first = tl.program_id(0) * POSITIONS
     pairs, places, real = find_positions(first, n, stride, POSITIONS)
     channels = tl.arange(0, SPAN)[None, :]
     used = within(channels, WIDTH, SPAN)
-    source = (values, units, mask_unit, source_stride, source_channel_stride)
-    rows = in_true_units(
-        load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN), source, real, WIDTH, SPAN
-    )
-    origin = 0.0
-    if units is None:  # as in the forward pass
+    source = (values, source_stride, source_channel_stride)
+    rows = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN, PRODUCT).to(tl.float32)
+    if PRODUCT:
+        origin = 0.0
+        rows = in_true_units(rows, units, mask_unit, real, WIDTH, SPAN)
+    else:  # as in the forward pass
         origin = tl.load(values + pairs * WIDTH, real, 0.0).to(tl.float32)
         rows = tl.where(used, rows - origin[:, None], 0.0)
     mean = tl.sum(rows, 1) * (1.0 / WIDTH)
@@ -118,6 +120,7 @@ def norm_backward_kernel(
     POSITIONS: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
+    PRODUCT: tl.constexpr,
 ) -> None:
     """`slopes` are the gradients of the linear layer's OUTPUTS, and `weights` is its [OUTPUTS, WIDTH].
 
@@ -132,8 +135,8 @@ def norm_backward_kernel(
     used = within(channels, WIDTH, SPAN)
 
     # These arrive while the product is computed.
-    source = (values, units, mask_unit, source_stride, source_channel_stride)
-    stored = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN)
+    source = (values, source_stride, source_channel_stride)
+    stored = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN, PRODUCT)
     mean = tl.load(moments + steps, steps < positions, 0.0)[:, None]
     factor = tl.load(moments + positions + steps, steps < positions, 0.0)[:, None]
 
@@ -146,7 +149,10 @@ def norm_backward_kernel(
         weight = narrow(weight, weight.dtype, PRECISION)
         slope = tl.dot(tl.load(block, live & exist[None, :], 0.0), weight, slope, input_precision=PRECISION)
 
-    rows = tl.where(used, (in_true_units(stored, source, real, WIDTH, SPAN) - mean) * factor, 0.0)
+    rows = stored.to(tl.float32)
+    if PRODUCT:
+        rows = in_true_units(rows, units, mask_unit, real, WIDTH, SPAN)
+    rows = tl.where(used, (rows - mean) * factor, 0.0)
     if partials is not None:
         partials += tl.program_id(0).to(tl.int64) * (2 * WIDTH) + channels
         tl.store(partials, tl.sum(slope * rows, 0)[None, :], used)
@@ -156,7 +162,7 @@ def norm_backward_kernel(
         common = tl.sum(slope, 1)[:, None] * (1.0 / WIDTH)
         along = tl.sum(slope * rows, 1)[:, None] * (1.0 / WIDTH)
         slope = (slope - common - rows * along) * factor
-        if units is None:
+        if not PRODUCT:
             tl.store(out + pairs[:, None] * WIDTH + channels, slope, live & real[:, None] & used)
         else:
             out += places[:, None] + channels.to(tl.int64) * channel_stride

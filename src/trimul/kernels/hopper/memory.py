@@ -44,11 +44,17 @@ def make_ring(slots: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.t
 
 
 @gluon.jit
+def place_in_ring(use: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple:
+    use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
+    return use % SLOTS, use // SLOTS & 1
+
+
+@gluon.jit
 def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
     """The slot for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
     slots, ready, empty = ring
-    slot = use % slots.shape[0]
-    hopper.mbarrier.wait(empty.index(slot), (use // slots.shape[0] & 1) ^ 1)
+    slot, phase = place_in_ring(use, slots.shape[0])
+    hopper.mbarrier.wait(empty.index(slot), phase ^ 1)
     return slots.index(slot), ready.index(slot)
 
 
@@ -56,8 +62,8 @@ def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
 def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
     """The slot of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
     slots, ready, empty = ring
-    slot = use % slots.shape[0]
-    hopper.mbarrier.wait(ready.index(slot), use // slots.shape[0] & 1)
+    slot, phase = place_in_ring(use, slots.shape[0])
+    hopper.mbarrier.wait(ready.index(slot), phase)
     return slots.index(slot), empty.index(slot)
 
 
