@@ -1239,10 +1239,10 @@ def plan_project(problem: Problem, tiles: ProjectTiles) -> Launch:
 
 
 class Stack(NamedTuple):
-    """Matrices in planes, from some channel on."""
+    """Matrices in planes, from some element of their buffer on."""
 
     planes: Planes
-    channel: int = 0
+    start: int = 0
     down: bool = False  # A product sums down their columns instead of along their rows.
 
 
@@ -1335,10 +1335,7 @@ def plan_contract(
     return Launch(
         contract_kernel,
         programs=products.channels * products.batch * per_matrix,
-        pointers=[
-            Pointer(index, 0, dtype).plus(stack.channel * stack.planes.strides[1])
-            for index, stack in enumerate(stacks.values())
-        ],
+        pointers=[Pointer(index, 0, dtype).plus(stack.start) for index, stack in enumerate(stacks.values())],
         constants={
             "rows": products.rows,
             "columns": products.columns,
@@ -1368,7 +1365,7 @@ def plan_cublas(products: Products, otherwise: Contract) -> Contract:
     ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         step, stride = products.strides(stack)
         strides = (step, 1, stride) if turned else (step, stride, 1)
-        return (count, height, width), strides, stack.channel * stack.planes.strides[1]
+        return (count, height, width), strides, stack.start
 
     a = view(products.left, rows, depth, products.left.down)
     b = view(products.right, depth, columns, not products.right.down)
@@ -2010,6 +2007,7 @@ if has_gluon():
         slot, empty = await_ready(ring, use)
         block = slot.reshape([64, 64])
         values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
+        hopper.fence_async_shared()  # Otherwise the copy engine can refill the slot before a slow read of it.
         signal(empty)
         return values.to(gl.float32)
 
@@ -2390,7 +2388,10 @@ def finish_pass(choice: Choice, support: Support) -> Launch:
 
 def whole_products(problem: Problem) -> Products:
     left, right = (
-        Stack(problem.planes, side * problem.padded_hidden, problem.variant.incoming) for side in (0, 1)
+        Stack(
+            problem.planes, side * problem.padded_hidden * problem.planes.strides[1], problem.variant.incoming
+        )
+        for side in (0, 1)
     )
     return Products(left, right, Stack(problem.product), problem.hidden, problem.batch, *[problem.n] * 3)
 

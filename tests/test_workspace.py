@@ -123,6 +123,19 @@ def test_it_adds_in_place(device, path, direction, form):
     Call(device, direction, form, batch=(2,)).check(add=True, bound=None)
 
 
+@pytest.mark.gpu
+@each_form
+def test_adding_gives_the_same_bits_every_time(device, fastest_family, form):
+    """Reading x slows the finish's reads of shared memory, which a refill must not overtake."""
+    call = Call(device, form=form, batch=(2,))
+    before, first = call.x.clone(), call.check(add=True, bound=None).clone()
+    differing = torch.zeros((), dtype=torch.int64, device=device)
+    for _ in range(500):
+        call.x.copy_(before)
+        differing += (call(add=True) != first).any()
+    assert differing.item() == 0
+
+
 @each_direction
 @each_form
 @with_and_without_adding

@@ -68,6 +68,7 @@ def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr
     slot, empty = await_ready(ring, use)
     block = slot.reshape([64, 64])
     values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
+    hopper.fence_async_shared()  # Otherwise the copy engine can refill the slot before a slow read of it.
     signal(empty)
     return values.to(gl.float32)
 
