@@ -13,7 +13,7 @@ import torch
 from trimul.forward import Pass, packed_densely
 from trimul.launch import Tensors
 from trimul.parameters import GROUPS
-from trimul.problem import Problem
+from trimul.problem import Problem, ceil_div
 
 
 class Buffer(IntEnum):
@@ -24,8 +24,8 @@ class Buffer(IntEnum):
     TABLES = 2
     UPSTREAM = 3
     PARAMETERS = 4
-    NORMED = 5  # x after the first norm, as planes
-    WORK = 6  # planes, which `Slots` shares out
+    NORMED = 5  # x after the first norm, by position
+    WORK = 6  # slots
     MOMENTS = 7  # two numbers for each position, for the first norm and then for the second
     PARTIALS = 8  # each program's share of some parameters' gradients
     GRADIENTS = 9  # of the parameters
@@ -33,24 +33,23 @@ class Buffer(IntEnum):
     NONE = 11
 
 
-class Slots(NamedTuple):
-    """Channels of the work planes, in the order of their use. Later ones take over what is done with."""
+class Slot:
+    """The work buffer is slots, each with room for the product's planes. Most are used more than once."""
 
-    product: int  # after its norm, and then its slope
-    result_slope: int
-    result_logit_slope: int
-    left: int
-    right: int  # and then its slope
-    left_slope: int
-    logit_slopes: int  # From here on are now the slopes of all five projections, in their weights' order.
-    end: int
+    PRODUCT = 0  # after its norm, by position; and then its slope
+    LEFT = 1
+    LEFT_SLOPE = 2
+    RIGHT = 3  # and then its slope
+    RESULT_LOGIT_SLOPE = 4  # and as many more as it needs
+    # In the end, the slopes of all five projections lie from here on, in their weights' order.
+    LOGIT_SLOPES = 0
 
 
-def slots_of(problem: Problem) -> Slots:
-    dim, hidden = problem.dim, problem.hidden
-    result_slope = hidden if dim <= 3 * hidden else 4 * hidden + dim
-    end = max(4 * hidden, result_slope) + dim
-    return Slots(0, result_slope, 4 * hidden, hidden, 3 * hidden, 2 * hidden, 0, end)
+def count_slots(problem: Problem) -> tuple[int, int]:
+    """The first slot for the slope of the result's value, which is done with before LEFT, and the total."""
+    each = ceil_div(problem.dim, problem.hidden)
+    end = Slot.RESULT_LOGIT_SLOPE + each
+    return (Slot.LEFT, end) if Slot.LEFT + each <= Slot.RESULT_LOGIT_SLOPE else (end, end + each)
 
 
 class Wanted(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trimul.backward import Backward, Buffer, Wanted, slots_of
+from trimul.backward import Backward, Buffer, Slot, Wanted, count_slots
 from trimul.backward_tiles import BackwardChoice, GateTiles, NormTiles
 from trimul.forward import Pass
 from trimul.kernels.backward.gate import gate_backward_kernel, regate_kernel
@@ -34,8 +34,15 @@ class Planner:
         self, problem: Problem, choice: BackwardChoice, support: Support, weights: Weights, wanted: Wanted
     ) -> None:
         self.problem, self.choice, self.support, self.wanted = problem, choice, support, wanted
-        self.slots = slots_of(problem)
-        self.normed, self.work = problem.lay_out(problem.dim), problem.lay_out(self.slots.end)
+        self.result_slope, self.slots = count_slots(problem)
+        self.planes = problem.product  # the layout of a slot
+        stride, channel_stride, _ = self.planes.strides
+        self.work: dict[str, Any] = {
+            "stride": stride,
+            "slot_stride": self.planes.elements,
+            "channel_stride": channel_stride,
+            "HIDDEN": problem.hidden,
+        }
         self.tables = lay_out_tables(problem, Buffer.TABLES)
         self.starts = field_starts(problem.dim, problem.hidden)
         self.positions = problem.tiles * TILE
@@ -45,18 +52,17 @@ class Planner:
     def parameter(self, field: str) -> Pointer:
         return Pointer(Buffer.PARAMETERS, 0, self.choice.dtype).plus(self.starts[field])
 
-    def slot(self, channel: int) -> Pointer:
-        return Pointer(Buffer.WORK, 0, self.choice.dtype).plus(channel * self.work.strides[1])
+    def slot(self, index: int) -> Pointer:
+        return Pointer(Buffer.WORK, 0, self.choice.dtype).plus(index * self.planes.elements)
 
     def launch(
         self, kernel: Any, programs: int, tiles: GateTiles | NormTiles, *pointers: Pointer, **constants: Any
     ) -> Launch:
-        common = {"n": self.problem.n, "positions": self.positions, "POSITIONS": tiles.positions}
-        common |= {"stride": self.work.strides[0], "channel_stride": self.work.strides[1]}
+        constants |= {"n": self.problem.n, "positions": self.positions, "POSITIONS": tiles.positions}
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        return Launch(
-            kernel, programs, pointers, {**common, "PRECISION": self.choice.precision, **constants}, options
-        )
+        if isinstance(tiles, NormTiles) and tiles.registers:
+            options["maxnreg"] = tiles.registers
+        return Launch(kernel, programs, pointers, {"PRECISION": self.choice.precision, **constants}, options)
 
     def norm_launch(
         self, kernel: Any, tiles: NormTiles, second: bool, *pointers: Pointer, **constants: Any
@@ -79,28 +85,31 @@ class Planner:
         )
 
     def renormalise(self, second: bool) -> Launch:
-        if second:
-            tiles, target, layout = self.choice.renormalise_product, self.slot(self.slots.product), self.work
-        else:
-            tiles, target, layout = self.choice.renormalise, Pointer(Buffer.NORMED), self.normed
-        strides = {"stride": layout.strides[0], "channel_stride": layout.strides[1]}
-        return self.norm_launch(
-            renormalise_kernel, tiles, second, target, eps=self.problem.variant.eps, **strides
-        )
+        tiles = self.choice.renormalise_product if second else self.choice.renormalise
+        target = self.slot(Slot.PRODUCT) if second else Pointer(Buffer.NORMED)
+        return self.norm_launch(renormalise_kernel, tiles, second, target, eps=self.problem.variant.eps)
 
     def norm_backward(self, second: bool) -> list[Launch]:
         dim, hidden, wanted = self.problem.dim, self.problem.hidden, self.wanted
         if second:
             group, tiles, outputs = "out_norm", self.choice.out_norm, dim
-            layer = self.parameter("out"), self.slot(self.slots.result_slope)
-            out = self.slot(self.slots.product) if wanted.before_product else NOTHING
+            layer = self.parameter("out"), self.slot(self.result_slope)
+            out = self.slot(Slot.PRODUCT) if wanted.before_product else NOTHING
         else:
             group, tiles, outputs = "norm", self.choice.norm, 4 * hidden + dim
-            layer = self.parameter("left_gate"), self.slot(self.slots.logit_slopes)
+            layer = self.parameter("left_gate"), self.slot(Slot.LOGIT_SLOPES)
             out = Pointer(Buffer.X_SLOPE) if wanted.x else NOTHING
         partials = Pointer(Buffer.PARTIALS) if wanted.any_of(group) else NOTHING
         launch = self.norm_launch(
-            norm_backward_kernel, tiles, second, *layer, out, partials, OUTPUTS=outputs, DEPTH=tiles.depth
+            norm_backward_kernel,
+            tiles,
+            second,
+            *layer,
+            out,
+            partials,
+            OUTPUTS=outputs,
+            DEPTH=tiles.depth,
+            **self.work,
         )
         return [launch, *self.add_up(group, launch.programs)]
 
@@ -131,12 +140,13 @@ class Planner:
         # Each split needs room for a copy of the weights' gradients, so a small problem gets few.
         splits = max(1, min(self.support.processors * tiles.per_processor // chunks, self.positions // 1024))
         return self.launch(
-            *(kernel, splits * chunks, tiles),
+            kernel,
+            splits * chunks,
+            tiles,
             *(Pointer(Buffer.NORMED), *map(self.parameter, layer), self.tables.mask, *pointers),
             splits=splits,
             steps=loop_count(ceil_div(runs, splits)),
-            normed_stride=self.normed.strides[0],
-            normed_channel_stride=self.normed.strides[1],
+            **self.work,
             DIM=self.problem.dim,
             DIM_SPAN=span(self.problem.dim),
             OUTPUTS=outputs,
@@ -148,23 +158,23 @@ class Planner:
     def regate(self) -> Launch:
         layer = ("left_gate", "left_gate_bias", "left", "left_bias")
         return self.gate_launch(
-            regate_kernel, self.choice.regate, layer, 2 * self.problem.hidden, self.slot(self.slots.left)
+            regate_kernel, self.choice.regate, layer, 2 * self.problem.hidden, self.slot(Slot.LEFT)
         )
 
     def gate_backward(self, result: bool) -> list[Launch]:
-        dim, hidden, slots = self.problem.dim, self.problem.hidden, self.slots
+        dim, hidden = self.problem.dim, self.problem.hidden
         if result:
             group, tiles, name, outputs, inputs = "result", self.choice.result, "out", dim, hidden
-            upstream, slopes = Pointer(Buffer.UPSTREAM), (slots.result_logit_slope, slots.result_slope)
+            upstream, slopes = Pointer(Buffer.UPSTREAM), (Slot.RESULT_LOGIT_SLOPE, self.result_slope)
         else:
             group, tiles, name, outputs, inputs = "operands", self.choice.operands, "left", 2 * hidden, dim
-            upstream, slopes = self.slot(slots.left_slope), (slots.logit_slopes, slots.left_slope)
+            upstream, slopes = self.slot(Slot.LEFT_SLOPE), (Slot.LOGIT_SLOPES, Slot.LEFT_SLOPE)
         layer = (f"{name}_gate", f"{name}_gate_bias", name, f"{name}_bias")
         partials = Pointer(Buffer.PARTIALS, 0, torch.float32).plus(-self.starts[GROUPS[group][0]])
         kinds = {field.endswith("bias") for field in GROUPS[group] if field in self.wanted.fields}
         launch = self.gate_launch(
             *(gate_backward_kernel, tiles, layer, outputs),
-            *(self.slot(slots.product), upstream, *map(self.slot, slopes)),
+            *(self.slot(Slot.PRODUCT), upstream, *map(self.slot, slopes)),
             *(partials.plus(self.starts[field]) if kinds else NOTHING for field in layer),
             VALUE_INPUTS=inputs,
             VALUE_SPAN=span(inputs),
@@ -175,28 +185,35 @@ class Planner:
         return [launch, *self.add_up(group, launch.constants["splits"])]
 
     def contract(self, left: tuple[int, bool], right: tuple[int, bool], out: int) -> Pass:
-        stacks = Stack(self.work, *left), Stack(self.work, *right), Stack(self.work, out)
-        products = Products(*stacks, self.problem.hidden, self.problem.batch, *[self.problem.n] * 3)
+        """Of slots, each with whether the sum runs down it."""
+        left_stack, right_stack, out_stack = (
+            Stack(self.planes, slot * self.planes.elements, down)
+            for slot, down in (left, right, (out, False))
+        )
+        problem = self.problem
+        products = Products(
+            left_stack, right_stack, out_stack, problem.hidden, problem.batch, *[problem.n] * 3
+        )
         ours = plan_contract(products, self.choice.dtype, self.choice.contract, self.choice.precision)
         contract = plan_cublas(products, ours) if self.choice.cublas else ours
         return lambda *buffers: contract(*[buffers[Buffer.WORK]] * 3)
 
     def clear_spare_rows(self) -> list[Pass]:
         """Some of the contractions sum over them."""
-        planes, n = self.work, self.problem.n
-        return [lambda *buffers: buffers[Buffer.WORK].as_strided(*planes)[n:].zero_()] if n % 8 else []
+        n, (shape, strides) = self.problem.n, self.planes
+        spare = (Slot.RIGHT + 1, shape[0] - n, *shape[1:]), (self.planes.elements, *strides), n * strides[0]
+        return [lambda *buffers: buffers[Buffer.WORK].as_strided(*spare).zero_()] if n % 8 else []
 
     def contractions(self) -> tuple[Pass, Pass]:
-        """Left's gradient, and then right's."""
-        s = self.slots
+        """Left's slope, and then right's."""
         if self.problem.variant.incoming:  # z = left' right
             return (
-                self.contract((s.right, False), (s.product, False), s.left_slope),
-                self.contract((s.left, False), (s.product, True), s.right),
+                self.contract((Slot.RIGHT, False), (Slot.PRODUCT, False), Slot.LEFT_SLOPE),
+                self.contract((Slot.LEFT, False), (Slot.PRODUCT, True), Slot.RIGHT),
             )
         return (  # z = left right'
-            self.contract((s.product, False), (s.right, True), s.left_slope),
-            self.contract((s.product, True), (s.left, True), s.right),
+            self.contract((Slot.PRODUCT, False), (Slot.RIGHT, True), Slot.LEFT_SLOPE),
+            self.contract((Slot.PRODUCT, True), (Slot.LEFT, True), Slot.RIGHT),
         )
 
 
@@ -225,8 +242,8 @@ def plan_backward(
     size, device = planner.starts["end"], weights.out.device
     contents = {
         Buffer.PARAMETERS: (size, choice.dtype),
-        Buffer.NORMED: (planner.normed.elements, choice.dtype),
-        Buffer.WORK: (planner.work.elements, choice.dtype),
+        Buffer.NORMED: (planner.positions * problem.dim, choice.dtype),
+        Buffer.WORK: (planner.slots * planner.planes.elements, choice.dtype),
         Buffer.MOMENTS: (4 * planner.positions, torch.float32),
         Buffer.PARTIALS: (max(planner.partials, 1), torch.float32),
         Buffer.GRADIENTS: (size, gradient_dtype(weights)),

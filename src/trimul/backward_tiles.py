@@ -28,6 +28,7 @@ class NormTiles:
     warps: int
     depth: int = 0
     stages: int = 1
+    registers: int = 0  # for each thread, if that needs a limit
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
         return modest
     return replace(
         modest,
-        regate=GateTiles(64, 64, warps=4, stages=3, per_processor=2),
+        regate=GateTiles(64, 64, warps=4, stages=4, per_processor=2),
         result=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
         operands=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
-        norm=NormTiles(128, warps=8, depth=64, stages=4),
-        out_norm=NormTiles(64, warps=4, depth=128, stages=1),
+        norm=NormTiles(64, warps=4, depth=64, stages=4),
+        out_norm=NormTiles(64, warps=4, depth=128, registers=168),
     )

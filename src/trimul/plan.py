@@ -36,7 +36,10 @@ def finish_pass(choice: Choice, support: Support) -> Launch:
 
 def whole_products(problem: Problem) -> Products:
     left, right = (
-        Stack(problem.planes, side * problem.padded_hidden, problem.variant.incoming) for side in (0, 1)
+        Stack(
+            problem.planes, side * problem.padded_hidden * problem.planes.strides[1], problem.variant.incoming
+        )
+        for side in (0, 1)
     )
     return Products(left, right, Stack(problem.product), problem.hidden, problem.batch, *[problem.n] * 3)
 

@@ -15,10 +15,10 @@ from trimul.tiles import ContractTiles
 
 
 class Stack(NamedTuple):
-    """Matrices in planes, from some channel on."""
+    """Matrices in planes, from some element of their buffer on."""
 
     planes: Planes
-    channel: int = 0
+    start: int = 0
     down: bool = False  # A product sums down their columns instead of along their rows.
 
 
@@ -111,10 +111,7 @@ def plan_contract(
     return Launch(
         contract_kernel,
         programs=products.channels * products.batch * per_matrix,
-        pointers=[
-            Pointer(index, 0, dtype).plus(stack.channel * stack.planes.strides[1])
-            for index, stack in enumerate(stacks.values())
-        ],
+        pointers=[Pointer(index, 0, dtype).plus(stack.start) for index, stack in enumerate(stacks.values())],
         constants={
             "rows": products.rows,
             "columns": products.columns,
@@ -144,7 +141,7 @@ def plan_cublas(products: Products, otherwise: Contract) -> Contract:
     ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         step, stride = products.strides(stack)
         strides = (step, 1, stride) if turned else (step, stride, 1)
-        return (count, height, width), strides, stack.channel * stack.planes.strides[1]
+        return (count, height, width), strides, stack.start
 
     a = view(products.left, rows, depth, products.left.down)
     b = view(products.right, depth, columns, not products.right.down)

@@ -1,1 +1,5 @@
-"""The kernels of the backward pass, which all keep their intermediates as planes."""
+"""The kernels of the backward pass.
+
+What a contraction reads or writes, or shares a slot with, is planes. Everything else is kept *by position*:
+as [position, channel], with the positions padded as in the planes.
+"""

@@ -16,6 +16,13 @@ def find_positions(first: tl.tensor, n: tl.tensor, stride: tl.tensor, COUNT: tl.
 
 
 @triton.jit
+def find_channels(channels: tl.tensor, strides: tl.tuple, HIDDEN: tl.constexpr) -> tl.tensor:
+    """Where channels of the work planes are, counting from the start of a slot."""
+    slot_stride, channel_stride = strides
+    return (channels // HIDDEN).to(tl.int64) * slot_stride + (channels % HIDDEN).to(tl.int64) * channel_stride
+
+
+@triton.jit
 def narrow(values: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     """As an operand. Tensor cores would truncate float32 to TF32, and shrink every gradient a little."""
     if dtype == tl.float32 and PRECISION == "tf32":

@@ -7,7 +7,7 @@ product. A program keeps the weights of a few channels, and takes every `splits`
 import triton
 import triton.language as tl
 
-from trimul.kernels.backward.common import find_positions, narrow, within
+from trimul.kernels.backward.common import find_channels, find_positions, narrow, within
 
 
 @triton.jit
@@ -27,12 +27,18 @@ def load_layer(
 
 @triton.jit
 def load_inputs(
-    planes: tl.tensor, channel_stride: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
+    normed: tl.tensor, steps: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tensor:
-    """[channels, positions], from pointers to the positions in the first channel."""
-    channels = tl.arange(0, SPAN)[:, None]
+    """[positions, channels]"""
+    channels = tl.arange(0, SPAN)[None, :]
     used = live & within(channels, WIDTH, SPAN)
-    return tl.load(planes[None, :] + channels.to(tl.int64) * channel_stride, used, 0.0)
+    return tl.load(normed + steps.to(tl.int64)[:, None] * WIDTH + channels, used, 0.0)
+
+
+@triton.jit
+def sigmoid(logit: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1.0 + tl.exp2(logit * -1.4426950408889634))  # Squaring this is cheaper than dividing.
+    return root * root
 
 
 @triton.jit
@@ -42,7 +48,7 @@ def is_live(first: tl.tensor, positions: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def apply_layer(layer: tl.tuple, inputs: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    return tl.dot(layer[0], inputs, input_precision=PRECISION) + layer[1]
+    return tl.dot(layer[0], tl.trans(inputs), input_precision=PRECISION) + layer[1]
 
 
 @triton.jit(do_not_specialize=["n", "splits", "steps"])
@@ -58,10 +64,10 @@ def regate_kernel(
     positions: tl.int32,
     splits: tl.int32,
     steps: tl.int32,
-    normed_stride: tl.int64,
-    normed_channel_stride: tl.int64,
     stride: tl.int64,
+    slot_stride: tl.int64,
     channel_stride: tl.int64,
+    HIDDEN: tl.constexpr,
     DIM: tl.constexpr,
     DIM_SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -70,22 +76,20 @@ def regate_kernel(
     STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Left and right, unscaled, with a gap between them that is as wide as either."""
+    """Left and right, unscaled, with an unused slot between them."""
     CHUNKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
     channels = tl.program_id(0) % CHUNKS * CHANNELS + tl.arange(0, CHANNELS)[:, None]
     exist = within(channels, OUTPUTS, CHANNELS)
     logit_layer = load_layer(logit_weights, logit_bias, channels, exist, DIM, DIM_SPAN, PRECISION)
     value_layer = load_layer(value_weights, value_bias, channels, exist, DIM, DIM_SPAN, PRECISION)
-    operands += (
-        tl.where(channels < OUTPUTS // 2, channels, channels + OUTPUTS // 2).to(tl.int64) * channel_stride
-    )
+    operands += find_channels(channels + channels // HIDDEN * HIDDEN, (slot_stride, channel_stride), HIDDEN)
     for step in tl.range(steps, num_stages=STAGES):
         first = (step * splits + tl.program_id(0) // CHUNKS) * POSITIONS
         live = is_live(first, positions)
-        sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]
-        inputs = load_inputs(sources, normed_channel_stride, live, DIM, DIM_SPAN)
-        keep = tl.load(mask + first + tl.arange(0, POSITIONS), live, 0.0)[None, :]
-        gate = tl.sigmoid(apply_layer(logit_layer, inputs, PRECISION))
+        run = first + tl.arange(0, POSITIONS)
+        inputs = load_inputs(normed, run, live, DIM, DIM_SPAN)
+        keep = tl.load(mask + run, live, 0.0)[None, :]
+        gate = sigmoid(apply_layer(logit_layer, inputs, PRECISION))
         operand = narrow(apply_layer(value_layer, inputs, PRECISION) * keep * gate, inputs.dtype, PRECISION)
         tl.store(operands + find_positions(first, n, stride, POSITIONS)[1][None, :], operand, live & exist)
 
@@ -118,10 +122,10 @@ def gate_backward_kernel(
     positions: tl.int32,
     splits: tl.int32,
     steps: tl.int32,
-    normed_stride: tl.int64,
-    normed_channel_stride: tl.int64,
     stride: tl.int64,
+    slot_stride: tl.int64,
     channel_stride: tl.int64,
+    HIDDEN: tl.constexpr,
     DIM: tl.constexpr,
     DIM_SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -137,7 +141,8 @@ def gate_backward_kernel(
 ) -> None:
     """The gradients of the logit and the value, and each split's share of those of the WEIGHTS and BIASES.
 
-    For the RESULT, `upstream` is laid out as x is. For the operands it is planes, and may be `value_slopes`.
+    For the RESULT, `upstream` is laid out as x is, and `value_slopes` by position. For the operands both are
+    planes, and may be the same ones.
     """
     CHUNKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
     split = tl.program_id(0) // CHUNKS
@@ -155,23 +160,21 @@ def gate_backward_kernel(
         first = (step * splits + split) * POSITIONS
         live = is_live(first, positions)
         pairs, places, real = find_positions(first, n, stride, POSITIONS)
-        planes = channels.to(tl.int64) * channel_stride + places[None, :]
-        sources = normed + find_positions(first, n, normed_stride, POSITIONS)[1]
-        logit_inputs = load_inputs(sources, normed_channel_stride, live, DIM, DIM_SPAN)
+        planes = find_channels(channels, (slot_stride, channel_stride), HIDDEN) + places[None, :]
+        run = first + tl.arange(0, POSITIONS)
+        logit_inputs = load_inputs(normed, run, live, DIM, DIM_SPAN)
         if RESULT:
-            value_inputs = load_inputs(
-                normed_product + places, channel_stride, live, VALUE_INPUTS, VALUE_SPAN
-            )
+            value_inputs = load_inputs(normed_product, run, live, VALUE_INPUTS, VALUE_SPAN)
             row = tl.program_id(0) % CHUNKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
             used = live & real[:, None] & within(row, OUTPUTS, CHANNELS)
             slope = tl.trans(tl.load(upstream + pairs[:, None] * OUTPUTS + row, used, 0.0)).to(tl.float32)
         else:
             value_inputs = logit_inputs
-            keep = tl.load(mask + first + tl.arange(0, POSITIONS), live, 0.0)[None, :]
+            keep = tl.load(mask + run, live, 0.0)[None, :]
             slope = tl.load(upstream + planes, live & exist, 0.0).to(tl.float32)
             slope = tl.where(real[None, :], slope * keep, 0.0)  # The padding may hold anything.
 
-        gate = tl.sigmoid(apply_layer(logit_layer, logit_inputs, PRECISION))
+        gate = sigmoid(apply_layer(logit_layer, logit_inputs, PRECISION))
         value_slope = slope * gate
         logit_slope = value_slope * (1.0 - gate) * apply_layer(value_layer, value_inputs, PRECISION)
         logit_slope = narrow(logit_slope, logit_inputs.dtype, PRECISION)
@@ -180,10 +183,11 @@ def gate_backward_kernel(
             logit_sums = tl.dot(logit_slope, ones, logit_sums, input_precision=PRECISION)
             value_sums = tl.dot(value_slope, ones, value_sums, input_precision=PRECISION)
         if WEIGHTS:
-            logit_share = tl.dot(logit_slope, tl.trans(logit_inputs), logit_share, input_precision=PRECISION)
-            value_share = tl.dot(value_slope, tl.trans(value_inputs), value_share, input_precision=PRECISION)
+            logit_share = tl.dot(logit_slope, logit_inputs, logit_share, input_precision=PRECISION)
+            value_share = tl.dot(value_slope, value_inputs, value_share, input_precision=PRECISION)
         tl.store(logit_slopes + planes, logit_slope, live & exist)
-        tl.store(value_slopes + planes, value_slope, live & exist)
+        by_position = run.to(tl.int64)[None, :] * OUTPUTS + channels
+        tl.store(value_slopes + (by_position if RESULT else planes), value_slope, live & exist)
 
     if WEIGHTS or BIASES:
         start = split * (OUTPUTS * (DIM + VALUE_INPUTS + 2))

@@ -6,7 +6,7 @@ Both serve either norm. The first one's source is x, and the second one's is the
 import triton
 import triton.language as tl
 
-from trimul.kernels.backward.common import find_positions, narrow, within
+from trimul.kernels.backward.common import find_channels, find_positions, narrow, within
 
 
 @triton.jit
@@ -63,8 +63,6 @@ def renormalise_kernel(
     positions: tl.int32,
     source_stride: tl.int64,
     source_channel_stride: tl.int64,
-    stride: tl.int64,
-    channel_stride: tl.int64,
     eps: tl.float32,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
@@ -74,7 +72,8 @@ def renormalise_kernel(
 ) -> None:
     """`norm` is the weight and then the bias. `moments` gets every mean, and then every 1 / deviation."""
     first = tl.program_id(0) * POSITIONS
-    pairs, places, real = find_positions(first, n, stride, POSITIONS)
+    steps = first + tl.arange(0, POSITIONS)
+    pairs, _, real = find_positions(first, n, source_stride, POSITIONS)
     channels = tl.arange(0, SPAN)[None, :]
     used = within(channels, WIDTH, SPAN)
     source = (values, source_stride, source_channel_stride)
@@ -88,12 +87,11 @@ def renormalise_kernel(
     mean = tl.sum(rows, 1) * (1.0 / WIDTH)
     rows = tl.where(used, rows - mean[:, None], 0.0)
     factor = tl.rsqrt(tl.sum(rows * rows, 1) * (1.0 / WIDTH) + eps)
-    moments += first + tl.arange(0, POSITIONS)
-    tl.store(moments, origin + mean)
-    tl.store(moments + positions, factor)
+    tl.store(moments + steps, origin + mean)
+    tl.store(moments + positions + steps, factor)
     rows *= factor[:, None] * load_row(norm, WIDTH, SPAN)
     rows += load_row(norm + WIDTH, WIDTH, SPAN)
-    normed += places[:, None] + channels.to(tl.int64) * channel_stride
+    normed += steps.to(tl.int64)[:, None] * WIDTH + channels
     tl.store(normed, narrow(rows, normed.dtype.element_ty, PRECISION), used)
 
 
@@ -113,7 +111,9 @@ def norm_backward_kernel(
     source_stride: tl.int64,
     source_channel_stride: tl.int64,
     stride: tl.int64,
+    slot_stride: tl.int64,
     channel_stride: tl.int64,
+    HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -124,8 +124,9 @@ def norm_backward_kernel(
 ) -> None:
     """`slopes` are the gradients of the linear layer's OUTPUTS, and `weights` is its [OUTPUTS, WIDTH].
 
-    `out` gets the gradient of the source, laid out as x is, or for the product as `slopes` are. `partials`
-    gets this program's share of the gradients of the norm's weight and bias. Either may be None.
+    For x the slopes are planes, and for the PRODUCT they are by position. `out` gets the gradient of the
+    source, as x or as planes. `partials` gets this program's share of the gradients of the norm's weight and
+    bias. Either of those may be None.
     """
     first = tl.program_id(0) * POSITIONS
     steps = first + tl.arange(0, POSITIONS)
@@ -144,7 +145,14 @@ def norm_backward_kernel(
     for start in range(0, OUTPUTS, DEPTH):
         outputs = start + tl.arange(0, DEPTH)
         exist = within(outputs, OUTPUTS, DEPTH)
-        block = slopes + places[:, None] + outputs.to(tl.int64)[None, :] * channel_stride
+        if PRODUCT:
+            block = slopes + steps.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
+        else:
+            block = (
+                slopes
+                + places[:, None]
+                + find_channels(outputs, (slot_stride, channel_stride), HIDDEN)[None, :]
+            )
         weight = tl.load(weights + outputs[:, None] * WIDTH + channels, exist[:, None] & used, 0.0)
         weight = narrow(weight, weight.dtype, PRECISION)
         slope = tl.dot(tl.load(block, live & exist[None, :], 0.0), weight, slope, input_precision=PRECISION)
