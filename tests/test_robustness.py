@@ -240,6 +240,13 @@ def test_tiny_mask_that_the_projections_make_up_for(family, device):
     assert_accurate(data._replace(mask=1e-9 * fractions(data.mask)))
 
 
+def test_batch_element_whose_mask_is_a_hundredth_of_the_others(family, device):
+    data = draw(device, batch=2)
+    scale(data.weights, {PROJECTIONS: 100})
+    data.mask[1] *= 0.01
+    assert_accurate(data)
+
+
 # Layouts and dtypes
 
 
