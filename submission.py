@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import math
+import numbers
 import operator
 import os
 import shutil
@@ -26,6 +27,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 import triton
 import triton.language as tl
+from torch.autograd import forward_ad
 from torch.nn.functional import layer_norm, linear
 
 # ================================================ problem.py ================================================
@@ -2244,7 +2246,8 @@ if has_gluon():
             letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
             mailboxes = mailboxes + (make_ring(letters, 1),)
             staging = staging + (allocate_blocks(y, STAGING),)
-        await_last_kernel()  # So far this one has read only what pack wrote.
+        # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
+        await_last_kernel()
         unit = gl.load(mask_unit)
         for block in gl.static_range(BLOCKS):
             units = product_table.index(block)
@@ -2422,16 +2425,36 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a route may raise for arguments that the checks would refuse."""
 
 
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode differentiation, which the kernels would go around."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+TRANSFORMED = "the kernels cannot serve torch.func or forward-mode differentiation"
+
+
+def is_virtual(tensor: torch.Tensor) -> bool:
+    """Whether its values are other than those at its address, as for a wrapper or a lazy negation."""
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return wrapper or tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor)
+
+
+def unreadable(tensors: Iterable[torch.Tensor | None]) -> str:
+    """Why the kernels cannot read these real tensors, if they cannot."""
+    kinds = [type(tensor).__name__ for tensor in tensors if tensor is not None and is_virtual(tensor)]
+    return f"a {kinds[0]} among the arguments does not hold its values in plain memory" if kinds else ""
+
+
 def find_route(
     options: Hashable, tensors: tuple[Any, ...], plan: Callable[..., Result], *call: Any
 ) -> Result:
     """The route that `plan(*call)` gave for tensors of this form, x first, and these options."""
     given = [tensor for tensor in tensors if tensor is not None]
-    outline = (options, torch.is_grad_enabled(), tensors[0].shape, *map(type, tensors))
+    outline = (options, torch.is_grad_enabled(), is_transformed(), tensors[0].shape, *map(type, tensors))
     latest = ROUTES.get(outline)
     if latest is not None and latest[0](*given):
         return latest[1]
-    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in given])
+    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()) for t in given])
     known = ROUTES.get(form)
     route = plan(*call) if known is None else known[1]
     if len(ROUTES) >= MAX_ROUTES:
@@ -2575,8 +2598,11 @@ def leaderboard_route(data: Data) -> Route:
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
+    reason = TRANSFORMED if is_transformed() else unreadable((x, mask, *weights))
     if wants_gradients((x, mask, *weights)):
-        warn_once("plain PyTorch", "custom_kernel was asked for gradients; without them, use torch.no_grad()")
+        reason = "custom_kernel was asked for gradients; without them, use torch.no_grad()"
+    if reason:
+        warn_once("plain PyTorch", reason)
         return functools.partial(in_pytorch, Variant())
     return choose_route(x, mask, weights, Variant())
 
@@ -2601,7 +2627,7 @@ def check_data(data: object) -> None:
         if missing := [key for key in keys if key not in mapping]:
             raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}; expected all of {list(keys)}")
     for key in ("dim", "hidden_dim"):
-        if not isinstance(config[key], int):
+        if not isinstance(config[key], numbers.Integral):
             raise TypeError(f"config[{key!r}] is {config[key]!r}; expected an int")
     dim, hidden = config["dim"], config["hidden_dim"]
     if dim != x.shape[-1]:

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 if __name__ == "__main__":
     sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
 
-from benchmarks.targets import Figure, render  # noqa: E402
+from benchmarks.targets import Figure, render, with_progress  # noqa: E402
 from trimul import triangle_multiplicative_update  # noqa: E402
 from trimul.arguments import WEIGHT_NAMES  # noqa: E402
 from trimul.measure import relative_error, time_once, versions  # noqa: E402
@@ -131,7 +131,7 @@ def measure(sizes: Sizes, device: str) -> Iterator[Figure | str]:
 
 def report(sizes: Sizes, device: str) -> bool:
     """Print everything, and say whether every target was met."""
-    results = list(measure(sizes, device))
+    results = with_progress(measure(sizes, device))
     figures = [result for result in results if isinstance(result, Figure)]
     print(f"bfloat16, C = H = {sizes.width}, in place, with a bound of {sizes.bound:g} times x.\n")
     print(render(figures), "", *(f"- {result}" for result in results if isinstance(result, str)), sep="\n")

@@ -7,9 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -28,6 +28,7 @@ from trimul.support import find_support  # noqa: E402
 
 NEW_LENGTHS = range(100, 140)  # Among these, cuBLAS takes over the contraction.
 ROUNDS = 3
+Result = TypeVar("Result")
 
 RUN_THE_TESTS = """
 import torch
@@ -94,6 +95,15 @@ def measure(device: str) -> Iterator[Figure]:
             yield Figure(f"Time at N = 1001 over N = 1024, dim {dim}", ratio, 1.1)
 
 
+def with_progress(results: Iterable[Result]) -> list[Result]:
+    """Show each as it arrives, so that a late failure loses nothing."""
+    shown = []
+    for result in results:
+        print(result, file=sys.stderr, flush=True)
+        shown.append(result)
+    return shown
+
+
 def render(figures: Sequence[Figure]) -> str:
     rows = [[f.name, f"{f.value:.3g}", f"{f.at_most:g}", "met" if f.met else "MISSED"] for f in figures]
     return table([["Figure", "measured", "at most", "target"], *rows])
@@ -108,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.exit(f"These figures need compiled kernels, but {support.reason}.")
 
     print("Compiling from a cold cache, which may take a minute.", file=sys.stderr)
-    figures = list(measure("cuda"))
+    figures = with_progress(measure("cuda"))
     software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
     print(f"{torch.cuda.get_device_name()}; {software}.\n\n{render(figures)}")
     return 0 if all(figure.met for figure in figures) else 1

@@ -140,7 +140,7 @@ def compile_call(target_name, call, module="trimul.route"):
         if call.backward:
             wanted = [tensor is not None for tensor in (x, *weights)]
             saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.operand, torch.uint8)]
-            plan_gradients(x, weights, call.problem.variant, wanted)(x, None, weights, *saved, x)
+            plan_gradients(x, weights, call.problem.variant, wanted)(x, weights, *saved, x)
         else:
             route.choose_route(x, mask, weights, call.problem.variant)(x, mask, weights)
     return binaries

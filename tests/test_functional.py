@@ -419,7 +419,7 @@ def test_the_modules_state_dict(bias):
 
 def test_the_modules_defaults():
     layer = TriangleMultiplication(8)
-    assert (layer.p_out.weight.shape, layer.p_out.bias, layer.eps) == ((8, 8), None, 1e-5)
+    assert (layer.p_out.weight.shape, layer.p_out.bias, layer.norm_in.eps) == ((8, 8), None, 1e-5)
     assert "direction='outgoing', precision=None" in repr(layer)
 
 

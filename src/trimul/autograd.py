@@ -11,7 +11,16 @@ from trimul.backward_tiles import choose_backward
 from trimul.launch import Tensors
 from trimul.parameters import View, field_starts, gradient_dtype, split, views_of
 from trimul.problem import Variant, Weights
-from trimul.route import Route, describe_problem, find_kernels, find_route, in_pytorch, mask_strides, prepared
+from trimul.route import (
+    Route,
+    describe_problem,
+    find_kernels,
+    find_route,
+    in_pytorch,
+    is_virtual,
+    mask_strides,
+    prepared,
+)
 from trimul.tables import lay_out_tables
 
 OPTIONS = "bool incoming, float eps, bool ieee, ScalarType output"
@@ -46,10 +55,9 @@ def plan_gradients(x: torch.Tensor, weights: Weights, variant: Variant, wanted: 
     assert kernels is not None
     problem, support = kernels[0].problem, kernels[1]
     fields = frozenset(field for field, want in zip(Weights._fields, wanted[1:], strict=True) if want)
-    backward = plan_backward(
+    return plan_backward(
         problem, choose_backward(problem, support), support, weights, Wanted(wanted[0], fields)
     )
-    return prepared(backward, x, None, weights)
 
 
 class Update(torch.autograd.Function):
@@ -59,21 +67,25 @@ class Update(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
         x, mask, *weights, ctx.plan = inputs
         y, *saved = ctx.plan.forward(x, mask, weights)
-        ctx.save_for_backward(*saved, *inputs[:-1])
+        if mask is not None and mask.is_inference():  # Autograd refuses to save those.
+            mask = mask.clone()
+        ctx.save_for_backward(*saved, x, mask, *weights)
         return y
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *gradients(ctx.plan, ctx.saved_tensors, upstream), None
+        return *gradients(ctx.plan, ctx.saved_tensors, upstream, is_virtual(upstream)), None
 
 
-def gradients(plan: Plan, saved: Sequence[Any], upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def gradients(
+    plan: Plan, saved: Sequence[Any], upstream: torch.Tensor, plain: bool = False
+) -> tuple[torch.Tensor | None, ...]:
     """Those of (x, mask, *weights), where `saved` is the product and the tables and then these."""
     product, tables, x, mask, *weights = saved
-    if torch.is_grad_enabled():
+    if plain or torch.is_grad_enabled():
         x_slope, *slopes = differentiable_gradients(plan, upstream, mask, (x, *weights))
     else:
-        x_slope, joined = plan.backward(x, None, weights, product, tables, upstream)
+        x_slope, joined = plan.backward(x, weights, product, tables, upstream)
         slopes = split(joined, plan.views)
     return x_slope if plan.wanted[0] else None, None, *slopes
 
@@ -81,13 +93,15 @@ def gradients(plan: Plan, saved: Sequence[Any], upstream: torch.Tensor) -> tuple
 def differentiable_gradients(
     plan: Plan, upstream: torch.Tensor, mask: torch.Tensor | None, inputs: Sequence[Any]
 ) -> list[torch.Tensor | None]:
-    """In plain PyTorch, for a second derivative."""
-    # Views, so that a tensor that is passed twice gets a gradient for each use.
-    x, *weights = inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    assert x is not None
+    """In plain PyTorch: for a second derivative, or an `upstream` that the kernels cannot read."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that a tensor that is passed twice gets a gradient for each use.
+        x, *weights = inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        assert x is not None
+        y = in_pytorch(plan.variant, x, mask, weights)
     leaves = [tensor for tensor, want in zip(inputs, plan.wanted, strict=True) if want]
-    y = in_pytorch(plan.variant, x, mask, weights)
-    found = iter(torch.autograd.grad(y, leaves, upstream, create_graph=True))
+    found = iter(torch.autograd.grad(y, leaves, upstream, create_graph=again))
     return [next(found) if want else None for want in plan.wanted]
 
 
@@ -122,7 +136,8 @@ def backward_from_saved(
     named, variant = Weights._make(weights), variant_of(*options)
     key = ("gradients", variant, upstream.dtype, *wanted)
     route = find_route(key, (x, *named), plan_gradients, x, named, variant, wanted)
-    return route(x, None, named, product, tables, upstream)
+    with torch.cuda.device(x.get_device()):
+        return route(x, named, product, tables, upstream)
 
 
 # One by one, since autograd does not look inside a list that holds a None.
@@ -174,7 +189,7 @@ def gradients_of_op(ctx: Any, upstream: torch.Tensor | None, *_: None) -> tuple[
         raise ValueError("mask needs a gradient, which the backward kernels do not give; expected none")
     saved, wanted = ctx.saved_tensors, [x_wanted, *weights_wanted]
 
-    def backward(x: torch.Tensor, _: None, weights: Tensors, *more: torch.Tensor) -> Any:
+    def backward(x: torch.Tensor, weights: Tensors, *more: torch.Tensor) -> Any:
         product, tables, upstream = more
         return backward_op(upstream, x, product, tables, weights, wanted, *ctx.options)
 

@@ -34,15 +34,24 @@ class Buffer(IntEnum):
 
 
 class Slot:
-    """The work buffer is slots, each with room for the product's planes. Most are used more than once."""
+    """The work buffer is slots, each with room for the product's planes. A ' marks a slope.
 
-    PRODUCT = 0  # after its norm, by position; and then its slope
+    after       0              1               2       3       4 and on
+    renormalise normed product
+    result      normed product result value'                   result logit'
+    out_norm    product'                                       result logit'
+    regate      product'       left                    right   result logit'
+    contraction                                left'   right'  result logit'
+    operands    left logit'    right logit'    left'   right'  result logit'
+
+    In the last row, left' and right' are the slopes before the gates, so the slots follow the weights' order.
+    """
+
+    PRODUCT = LOGIT_SLOPES = 0
     LEFT = 1
     LEFT_SLOPE = 2
-    RIGHT = 3  # and then its slope
-    RESULT_LOGIT_SLOPE = 4  # and as many more as it needs
-    # In the end, the slopes of all five projections lie from here on, in their weights' order.
-    LOGIT_SLOPES = 0
+    RIGHT = 3
+    RESULT_LOGIT_SLOPE = 4
 
 
 def count_slots(problem: Problem) -> tuple[int, int]:
@@ -79,7 +88,6 @@ class Backward:
     def __call__(
         self,
         x: torch.Tensor,
-        mask: None,
         weights: Tensors,
         product: torch.Tensor,
         tables: torch.Tensor,
@@ -87,15 +95,12 @@ class Backward:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient of x, or an empty tensor; and those of the parameters, joined.
 
-        The mask is in the tables.
+        No layout is assumed, since a hook on saved tensors may give them back in another.
         """
         parameters = self.new[Buffer.PARAMETERS]()
-        self.join(*weights, parameters)
+        self.join(*[None if weight is None else weight.contiguous() for weight in weights], parameters)
         buffers: list[torch.Tensor | None] = [
-            packed_densely(x),
-            product,
-            tables,
-            packed_densely(upstream),
+            *map(packed_densely, (x, product, tables, upstream)),
             parameters,
         ]
         buffers += [

@@ -170,17 +170,19 @@ class Planner:
             group, tiles, name, outputs, inputs = "operands", self.choice.operands, "left", 2 * hidden, dim
             upstream, slopes = self.slot(Slot.LEFT_SLOPE), (Slot.LOGIT_SLOPES, Slot.LEFT_SLOPE)
         layer = (f"{name}_gate", f"{name}_gate_bias", name, f"{name}_bias")
-        partials = Pointer(Buffer.PARTIALS, 0, torch.float32).plus(-self.starts[GROUPS[group][0]])
-        kinds = {field.endswith("bias") for field in GROUPS[group] if field in self.wanted.fields}
+        offsets = [self.starts[field] - self.starts[GROUPS[group][0]] for field in layer]
+        partials = [Pointer(Buffer.PARTIALS, 0, torch.float32).plus(offset) for offset in offsets]
+        wanted = self.wanted.fields.intersection(GROUPS[group])
+        biases = {field for field in wanted if field.endswith("bias")}
         launch = self.gate_launch(
             *(gate_backward_kernel, tiles, layer, outputs),
             *(self.slot(Slot.PRODUCT), upstream, *map(self.slot, slopes)),
-            *(partials.plus(self.starts[field]) if kinds else NOTHING for field in layer),
+            *(partials if wanted else [NOTHING] * 4),
             VALUE_INPUTS=inputs,
             VALUE_SPAN=span(inputs),
             RESULT=result,
-            WEIGHTS=False in kinds,
-            BIASES=True in kinds,
+            WEIGHTS=wanted != biases,
+            BIASES=bool(biases),
         )
         return [launch, *self.add_up(group, launch.constants["splits"])]
 

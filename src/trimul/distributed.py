@@ -21,6 +21,7 @@ from trimul.problem import Planes, Variant, Weights, ceil_div, round_up
 from trimul.route import (
     find_kernels,
     find_route,
+    is_transformed,
     mask_strides,
     prepared,
     wants_gradients,
@@ -251,7 +252,7 @@ def local_call(
     """This rank's x, mask and weights, from a checked call whose x, `whole`, is a DTensor."""
     if bound is not None:
         raise ValueError("max_workspace_bytes is given, and x is a DTensor; expected one or the other")
-    if wants_gradients((whole, mask, *weights)):
+    if wants_gradients((whole, mask, *weights)) or is_transformed():
         raise ValueError(
             "x is a DTensor, for which there is no backward pass; expected torch.no_grad(), or no tensor "
             "that requires a gradient"

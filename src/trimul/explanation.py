@@ -17,7 +17,7 @@ from trimul.functional import (
 )
 from trimul.op import model_variant, reason_for_pytorch
 from trimul.problem import Problem, Weights
-from trimul.route import describe_problem, wants_gradients
+from trimul.route import describe_problem, unreadable, wants_gradients
 from trimul.support import Support, find_support
 from trimul.tiles import CUBLAS_ABOVE, Choice, FinishRings, ProjectRings, choose, hopper_obstacle
 from trimul.workspace import check_options, check_writable, copied_bytes, pytorch_lines
@@ -50,7 +50,11 @@ def explain(*args: Any, **kwargs: Any) -> str:
         check_writable(local)
 
     support = find_support(x.device)
-    reason = reason_for_pytorch(x, mask, weights) or ("x is empty" if x.numel() == 0 else "")
+    reason = (
+        reason_for_pytorch(x, mask, weights)
+        or ("" if is_sharded(x) else unreadable((mask, *weights)))
+        or ("x is empty" if x.numel() == 0 else "")
+    )
     if reason or support.family == "pytorch":
         heading, lines = [f"plain PyTorch, because {reason or support.reason}"], {}
         if bound is not None and x.numel():

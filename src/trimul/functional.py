@@ -9,9 +9,12 @@ from trimul.problem import Weights
 
 PRECISIONS = {"default": False, "tf32": False, "ieee": True, "tf32x3": True}
 """Whether each needs full float32. `default` and `tf32x3` are cuEquivariance's names."""
+LEAST_EPS = 1e-37  # It must stay positive in float32.
 
 
 def is_incoming(direction: str) -> bool:
+    if not isinstance(direction, str):
+        raise ValueError(f"direction is {type(direction).__name__}; expected 'outgoing' or 'incoming'")
     if direction not in ("outgoing", "incoming"):
         raise ValueError(f"direction is {direction!r}; expected 'outgoing' or 'incoming'")
     return direction == "incoming"
@@ -29,8 +32,8 @@ def is_ieee(precision: str | enum.Enum | None) -> bool:
 def checked_eps(eps: float) -> float:
     if not isinstance(eps, (int, float)):
         raise TypeError(f"eps is {type(eps).__name__}; expected a float")
-    if not eps > 0:  # Padding is normalised too, and is all zeros.
-        raise ValueError(f"eps is {eps}; expected a positive number")
+    if not eps >= LEAST_EPS:  # Padding is normalised too, and is all zeros.
+        raise ValueError(f"eps is {eps}; expected a positive number, of at least {LEAST_EPS}")
     return float(eps)
 
 

@@ -1,6 +1,7 @@
 """The entry point of GPU MODE's `trimul` problem."""
 
 import functools
+import numbers
 import operator
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +9,17 @@ import torch
 
 from trimul.naive import naive_update
 from trimul.problem import Variant, Weights
-from trimul.route import MALFORMED, Route, choose_route, find_route, in_pytorch, wants_gradients
+from trimul.route import (
+    MALFORMED,
+    TRANSFORMED,
+    Route,
+    choose_route,
+    find_route,
+    in_pytorch,
+    is_transformed,
+    unreadable,
+    wants_gradients,
+)
 from trimul.support import warn_once
 from trimul.validate import check_floats, check_mask, check_sizes, check_weight
 
@@ -51,8 +62,11 @@ def leaderboard_route(data: Data) -> Route:
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
+    reason = TRANSFORMED if is_transformed() else unreadable((x, mask, *weights))
     if wants_gradients((x, mask, *weights)):
-        warn_once("plain PyTorch", "custom_kernel was asked for gradients; without them, use torch.no_grad()")
+        reason = "custom_kernel was asked for gradients; without them, use torch.no_grad()"
+    if reason:
+        warn_once("plain PyTorch", reason)
         return functools.partial(in_pytorch, Variant())
     return choose_route(x, mask, weights, Variant())
 
@@ -77,7 +91,7 @@ def check_data(data: object) -> None:
         if missing := [key for key in keys if key not in mapping]:
             raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}; expected all of {list(keys)}")
     for key in ("dim", "hidden_dim"):
-        if not isinstance(config[key], int):
+        if not isinstance(config[key], numbers.Integral):
             raise TypeError(f"config[{key!r}] is {config[key]!r}; expected an int")
     dim, hidden = config["dim"], config["hidden_dim"]
     if dim != x.shape[-1]:

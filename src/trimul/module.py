@@ -5,7 +5,7 @@ from torch import nn
 
 from trimul.functional import check_memory_options, checked_eps, is_ieee, is_incoming
 from trimul.op import model_variant, update
-from trimul.sublayers import read_weights
+from trimul.sublayers import read_eps, read_weights
 from trimul.validate import MAX_DIM, MAX_HIDDEN
 
 SUBLAYERS = "norm_in", "p_in", "g_in", None, None, "g_out", "norm_out", "p_out"
@@ -38,7 +38,7 @@ class TriangleMultiplication(nn.Module):
                 raise ValueError(f"{name} is {size}; expected 1 to {limit}")
         is_incoming(direction)
         is_ieee(precision)
-        self.direction, self.precision, self.eps = direction, precision, checked_eps(eps)
+        self.direction, self.precision, eps = direction, precision, checked_eps(eps)
         self.norm_in = nn.LayerNorm(dim, eps, device=device, dtype=dtype)
         self.p_in = nn.Linear(dim, 2 * hidden, bias, device, dtype)
         self.g_in = nn.Linear(dim, 2 * hidden, bias, device, dtype)
@@ -56,7 +56,7 @@ class TriangleMultiplication(nn.Module):
     ) -> torch.Tensor:
         """The update of x, [..., N, N, dim], without the residual. The options are the function's."""
         incoming, ieee = is_incoming(self.direction), is_ieee(self.precision)
-        variant = model_variant(x, incoming, checked_eps(self.eps), ieee, add_to_input)
+        variant = model_variant(x, incoming, checked_eps(read_eps(self, SUBLAYERS)), ieee, add_to_input)
         check_memory_options(add_to_input, max_workspace_bytes)
         return update(x, mask, read_weights(self, SUBLAYERS), variant, max_workspace_bytes)
 

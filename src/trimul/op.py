@@ -11,7 +11,17 @@ from trimul.backward_tiles import WIDEST
 from trimul.forward import is_dense
 from trimul.launch import Tensors
 from trimul.problem import Variant, Weights
-from trimul.route import MALFORMED, Route, choose_route, find_route, in_pytorch, wants_gradients
+from trimul.route import (
+    MALFORMED,
+    TRANSFORMED,
+    Route,
+    choose_route,
+    find_route,
+    in_pytorch,
+    is_transformed,
+    unreadable,
+    wants_gradients,
+)
 from trimul.support import find_support, warn_once
 from trimul.validate import check_floats
 from trimul.workspace import check_options, workspace_route
@@ -30,17 +40,12 @@ def reason_without_kernels(device: torch.device) -> str:
 reason_without_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def is_transformed() -> bool:
-    """Under torch.func or forward-mode differentiation, which the kernels would go around."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
 def reason_for_pytorch(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> str:
     """Why a call needs plain PyTorch, if that is known before choosing its kernels."""
     if x.dtype == torch.float64:
         return "x is float64, and the kernels compute in float32"
-    if not torch.compiler.is_compiling() and is_transformed():
-        return "the kernels cannot serve torch.func or forward-mode differentiation"
+    if is_transformed():
+        return TRANSFORMED
     if not wants_gradients((x, mask, *weights)):
         return ""
     if wants_gradients((mask,)):
@@ -55,11 +60,11 @@ def model_route(
 ) -> Route:
     check_call(x, mask, weights)
     check_options(x, mask, weights, variant.add, bound)
-    reason = reason_for_pytorch(x, mask, weights)
+    reason = reason_for_pytorch(x, mask, weights) or unreadable((x, mask, *weights))
     if reason and x.numel():
         warn_once("plain PyTorch", reason)
     if variant.add or bound is not None:
-        return workspace_route(x, mask, weights, variant, bound)
+        return workspace_route(x, mask, weights, variant, bound, plain=bool(reason))
     if reason:
         return functools.partial(in_pytorch, variant)
     if wants_gradients((x, *weights)):
@@ -116,7 +121,8 @@ def add_update_op(*arguments: Any) -> None:
 
 @update_op.register_fake
 def describe_update(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    return x.new_empty(x.shape, dtype=arguments[5])
+    _mask, _weights, _incoming, _eps, _ieee, output, *_ = arguments
+    return x.new_empty(x.shape, dtype=output)
 
 
 def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: bool = False) -> Variant:

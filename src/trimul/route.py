@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from trimul.launch import Tensors
 from trimul.naive import naive_update
@@ -26,16 +27,36 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a route may raise for arguments that the checks would refuse."""
 
 
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode differentiation, which the kernels would go around."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+TRANSFORMED = "the kernels cannot serve torch.func or forward-mode differentiation"
+
+
+def is_virtual(tensor: torch.Tensor) -> bool:
+    """Whether its values are other than those at its address, as for a wrapper or a lazy negation."""
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return wrapper or tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor)
+
+
+def unreadable(tensors: Iterable[torch.Tensor | None]) -> str:
+    """Why the kernels cannot read these real tensors, if they cannot."""
+    kinds = [type(tensor).__name__ for tensor in tensors if tensor is not None and is_virtual(tensor)]
+    return f"a {kinds[0]} among the arguments does not hold its values in plain memory" if kinds else ""
+
+
 def find_route(
     options: Hashable, tensors: tuple[Any, ...], plan: Callable[..., Result], *call: Any
 ) -> Result:
     """The route that `plan(*call)` gave for tensors of this form, x first, and these options."""
     given = [tensor for tensor in tensors if tensor is not None]
-    outline = (options, torch.is_grad_enabled(), tensors[0].shape, *map(type, tensors))
+    outline = (options, torch.is_grad_enabled(), is_transformed(), tensors[0].shape, *map(type, tensors))
     latest = ROUTES.get(outline)
     if latest is not None and latest[0](*given):
         return latest[1]
-    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in given])
+    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()) for t in given])
     known = ROUTES.get(form)
     route = plan(*call) if known is None else known[1]
     if len(ROUTES) >= MAX_ROUTES:

@@ -80,6 +80,13 @@ def inherits_forward(kind: Any, role: Role) -> bool:
     )
 
 
+def read_eps(layer: Any, names: Names) -> float:
+    first, second = layer._modules[names[0]].eps, layer._modules[names[6]].eps
+    if first != second:
+        raise ValueError(f"the layer's norms have eps {first} and {second}; expected the same")
+    return first
+
+
 def read_weights(layer: Any, names: Names, path: str = "") -> Weights:
     """`path` is what comes before a sublayer's name in an error."""
     norm, norm_bias = read_sublayer(layer, names[0], NORM, path)

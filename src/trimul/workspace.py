@@ -15,6 +15,7 @@ from trimul.route import (
     choose_route,
     find_kernels,
     in_pytorch,
+    is_transformed,
     mask_strides,
     prepared,
     wants_gradients,
@@ -37,6 +38,10 @@ def check_options(
         raise ValueError(
             f"{'add_to_input overwrites x' if add else 'max_workspace_bytes drops intermediates'}, which "
             "autograd needs; expected torch.no_grad(), or no tensor that requires a gradient"
+        )
+    if bound is not None and is_transformed():
+        raise ValueError(
+            "max_workspace_bytes is given under torch.func or forward-mode differentiation; expected None"
         )
     if add and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
         raise ValueError("add_to_input writes to x, whose elements share memory; expected x.clone()")
@@ -62,10 +67,17 @@ def copied_bytes(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -
 
 
 def workspace_route(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
+    x: torch.Tensor,
+    mask: torch.Tensor | None,
+    weights: Weights,
+    variant: Variant,
+    bound: int | None,
+    plain: bool,
 ) -> Route:
-    """For checked tensors of this form, without gradients. `is_dense(x)` is part of the form."""
-    plain = x.dtype == torch.float64
+    """For checked tensors of this form, without gradients. `is_dense(x)` is part of the form.
+
+    With `plain`, it is known to need plain PyTorch.
+    """
     if bound is None or x.numel() == 0:
         route = functools.partial(in_pytorch, variant) if plain else choose_route(x, mask, weights, variant)
     elif plain or (kernels := find_kernels(x, weights, variant)) is None:

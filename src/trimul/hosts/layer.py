@@ -1,13 +1,13 @@
 """What the patched layers of every host share."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 from trimul.op import model_variant, update
 from trimul.problem import Weights
 from trimul.route import wants_gradients
-from trimul.sublayers import Names, read_weights
+from trimul.sublayers import Names, read_eps, read_weights
 
 
 class PatchedLayer:
@@ -20,12 +20,8 @@ class PatchedLayer:
     def trimul_weights(self, path: str = "") -> Weights:
         return read_weights(self, self.trimul_sublayers, path)
 
-    def trimul_eps(self: Any) -> float:
-        names, parts = self.trimul_sublayers, self._modules
-        first, second = parts[names[0]].eps, parts[names[6]].eps
-        if first != second:
-            raise ValueError(f"the layer's norms have eps {first} and {second}; expected the same")
-        return first
+    def trimul_eps(self) -> float:
+        return read_eps(self, self.trimul_sublayers)
 
     def trimul_update(
         self, x: torch.Tensor, mask: torch.Tensor | None, incoming: bool, add: bool = False

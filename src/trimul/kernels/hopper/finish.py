@@ -304,7 +304,8 @@ def finish_hopper_kernel(
         letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         mailboxes = mailboxes + (make_ring(letters, 1),)
         staging = staging + (allocate_blocks(y, STAGING),)
-    await_last_kernel()  # So far this one has read only what pack wrote.
+    # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
+    await_last_kernel()
     unit = gl.load(mask_unit)
     for block in gl.static_range(BLOCKS):
         units = product_table.index(block)
