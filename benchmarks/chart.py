@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from benchmarks.saved import OURS, Results
 
@@ -29,6 +29,7 @@ def draw_scores(axes: Axes, results: Results, styles: dict[str, Style]) -> None:
         axes.bar_label(bar, [text], padding=4, fontweight="bold" if name == OURS else "normal")
     axes.set_yticks(range(len(ranked)), ranked)
     axes.margins(x=0.7)  # Room for the longest bar's label.
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set_title(f"Geometric mean of {len(results.shapes)} shapes, µs", loc="left")
 

@@ -51,6 +51,10 @@ def floor_us(case: Case, ceilings: Ceilings) -> dict[str, float]:
         "contract": (3 * planes, 2 * positions * case.seqlen * case.hiddendim),
         "finish": (2 * planes + pairs, projection),
     }
+    if pairs <= 2 * planes:
+        # Reading x again costs no more than writing and reading the gate, so the finish computes the gate.
+        bytes_and_operations["project"] = (pairs + 2 * planes, 4 * projection)
+        bytes_and_operations["finish"] = (planes + 2 * pairs, 2 * projection)
     return {
         name: 1e6 * max(moved / ceilings.copy_bytes_per_s, operations / ceilings.fp16_flop_per_s)
         for name, (moved, operations) in bytes_and_operations.items()

@@ -81,13 +81,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--chart",
         type=chart_file,
         metavar="FILE",
-        help="where to draw the chart, as .svg, .png or .pdf (default: docs/benchmark.svg)",
+        help="where to draw the chart, as .svg, .png or .pdf (default: docs/benchmark.svg; none with --show)",
     )
     parser.add_argument(
         "--show",
         type=existing_file,
         metavar="FILE",
-        help="print and draw saved results instead of measuring; needs no GPU",
+        help="print saved results instead of measuring; needs no GPU",
     )
     args = parser.parse_args(argv)
     leaderboard = args.mode == saved.LEADERBOARD
@@ -166,7 +166,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not correct:
         print("No chart: trimul was not correct on every shape.", file=sys.stderr)
         return 1
-    draw_chart(results, args.chart or ROOT / "docs" / "benchmark.svg")
+    if args.chart or not args.show:
+        draw_chart(results, args.chart or ROOT / "docs" / "benchmark.svg")
     return 0
 
 

@@ -100,6 +100,8 @@ def test_floor_of_an_h100():
     floors = [floor.floor_us(case, ceilings) for case in BENCHMARKS]
     assert [round(sum(each.values())) for each in floors] == [134, 604, 224, 268, 1164, 1007, 1880]
     assert floors[-1] == pytest.approx({"project": 805, "contract": 358, "finish": 716}, abs=0.5)
+    # At C = 128 no gate is stored: 1024 bytes a position for the projection, and 1280 for the finish.
+    assert floors[4] == pytest.approx({"project": 358, "contract": 358, "finish": 447}, abs=0.5)
 
 
 def test_a_run_prints_saves_and_draws(bench, tmp_path, capsys):
@@ -220,6 +222,13 @@ def test_show_reads_format_1(tmp_path, capsys):
     assert ["geometric mean", "200", "600", "100", "2.00x"] in printed
     assert ["small", "5 (5%)", "40 (40%, 2.00x)", "15 (15%, 1.50x)", "25 (25%, 1.25x)", "15 (15%)"] in printed
     assert ["other", "600", "3.00x", "inf", "wrong on 1 of 2"] in printed
+
+
+def test_show_leaves_the_readmes_chart_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "ROOT", tmp_path)
+    (tmp_path / "old.json").write_text(FORMAT_1)
+    assert run.main(["--show", str(tmp_path / "old.json")]) == 0
+    assert list(tmp_path.iterdir()) == [tmp_path / "old.json"]
 
 
 @pytest.mark.parametrize(
