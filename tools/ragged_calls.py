@@ -17,6 +17,8 @@ LENGTHS = (1, 37, 133)  # The last is long enough for cuBLAS.
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("No GPU found: compute-sanitizer needs one.")
     warnings.filterwarnings("ignore", "trimul is using")
     for dim, hidden in WIDTHS:
         for n in LENGTHS:
