@@ -14,13 +14,12 @@ ROOT = Path(__file__).resolve().parent.parent
 if __name__ == "__main__":
     sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
 
-from benchmarks.targets import Figure, render, with_progress  # noqa: E402
+from benchmarks.targets import Figure, describe_machine, render, require_kernels, with_progress  # noqa: E402
 from trimul import triangle_multiplicative_update  # noqa: E402
-from trimul.arguments import WEIGHT_NAMES  # noqa: E402
-from trimul.measure import relative_error, time_once, versions  # noqa: E402
+from trimul.arguments import weights_by_name  # noqa: E402
+from trimul.measure import relative_error, time_once  # noqa: E402
 from trimul.naive import naive_contract, naive_finish, naive_project, weights_as  # noqa: E402
-from trimul.problem import Variant, Weights  # noqa: E402
-from trimul.support import find_support  # noqa: E402
+from trimul.problem import Variant  # noqa: E402
 
 DIRECTIONS = ("outgoing", "incoming")
 CARD_GB = 80
@@ -63,7 +62,7 @@ class Case:
     def in_float32(self, rows: torch.Tensor, piece: int) -> torch.Tensor:
         """Some rows of the update, by plain PyTorch, a piece of its columns at a time."""
         variant = Variant(incoming=self.direction == "incoming", gate_last=True)
-        w = weights_as(Weights._make(map(self.weights.get, WEIGHT_NAMES)), torch.float32)
+        w = weights_as(weights_by_name(self.weights), torch.float32)
 
         def project(lines: torch.Tensor | slice, columns: bool) -> tuple[torch.Tensor, ...]:
             index = (slice(None), lines) if columns else (lines,)
@@ -145,14 +144,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--long", type=int, default=sizes.long, help="N that must fit, and is checked")
     arguments = parser.parse_args(argv)
-    if not torch.cuda.is_available():
-        sys.exit("No GPU found: these figures need one.")
-    support = find_support(torch.device("cuda"))
-    if support.family in ("pytorch", "interpreter"):
-        sys.exit(f"These figures need compiled kernels, but {support.reason}.")
-
-    software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
-    print(f"{torch.cuda.get_device_name()}; {software}.")
+    require_kernels()
+    print(describe_machine())
     return 0 if report(sizes._replace(medium=arguments.medium, long=arguments.long), "cuda") else 1
 
 

@@ -15,10 +15,10 @@ import torch
 import trimul
 from benchmarks.contenders import Contender, progress, report_failure
 from benchmarks.saved import OURS, Outcome, Results, Shape, now
-from trimul.arguments import NAMES
+from trimul.arguments import weights_by_name
 from trimul.measure import relative_error, time_calls, versions
 from trimul.naive import naive_update
-from trimul.problem import Variant, Weights
+from trimul.problem import Variant
 from utils import full_float32
 
 Update = Callable[..., torch.Tensor]
@@ -111,8 +111,8 @@ def run(update: Update, call: Call) -> Sequence[torch.Tensor]:
 
 
 def in_pytorch(x: torch.Tensor, direction: str, mask: torch.Tensor, **weights: torch.Tensor) -> torch.Tensor:
-    ordered = Weights._make(weights.get(NAMES.get(field, "")) for field in Weights._fields)
-    return naive_update(x, mask, ordered, Variant(incoming=direction == "incoming", gate_last=True))
+    variant = Variant(incoming=direction == "incoming", gate_last=True)
+    return naive_update(x, mask, weights_by_name(weights), variant)
 
 
 def in_true_float32(call: Call) -> Sequence[torch.Tensor]:

@@ -109,18 +109,26 @@ def render(figures: Sequence[Figure]) -> str:
     return table([["Figure", "measured", "at most", "target"], *rows])
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argparse.ArgumentParser(prog="python benchmarks/targets.py", description=__doc__).parse_args(argv)
+def require_kernels() -> None:
     if not torch.cuda.is_available():
         sys.exit("No GPU found: these figures need one.")
     support = find_support(torch.device("cuda"))
     if support.family in ("pytorch", "interpreter"):
         sys.exit(f"These figures need compiled kernels, but {support.reason}.")
 
+
+def describe_machine() -> str:
+    software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
+    return f"{torch.cuda.get_device_name()}; {software}."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argparse.ArgumentParser(prog="python benchmarks/targets.py", description=__doc__).parse_args(argv)
+    require_kernels()
+
     print("Compiling from a cold cache, which may take a minute.", file=sys.stderr)
     figures = with_progress(measure("cuda"))
-    software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
-    print(f"{torch.cuda.get_device_name()}; {software}.\n\n{render(figures)}")
+    print(f"{describe_machine()}\n\n{render(figures)}")
     return 0 if all(figure.met for figure in figures) else 1
 
 

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from trimul import route
-from trimul.support import find_support, interpreting
+from trimul import explanation, op, route
+from trimul.support import Support, find_support, interpreting
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
@@ -85,3 +85,22 @@ def give_memory_back():
     yield
     if ON_GPU and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """A function that makes every device seem to have some `Support`."""
+
+    def use(*fields):
+        for module in (route, op, explanation):
+            monkeypatch.setattr(module, "find_support", lambda device: Support(*fields))
+        route.ROUTES.clear()
+
+    yield use
+    route.ROUTES.clear()
+
+
+@pytest.fixture
+def plain(pretend):
+    """Send calls to plain PyTorch. For tests of wiring, which would be slow in the interpreter."""
+    pretend("pytorch", "the test says so")

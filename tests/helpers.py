@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 from typing import NamedTuple
 
 import pytest
@@ -93,6 +94,12 @@ def need_memory(gigabytes):
     free = torch.cuda.mem_get_info()[0] / 1e9
     if free < gigabytes:
         pytest.skip(f"needs {gigabytes:.0f} GB of GPU memory, and {free:.0f} GB is free")
+
+
+def need_transformers():
+    """Skip the test if it is missing, unless the hosts are required."""
+    if os.environ.get("TRIMUL_REQUIRE_HOSTS") != "1":
+        pytest.importorskip("transformers", reason="needs transformers")
 
 
 @contextlib.contextmanager

@@ -1,10 +1,6 @@
 """The model variant's formula in float64, and random arguments for it. None of it comes from trimul."""
 
-import pytest
 import torch
-
-from trimul import explanation, op, route
-from trimul.support import Support
 
 DIRECTIONS = ("outgoing", "incoming")
 BOUNDS = {torch.float32: 9e-4, torch.float16: 9e-4, torch.bfloat16: 4.3e-3}
@@ -55,6 +51,10 @@ def randomise(model, seed=0):
     for index, (name, parameter) in enumerate(model.named_parameters()):
         parameter.copy_(random_parameter(name, parameter.shape, 1000 * (seed + 1) + index))
     return model.eval()
+
+
+def weights_of(layer):
+    return {name.replace(".", "_"): parameter for name, parameter in layer.named_parameters()}
 
 
 def formula(x, direction="outgoing", mask=None, *, eps=1e-5, rows=slice(None), **weights):
@@ -108,22 +108,3 @@ class Recorder:
     def updates(self):
         """How many calls of our custom ops each graph holds."""
         return [sum("trimul." in str(node.target) for node in g.graph.nodes) for g in self.graphs]
-
-
-@pytest.fixture
-def pretend(monkeypatch):
-    """A function that makes every device seem to have some `Support`."""
-
-    def use(*fields):
-        for module in (route, op, explanation):
-            monkeypatch.setattr(module, "find_support", lambda device: Support(*fields))
-        route.ROUTES.clear()
-
-    yield use
-    route.ROUTES.clear()
-
-
-@pytest.fixture
-def plain(pretend):
-    """Send calls to plain PyTorch. For tests of wiring, which would be slow in the interpreter."""
-    pretend("pytorch", "the test says so")

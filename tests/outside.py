@@ -1,4 +1,4 @@
-"""Running Python as a user would who does not have this checkout."""
+"""Running Python in another process."""
 
 import os
 import subprocess
@@ -18,4 +18,12 @@ def run_outside(folder, *arguments, **variables):
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
+    return run
+
+
+def run_python(code):
+    """Run it in a new process that finds what this one does. It must succeed."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
     return run

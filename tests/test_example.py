@@ -1,17 +1,16 @@
 """The docs' worked example, at a tiny size."""
 
 import importlib
-import os
 
 import pytest
+from helpers import need_transformers
 
 from benchmarks.settings import PrivateSettings
 
 
 @pytest.fixture
 def example():
-    if os.environ.get("TRIMUL_REQUIRE_HOSTS") != "1":
-        pytest.importorskip("transformers", reason="the example needs transformers")
+    need_transformers()
     with PrivateSettings().applied():  # The example switches TF32 on.
         yield importlib.import_module("examples.esmfold")
 

@@ -1,13 +1,12 @@
 """Which path a machine takes, that a slower one says why, and that no path hides an error."""
 
-import os
-import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
+from outside import run_python
 
 from reference import formula, ref_kernel
 from trimul import custom_kernel, route, support
@@ -192,13 +191,6 @@ def test_an_error_in_a_launch_is_raised_and_the_next_call_works(device, family, 
             with pytest.raises(kind, match="the launch failed"):
                 custom_kernel(data)
     assert tolerance_used(custom_kernel(data), ref_kernel(data)) <= 0.5
-
-
-def run_python(code):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return run
 
 
 def test_importing_trimul_does_not_import_triton():

@@ -6,7 +6,6 @@ import itertools
 import math
 import re
 
-import model_helpers
 import pytest
 import torch
 from model_helpers import (
@@ -21,12 +20,11 @@ from model_helpers import (
     random_weights,
     randomise,
     relative_error,
+    weights_of,
 )
 
 from trimul import TriangleMultiplication, explain, route, triangle_multiplicative_update
 from trimul.launch import Launch
-
-plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
@@ -421,10 +419,6 @@ def test_the_modules_defaults():
     layer = TriangleMultiplication(8)
     assert (layer.p_out.weight.shape, layer.p_out.bias, layer.norm_in.eps) == ((8, 8), None, 1e-5)
     assert "direction='outgoing', precision=None" in repr(layer)
-
-
-def weights_of(layer):
-    return {name.replace(".", "_"): parameter for name, parameter in layer.named_parameters()}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import importlib
 import math
-import os
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import need_memory, pick, strided, transposed, unaligned
+from helpers import need_memory, need_transformers, pick, strided, transposed, unaligned
 from model_helpers import (
     DIRECTIONS,
     IEEE_BOUND,
@@ -26,6 +25,7 @@ from model_helpers import (
     random_weights,
     randomise,
     relative_error,
+    weights_of,
 )
 from torch import distributed
 from torch.autograd import forward_ad
@@ -449,15 +449,13 @@ def test_thawing_a_weight_is_noticed(device):
 def module_call(device, dtype=DTYPE):
     """A module, and a call with its parameters under the function's names for them."""
     layer = randomise(TriangleMultiplication(*WIDTHS, "incoming", bias=True)).to(device, dtype)
-    parameters = {name.replace(".", "_"): parameter for name, parameter in layer.named_parameters()}
-    return layer, draw(device, SHORT, dtype=dtype, direction="incoming") | parameters
+    return layer, draw(device, SHORT, dtype=dtype, direction="incoming") | weights_of(layer)
 
 
 @pytest.mark.xdist_group("hosts")
 @both_directions
 def test_a_patched_host_with_separate_left_and_right(device, direction):
-    if os.environ.get("TRIMUL_REQUIRE_HOSTS") != "1":
-        pytest.importorskip("transformers")
+    need_transformers()
     host = importlib.import_module("transformers.models.esm.modeling_esmfold")
     config = SimpleNamespace(pairwise_state_dim=WIDTHS[0])
     layer = randomise(host.EsmFoldTriangleMultiplicativeUpdate(config, direction == "outgoing")).to(device)

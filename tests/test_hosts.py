@@ -10,13 +10,10 @@ import io
 import itertools
 import os
 import pickle
-import subprocess
 import sys
 import warnings
-from pathlib import Path
 from types import SimpleNamespace
 
-import model_helpers
 import pytest
 import torch
 from model_helpers import (
@@ -30,15 +27,14 @@ from model_helpers import (
     randomise,
     relative_error,
 )
+from outside import run_python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-import trimul
 from trimul import TriangleMultiplication, op, patch, unpatch
 
 # The hosts are slow to import, so one worker runs them all.
 pytestmark = pytest.mark.xdist_group("hosts")
-plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
 
 os.environ["LAYERNORM_TYPE"] = "torch"  # Otherwise importing Protenix builds a CUDA extension.
 
@@ -609,20 +605,13 @@ def test_an_adapter_added_after_patching_is_refused(plain):
 LOADED = "print(*sorted({'boltz', 'openfold3', 'protenix', 'transformers'} & set(sys.modules)))"
 
 
-def run_python(*lines):
-    path = os.pathsep.join([str(Path(trimul.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-c", "\n".join(lines)]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
-
-
 def test_no_host_is_imported_but_the_one_in_use(tmp_path):
     torch.save(patched(build("boltz")), file := tmp_path / "layer.pt")
-    assert run_python(
+    lines = (
         "import sys, torch, trimul",
         LOADED,
         f"layer = torch.load({str(file)!r}, weights_only=False)",
         "print(trimul.unpatch(layer), trimul.patch(layer))",
         LOADED,
-    ) == ["", "1 1", "boltz"]
+    )
+    assert run_python("\n".join(lines)).stdout.splitlines() == ["", "1 1", "boltz"]

@@ -1,13 +1,10 @@
 """benchmarks/long.py at tiny sizes on the CPU, with its clock and its memory readings mocked."""
 
-import model_helpers
 import pytest
 import torch
 from model_helpers import DIRECTIONS, formula, relative_error
 
 from benchmarks import long
-
-plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
 
 TINY = long.Sizes(medium=9, long=21, width=16, bound=20, piece=8)
 

@@ -1,6 +1,5 @@
 """The custom op, and the function under torch.compile, other tracers and CUDA graphs."""
 
-import model_helpers
 import pytest
 import torch
 import torch._inductor.config
@@ -22,18 +21,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from trimul import TriangleMultiplication, triangle_multiplicative_update
-from trimul.arguments import NAMES
-from trimul.problem import Weights
+from trimul.arguments import weights_by_name
 
 # The compiler is slow to import, so one worker runs them all.
 pytestmark = pytest.mark.xdist_group("compile")
-plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
 
 F32, BF16 = torch.float32, torch.bfloat16
 
 
 def op_weights(weights):
-    return [weights.get(NAMES.get(field)) for field in Weights._fields]
+    return list(weights_by_name(weights))
 
 
 def arguments(n, device="cpu", *, batch=2, seed=0, bias=False):

@@ -2,16 +2,13 @@
 
 import importlib
 import math
-import os
 
-import model_helpers
 import pytest
-from helpers import pick
+from helpers import need_transformers, pick
 
 from trimul import route
 
 pytestmark = pytest.mark.xdist_group("hosts")
-plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
 
 # On the GPU, the gradient tests compile the same kernels.
 TINY = ["--blocks", "1", "--length", "3", "--width", pick(gpu="128", interpreter="32")]
@@ -19,8 +16,7 @@ TINY = ["--blocks", "1", "--length", "3", "--width", pick(gpu="128", interpreter
 
 @pytest.fixture
 def example():
-    if os.environ.get("TRIMUL_REQUIRE_HOSTS") != "1":
-        pytest.importorskip("transformers", reason="the example needs transformers")
+    need_transformers()
     return importlib.import_module("examples.training")
 
 

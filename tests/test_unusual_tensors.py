@@ -3,7 +3,16 @@
 import pytest
 import torch
 from helpers import assert_accurate, draw, transposed, unaligned
-from model_helpers import DIM, IEEE_BOUND, formula, normal, random_mask, random_weights, relative_error
+from model_helpers import (
+    DIM,
+    IEEE_BOUND,
+    formula,
+    normal,
+    random_mask,
+    random_weights,
+    relative_error,
+    weights_of,
+)
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -89,8 +98,7 @@ def test_an_eps_that_float32_rounds_to_zero_is_refused(call):
 def test_the_module_takes_eps_from_its_norms(call, device):
     layer = TriangleMultiplication(DIM, len(call["norm_out_weight"]), device=device).requires_grad_(False)
     layer.norm_in.eps = layer.norm_out.eps = 0.5
-    weights = {name.replace(".", "_"): weight for name, weight in layer.named_parameters()}
-    assert relative_error(layer(call["x"]), formula(call["x"], eps=0.5, **weights)) <= 9e-4
+    assert relative_error(layer(call["x"]), formula(call["x"], eps=0.5, **weights_of(layer))) <= 9e-4
 
 
 def test_ieee_serves_an_outlier_that_the_first_norm_cancels(call):

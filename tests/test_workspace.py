@@ -7,7 +7,6 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-import model_helpers
 import pytest
 import torch
 from helpers import LAYOUTS, pick, strided
@@ -25,7 +24,6 @@ from model_helpers import (
 from trimul import forward, route, shortcuts, triangle_multiplicative_update, workspace
 from trimul.problem import TILE, Problem, Variant
 
-plain, pretend = model_helpers.plain, model_helpers.pretend  # fixtures
 bounded = pytest.importorskip("trimul.bounded", reason="needs Triton", exc_type=ModuleNotFoundError)
 
 

@@ -1,5 +1,8 @@
 """What the model variant refuses, in the public function's names."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from trimul.problem import Weights
@@ -22,6 +25,11 @@ NAMES = {
 """What the public function calls each field of `Weights`."""
 WEIGHT_NAMES = tuple(NAMES.get(field, field) for field in Weights._fields)
 REQUIRED = tuple(NAMES)[:8]
+
+
+def weights_by_name(arguments: Mapping[str, Any]) -> Weights:
+    """From keyword arguments of the public function."""
+    return Weights._make(map(arguments.get, WEIGHT_NAMES))
 
 
 def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, limits: bool = True) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trimul.arguments import NAMES, check_call, is_sharded
+from trimul.arguments import check_call, is_sharded, weights_by_name
 from trimul.backward_tiles import choose_backward
 from trimul.forward import is_dense
 from trimul.functional import (
@@ -34,7 +34,7 @@ def explain(*args: Any, **kwargs: Any) -> str:
     given.apply_defaults()
     call = given.arguments
     x, mask, add, bound = call["x"], call["mask"], call["add_to_input"], call["max_workspace_bytes"]
-    weights = Weights._make(call.get(NAMES.get(field, "")) for field in Weights._fields)
+    weights = weights_by_name(call)
     variant = model_variant(
         x, is_incoming(call["direction"]), checked_eps(call["eps"]), is_ieee(call["precision"]), add
     )

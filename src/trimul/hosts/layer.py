@@ -28,6 +28,6 @@ class PatchedLayer:
     ) -> torch.Tensor:
         """The update, or with `add`, x after the update has been added to it."""
         weights = self.trimul_weights()
-        if add and torch.is_grad_enabled() and wants_gradients((x, mask, *weights)):
+        if add and wants_gradients((x, mask, *weights)):
             return x.add_(self.trimul_update(x.clone(), mask, incoming))  # Autograd keeps the copy.
         return update(x, mask, weights, model_variant(x, incoming, self.trimul_eps(), self.trimul_ieee, add))
