@@ -16,8 +16,8 @@ import torch
 import reference
 from benchmarks.saved import OURS, Outcome
 from benchmarks.settings import PrivateSettings
-from trimul.cases import Input
-from trimul.measure import Kernel
+from trimul.harness.cases import Input
+from trimul.harness.measure import Kernel
 
 Function = TypeVar("Function")
 

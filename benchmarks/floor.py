@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.saved import Ceilings
-from trimul.cases import Case
+from trimul.harness.cases import Case
 
 COPY_BYTES = 1 << 30  # Far more than any L2 cache holds.
 MATMUL_SIDE = 8192

@@ -12,8 +12,8 @@ import reference
 from benchmarks import floor, passes
 from benchmarks.contenders import Contender, progress, report_failure
 from benchmarks.saved import OURS, Ceilings, Outcome, Results, Shape, now
-from trimul.cases import Case, Input, draw
-from trimul.measure import Kernel, time_kernel, tolerance_used, versions
+from trimul.harness.cases import Case, Input, draw
+from trimul.harness.measure import Kernel, time_kernel, tolerance_used, versions
 
 
 def try_contender(name: str, contender: Contender[Kernel], data: Input, want: torch.Tensor) -> Outcome:

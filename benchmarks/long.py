@@ -17,7 +17,7 @@ if __name__ == "__main__":
 from benchmarks.targets import Figure, describe_machine, render, require_kernels, with_progress  # noqa: E402
 from trimul import triangle_multiplicative_update  # noqa: E402
 from trimul.arguments import weights_by_name  # noqa: E402
-from trimul.measure import relative_error, time_once  # noqa: E402
+from trimul.harness.measure import relative_error, time_once  # noqa: E402
 from trimul.naive import naive_contract, naive_finish, naive_project, weights_as  # noqa: E402
 from trimul.problem import Variant  # noqa: E402
 

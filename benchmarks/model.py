@@ -16,7 +16,7 @@ import trimul
 from benchmarks.contenders import Contender, progress, report_failure
 from benchmarks.saved import OURS, Outcome, Results, Shape, now
 from trimul.arguments import weights_by_name
-from trimul.measure import relative_error, time_calls, versions
+from trimul.harness.measure import relative_error, time_calls, versions
 from trimul.naive import naive_update
 from trimul.problem import Variant
 from utils import full_float32

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from trimul.cases import Input
-from trimul.measure import Kernel
+from trimul.harness.cases import Input
+from trimul.harness.measure import Kernel
 
 PASSES = ("pack", "project", "contract", "finish")
 CALLS = 10

@@ -119,7 +119,7 @@ def measure(args: argparse.Namespace) -> saved.Results:
     import torch
 
     from benchmarks import contenders, leaderboard, model
-    from trimul.cases import BENCHMARKS
+    from trimul.harness.cases import BENCHMARKS
 
     if not torch.cuda.is_available():
         sys.exit("No GPU found: the benchmark needs one. Without it, --show FILE prints saved results.")

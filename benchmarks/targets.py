@@ -20,9 +20,9 @@ if __name__ == "__main__":
 
 from benchmarks.tables import table  # noqa: E402
 from trimul import custom_kernel  # noqa: E402
-from trimul.cases import TESTS, Case, draw  # noqa: E402
+from trimul.harness.cases import TESTS, Case, draw  # noqa: E402
+from trimul.harness.measure import time_kernel, versions  # noqa: E402
 from trimul.launch import Launch  # noqa: E402
-from trimul.measure import time_kernel, versions  # noqa: E402
 from trimul.route import ROUTES  # noqa: E402
 from trimul.support import find_support  # noqa: E402
 
@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 RUN_THE_TESTS = """
 import torch
 from trimul import custom_kernel
-from trimul.cases import TESTS, draw
+from trimul.harness.cases import TESTS, draw
 for case in TESTS:
     custom_kernel(draw(case, "cuda"))
 torch.cuda.synchronize()

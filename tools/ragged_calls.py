@@ -9,7 +9,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
 
 import trimul
-from trimul.cases import Case, draw
+from trimul.harness.cases import Case, draw
 
 # Hopper with the gate computed again, Hopper with it stored, and portable.
 WIDTHS = ((128, 128), (384, 128), (100, 40))

@@ -612,5 +612,5 @@ class TestPlainPyTorch:
 
 
 def test_the_upload_has_no_backward_code():
-    text = (Path(__file__).parents[1] / "submission.py").read_text().lower()
+    text = (Path(__file__).parents[2] / "submission.py").read_text().lower()
     assert not [word for word in ("backward", "autograd.function", "regate_kernel") if word in text]

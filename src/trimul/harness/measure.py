@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from trimul.cases import Input, draw_weights
+from trimul.harness.cases import Input, draw_weights
 
 Kernel = Callable[[Input], torch.Tensor]
 Data = TypeVar("Data")

@@ -55,7 +55,9 @@ def world(request, tmp_path_factory):
     if not dist.is_backend_available(backend):
         pytest.skip(f"this PyTorch has no {backend}")
     folder = tmp_path_factory.mktemp(backend)
-    commands = [[ROOT / "tests" / "ranks.py", folder, backend, ranks, rank] for rank in range(ranks)]
+    commands = [
+        [ROOT / "tests" / "support" / "ranks.py", folder, backend, ranks, rank] for rank in range(ranks)
+    ]
     statuses, log = run_together(commands, folder, dict(os.environ))
     reports = [folder / f"{rank}.json" for rank in range(ranks)]
     results = [json.loads(report.read_text()) if report.exists() else {} for report in reports]

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from reference import generate_input, ref_kernel
-from trimul import __main__ as cli
-from trimul import measure
-from trimul.cases import BENCHMARKS, TESTS, Case, draw
+from trimul.harness import check as cli
+from trimul.harness import measure
+from trimul.harness.cases import BENCHMARKS, TESTS, Case, draw
 
-SOURCE = Path(__file__).parent.parent / "src"
+SOURCE = Path(__file__).parents[2] / "src"
 TINY = (Case(4, 1, 8, 8), Case(5, 2, 8, 8, nomask=False))
 
 

@@ -8,8 +8,8 @@ from helpers import assert_accurate, draw, need_memory, setting
 
 from reference import check_implementation, generate_input, ref_kernel
 from trimul import custom_kernel
-from trimul.cases import TESTS, draw_weights
-from trimul.measure import tolerance_used
+from trimul.harness.cases import TESTS, draw_weights
+from trimul.harness.measure import tolerance_used
 from utils import set_seed
 
 LARGE = 768

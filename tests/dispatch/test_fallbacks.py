@@ -10,9 +10,9 @@ from outside import run_python
 
 from reference import formula, ref_kernel
 from trimul import custom_kernel, route, support
-from trimul.cases import Case, draw
+from trimul.harness.cases import Case, draw
+from trimul.harness.measure import tolerance_used
 from trimul.launch import Launch
-from trimul.measure import tolerance_used
 from trimul.support import Support, find_support, warn_once
 
 SMALL = Case(5, 2, 32, 16, nomask=False)
@@ -208,7 +208,7 @@ def test_without_triton_a_call_is_right(device):
     run = run_python(
         "import sys; sys.modules['triton'] = None\n"
         "import reference, trimul\n"
-        "from trimul.cases import Case, draw\n"
+        "from trimul.harness.cases import Case, draw\n"
         f"data = draw({SMALL!r}, {str(device)!r})\n"
         "print(reference.check_implementation(data, trimul.custom_kernel(data))[0])"
     )

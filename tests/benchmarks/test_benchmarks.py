@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from benchmarks import contenders, floor, leaderboard, passes, run, saved, settings, tables
-from trimul import cases, measure
-from trimul.cases import BENCHMARKS, Case
+from trimul.harness import cases, measure
+from trimul.harness.cases import BENCHMARKS, Case
 
 TINY = (Case(4, 1, 8, 8), Case(5, 2, 8, 8, nomask=False))
 CORRECT = "from reference import ref_kernel as custom_kernel"

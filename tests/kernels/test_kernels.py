@@ -9,7 +9,7 @@ from helpers import pick, seeded
 from torch.nn.functional import layer_norm, linear, pad
 
 from trimul import route
-from trimul.measure import tolerance_used
+from trimul.harness.measure import tolerance_used
 from trimul.naive import naive_update
 from trimul.problem import TILE, Problem, Variant, Weights
 from trimul.tables import lay_out_tables, mask_shares

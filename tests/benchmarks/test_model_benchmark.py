@@ -11,7 +11,7 @@ import torch
 
 import trimul
 from benchmarks import model, run, saved
-from trimul import measure
+from trimul.harness import measure
 
 DIM = 16
 # N shrinks to 2 or 4 and C to 16; the dtypes, directions and biases are the real ones.

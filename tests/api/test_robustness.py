@@ -22,8 +22,8 @@ from helpers import (
 from torch.nn.functional import layer_norm, linear
 
 from trimul import custom_kernel, route, shortcuts
+from trimul.harness.measure import tolerance_used
 from trimul.launch import Launch
-from trimul.measure import tolerance_used
 
 gpu = pytest.mark.gpu
 PROJECTIONS = ("left_proj.weight", "right_proj.weight")

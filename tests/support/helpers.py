@@ -11,7 +11,7 @@ import torch
 
 from reference import formula
 from trimul import custom_kernel
-from trimul.measure import tolerance_used
+from trimul.harness.measure import tolerance_used
 from trimul.support import interpreting
 
 

@@ -15,7 +15,7 @@ from outside import ROOT, run_outside
 import trimul
 from reference import check_implementation
 from tools import bundle
-from trimul.cases import Case, draw
+from trimul.harness.cases import Case, draw
 
 TEXT = bundle.SUBMISSION.read_text("utf-8")
 
