@@ -2,9 +2,11 @@
 #!POPCORN gpu H100
 """AlphaFold's triangle multiplicative update, for GPU MODE's `trimul` problem. MIT licence.
 
-Generated from src/trimul by tools/bundle.py: edit the package, not this file.
+Generated from src/trimul by tools/bundle.py: edit the package, not this file. It has the entry point and the
+passes, then the kernels, and then the code that checks a call, chooses its kernels and launches them.
 
-`custom_kernel` is at the end, and `Forward` shows the passes: pack the weights, project, contract, finish.
+Between calls it remembers plans: sizes, compiled kernels, and descriptors of a bounded number of addresses.
+It keeps no memory, weights or results. Triton's own runner says where every launch goes.
 """
 
 import contextlib
@@ -17,12 +19,11 @@ import os
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 import triton
@@ -30,25 +31,100 @@ import triton.language as tl
 from torch.autograd import forward_ad
 from torch.nn.functional import layer_norm, linear
 
-# ================================================ problem.py ================================================
-# What a call asks for, apart from the values in its tensors.
+
+def custom_kernel(data: "Data") -> torch.Tensor:
+    """The outgoing triangle multiplicative update of `(x, mask, weights, config)`, as a new float32 tensor.
+
+    x is [batch, N, N, dim]. The mask is None or broadcasts to [batch, N, N]. Raises TypeError or ValueError
+    for anything else, before any kernel is launched.
+    """
+    try:
+        x, mask, named, config = data
+        weights = in_order(named)
+        sizes = operator.index(config["dim"]), operator.index(config["hidden_dim"])
+        plan = find_plan(sizes, (x, mask, *weights), plan_leaderboard, data)
+    except MALFORMED:
+        check_data(data)  # It says what is wrong, if the data is to blame.
+        raise
+    return plan(x, mask, weights + NO_BIASES)
+
+
+def plan_leaderboard(data: "Data") -> "Plan":
+    """Run once for each signature of the tensors: check, decide which kernels, and list their launches."""
+    check_data(data)
+    x, mask, named, _ = data
+    weights = Weights(*in_order(named))
+    return plan_forward(announce(decide(x, mask, weights, Variant())), x, mask, weights)
+
+
+def passes(
+    schedule: "Schedule", kernels: "Kernels", weights: "Weights", mask_strides: Sequence[int]
+) -> "Iterator[Step]":
+    """The launches of a call. Planes are [row, channel, column], so each channel is a matrix."""
+
+    # Pack: weights, mask -> tables. Folds the norms in, and scales so that float16 cannot overflow.
+    yield plan_pass(kernels.pack, schedule.problem, weights, mask_strides, schedule.swap)
+    yield from schedule.after.get("tables", ())
+    for block in schedule.blocks:
+        # Project: x -> planes of left and right. LayerNorm, projections, gates and mask.
+        for planes, part in block.projections.items():
+            if part.tiles:
+                yield plan_pass(kernels.project, part, planes)
+            yield from schedule.after.get(planes, ())
+
+        # Contract: left, right -> product. One matrix product for each channel.
+        if block.gemm.channels:
+            yield plan_pass(kernels.contract, block.gemm)
+        yield from schedule.after.get(block.gemm.out.start.tensor, ())
+
+        # Finish: product, and x or the stored gate -> y. LayerNorm, output gate and output projection.
+        if part.tiles:
+            yield plan_pass(kernels.finish, part, planes)
+
+
+# ============================================ runtime/release.py ============================================
+# Which Triton is installed, and whether it compiles or interprets.
+
+
+HOPPER_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
+"""The Triton releases on which the Hopper kernels are known to compile. Gluon is still changing."""
+
+
+def triton_release() -> tuple[int, ...] | None:
+    try:
+        import triton
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise  # It is installed, and broken.
+        return None
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+
+
+def has_gluon() -> bool:
+    """Whether the Hopper kernels can be imported."""
+    return triton_release() in HOPPER_RELEASES and not interpreting()
+
+
+# =========================================== problem/constants.py ===========================================
+# The numbers that the kernels and the layouts share.
 
 
 TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
+MASK_RUN = 32
+"""Tiles of the mask that a program packs at a time."""
+MASK_SHARES = 512
+"""The most programs that share the packing of the mask."""
+HALF_RANGE = 2.0**15
+"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
 
 
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
-def round_up(value: int, step: int) -> int:
-    return ceil_div(value, step) * step
-
-
-def power_of_two(value: int) -> int:
-    """The least power of two that is at least `value`."""
-    return 1 << (value - 1).bit_length()
+# ============================================ problem/weights.py ============================================
+# A layer's parameters.
 
 
 class Weights(NamedTuple):
@@ -73,6 +149,1593 @@ class Weights(NamedTuple):
     right_gate_bias: torch.Tensor | None = None
     out_gate_bias: torch.Tensor | None = None
     out_bias: torch.Tensor | None = None
+
+
+# ============================================ kernels/common.py =============================================
+# Small pieces that the kernels share.
+
+
+# Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
+constant = (lambda value: value) if interpreting() else tl.constexpr
+BLOCK = constant(TILE)
+SHARES = constant(MASK_SHARES)
+CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
+
+
+@triton.jit
+def scale_above(magnitude: tl.tensor) -> tl.tensor:
+    """The least power of two that is at least `magnitude`, kept within 2^-100 and 2^100."""
+    bits = magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    bits = tl.minimum(tl.maximum(bits, (127 - 100) << 23), (127 + 100) << 23)
+    return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def reciprocal(scale: tl.tensor) -> tl.tensor:
+    """The exact reciprocal of a power of two."""
+    return (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
+    """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
+    return value / (1.0 + tl.exp2(logit))
+
+
+@triton.jit
+def packed_row(channel: tl.tensor) -> tl.tensor:
+    return channel + channel // BLOCK * BLOCK
+
+
+@triton.jit
+def count_tiles(columns: tl.tensor) -> tl.tensor:
+    return (columns + (BLOCK - 1)) // BLOCK
+
+
+@triton.jit
+def padded(columns: tl.tensor) -> tl.tensor:
+    return count_tiles(columns) * BLOCK
+
+
+@triton.jit
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
+    row_tiles = count_tiles(columns)
+    line = tile // row_tiles
+    column = (tile - line * row_tiles) * BLOCK
+    element = line // rows
+    return line, column, line - element * rows, element * row_tiles * BLOCK + column
+
+
+@triton.jit
+def normalise(
+    x: tl.tensor, real: tl.tensor, eps: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """LayerNorm without weight or bias of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces.
+
+    Moments are taken about the row's first element. That is exact for a constant row, and a large offset
+    cancels before anything is squared.
+    """
+    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
+    origin = tl.load(x, real, 0.0).to(tl.float32)[:, None]
+    pieces: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        columns = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
+        piece = tl.load(x[:, None] + columns, real[:, None] & (columns < DIM), 0.0).to(tl.float32) - origin
+        if (chunk + 1) * CHUNK > DIM:
+            piece = tl.where(columns < DIM, piece, 0.0)
+        pieces = pieces + (piece,)
+    total = pieces[0]
+    squares = pieces[0] * pieces[0]
+    for chunk in tl.static_range(1, CHUNKS):
+        total += pieces[chunk]
+        squares += pieces[chunk] * pieces[chunk]
+    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
+    normed: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        normed = normed + ((pieces[chunk] * rstd[:, None] + shift[:, None]).to(dtype),)
+    return normed
+
+
+@triton.jit
+def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The factor and shift that give values with these sums zero mean and scale variance."""
+    mean = total * (1.0 / COUNT)
+    rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
+    return rstd, -mean * rstd
+
+
+# ============================================= kernels/pack.py ==============================================
+# Pass 0: fold, scale and round the weights to float16, and copy the mask to the planes' layout.
+#
+# Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
+
+
+RUN = constant(MASK_RUN)
+TO_LOGIT = constant(-1 / math.log(2))
+
+
+@triton.jit
+def load_rows(
+    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    inside = (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
+    return tl.load(matrix + rows[:, None] * COLUMNS + columns[None, :], inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_vector(vector: tl.tensor, indices: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    if vector is None:
+        values = tl.zeros(indices.shape, tl.float32)
+    else:
+        values = tl.load(vector + indices, indices < LENGTH, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def fold(
+    matrix: tl.tensor, bias: tl.tensor, norm: tl.tuple, rows: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tuple:
+    """Rows of a projection, with the affine step of the LayerNorm before it folded in: (weight, bias, reach).
+
+    A normalised row is no longer than sqrt(DIM), so every output lies within `reach` of the bias. The
+    extra 1% covers rounding both to float16.
+    """
+    gamma, beta, columns = norm
+    weight = load_rows(matrix, rows, columns, ROWS, DIM)
+    offset = load_vector(bias, rows, ROWS) + tl.sum(weight * beta[None, :], 1)
+    weight *= gamma[None, :]
+    scale = scale_above(tl.max(tl.abs(weight), 1))
+    small = weight * reciprocal(scale)[:, None]  # The squares of the weights themselves could overflow.
+    return weight, offset, tl.sqrt(1.01 * DIM * tl.sum(small * small, 1)) * scale
+
+
+@triton.jit
+def store_rows(
+    tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, factor: tl.tensor, PADDED_DIM: tl.constexpr
+) -> None:
+    projection, bias, columns = tables
+    pointers = projection + rows[:, None] * PADDED_DIM + columns[None, :]
+    tl.store(pointers, folded[0] * factor[:, None], (columns < PADDED_DIM)[None, :])
+    tl.store(bias + rows, folded[1] * factor)
+
+
+@triton.jit
+def store_gate(tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, PADDED_DIM: tl.constexpr) -> tl.tensor:
+    """Pack a gate, and return the most that it can open.
+
+    A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
+    """
+    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(folded[0]), 1))) * CEILING, 1.0)
+    store_rows(tables, rows, folded, factor, PADDED_DIM)
+    return gated(1.0, (folded[1] + folded[2]) * factor)
+
+
+@triton.jit
+def store_operand(
+    tables: tl.tuple,
+    rows: tl.tensor,
+    value: tl.tuple,
+    gate: tl.tuple,
+    limit: tl.tensor,
+    PADDED_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Pack left or right so that its planes stay within `limit`, and return the scale they are in."""
+    opening = store_gate(tables, rows + BLOCK, gate, PADDED_DIM)
+    # The floor keeps the weights themselves in range when they make up for a gate that is nearly shut.
+    scale = scale_above((tl.abs(value[1]) + value[2]) * tl.maximum(opening / limit, 1.0 / CEILING))
+    store_rows(tables, rows, value, reciprocal(scale), PADDED_DIM)
+    return scale
+
+
+@triton.jit
+def pack_mask(
+    mask: tl.tensor,
+    strides: tl.tuple,
+    packed: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    sizes: tl.tuple,
+) -> tl.tensor:
+    """Copy every `shares`-th run of tiles as float32, and return the largest finite magnitude in them."""
+    n, height, row_tiles, tiles = sizes
+    amax = tl.zeros([RUN, BLOCK], tl.float32)
+    first = share * RUN
+    while first < tiles:
+        tile = first + tl.arange(0, RUN)[:, None]
+        row = tile // row_tiles
+        column = (tile % row_tiles) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        real = (tile < tiles) & (column < n)
+        if mask is None:
+            values = real.to(tl.float32)
+        else:
+            source = (row // height).to(tl.int64) * strides[0] + (row % height).to(tl.int64) * strides[1]
+            values = tl.load(mask + source + column.to(tl.int64) * strides[2], real, 0).to(tl.float32)
+        tl.store(packed + tile * BLOCK + tl.arange(0, BLOCK)[None, :], values, tile < tiles)
+        amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+        first += shares * RUN
+    return tl.max(amax)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *Weights._fields,
+        *("mask", "batch_stride", "row_stride", "column_stride", "n", "height", "row_tiles", "tiles"),
+    ]
+)
+def pack_kernel(
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    left: tl.tensor,
+    left_gate: tl.tensor,
+    right: tl.tensor,
+    right_gate: tl.tensor,
+    out_gate: tl.tensor,
+    out_norm_weight: tl.tensor,
+    out_norm_bias: tl.tensor,
+    out: tl.tensor,
+    left_bias: tl.tensor,
+    left_gate_bias: tl.tensor,
+    right_bias: tl.tensor,
+    right_gate_bias: tl.tensor,
+    out_gate_bias: tl.tensor,
+    out_bias: tl.tensor,
+    mask: tl.tensor,
+    projection: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    output_affine: tl.tensor,
+    product_affine: tl.tensor,
+    packed_mask: tl.tensor,
+    mask_amax: tl.tensor,
+    batch_stride: tl.int64,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
+    n: tl.int32,
+    height: tl.int32,
+    row_tiles: tl.int32,
+    tiles: tl.int32,
+    limit: tl.float32,
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    GATE_LAST: tl.constexpr,
+    DIM_SPAN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
+    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
+    PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
+    GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
+    INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
+    first = tl.program_id(0) * ROWS
+    if first < INPUT_ROWS:
+        columns = tl.arange(0, DIM_SPAN)
+        norm = (load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM), columns)
+        tables = (projection, bias, columns)
+        if first < PADDED_HIDDEN:
+            channels = first + tl.arange(0, ROWS)
+            a = fold(left, left_bias, norm, channels, HIDDEN, DIM)
+            a_gate = fold(left_gate, left_gate_bias, norm, channels, HIDDEN, DIM)
+            b = fold(right, right_bias, norm, channels, HIDDEN, DIM)
+            b_gate = fold(right_gate, right_gate_bias, norm, channels, HIDDEN, DIM)
+            a_scale = store_operand(tables, packed_row(channels), a, a_gate, limit, PADDED_DIM)
+            b_scale = store_operand(
+                tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit, PADDED_DIM
+            )
+            tl.store(product_affine + channels, a_scale * b_scale)
+        else:
+            gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
+            gate = fold(out_gate, out_gate_bias, norm, gates, GATES, DIM)
+            store_gate(tables, gates + 4 * PADDED_HIDDEN, gate, PADDED_DIM)
+    elif first < INPUT_ROWS + PADDED_DIM:
+        outputs = first - INPUT_ROWS + tl.arange(0, ROWS)
+        hidden = tl.arange(0, HIDDEN_SPAN)
+        gamma = load_vector(out_norm_weight, hidden, HIDDEN)
+        beta = load_vector(out_norm_bias, hidden, HIDDEN)
+        weight = load_rows(out, outputs, hidden, DIM, HIDDEN)
+        inside = hidden < PADDED_HIDDEN
+        # Whatever the output gate multiplies takes back its factor of CEILING.
+        if GATE_LAST:
+            offset = load_vector(out_bias, outputs, DIM) + tl.sum(weight * beta[None, :], 1)
+            weight *= gamma[None, :]
+        else:
+            offset = tl.zeros([ROWS], tl.float32)
+            norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
+            weight *= norm_scale[None, :]
+            if first == INPUT_ROWS:
+                factor = reciprocal(norm_scale) * (1.0 / CEILING)
+                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * factor, inside)
+                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * factor, inside)
+        scale = scale_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
+        pointers = output + outputs[:, None] * PADDED_HIDDEN + hidden[None, :]
+        tl.store(pointers, weight * reciprocal(scale)[:, None], inside[None, :])
+        tl.store(output_affine + outputs, scale * (1.0 / CEILING if GATE_LAST else 1.0))
+        tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
+    else:
+        share = tl.program_id(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
+        shares = tl.num_programs(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
+        strides = (batch_stride, row_stride, column_stride)
+        amax = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
+        tl.store(mask_amax + share, amax)
+
+
+# ========================================= kernels/hopper/gluon.py ==========================================
+# Gluon's names, which drift between Triton releases.
+
+if has_gluon():
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia import hopper
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    async_load = (
+        getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
+    )
+    sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+    tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+    tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
+
+
+# ======================================= kernels/hopper/arithmetic.py =======================================
+# The LayerNorm and the sigmoid of the Hopper kernels.
+
+if has_gluon():
+
+    @gluon.jit
+    def approximate(INSTRUCTION: gl.constexpr, values: gl.tensor) -> gl.tensor:
+        return gl.inline_asm_elementwise(
+            INSTRUCTION, "=r,r", [values], dtype=gl.float32, is_pure=True, pack=1
+        )
+
+    @gluon.jit
+    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
+        """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
+        odds = approximate("ex2.approx.ftz.f32 $0, $1;", logit)
+        return approximate("rcp.approx.ftz.f32 $0, $1;", odds * (1.0 / SCALE) + 1.0 / SCALE)
+
+    @gluon.jit
+    def normalise_chunks(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
+        """LayerNorm without weight or bias, of float32 rows that are held as chunks of 64 columns.
+
+        Moments are taken about one of the row's elements. That is exact for a constant row, and a large offset
+        cancels before anything is squared.
+        """
+        origin = gl.max(chunks[0], 1)[:, None]
+        centred: gl.tuple = ()
+        for chunk in gl.static_range(len(chunks)):
+            centred = centred + (chunks[chunk] - origin,)
+        if len(chunks) > 2 and chunks[0].shape[0] == 64:  # There are no registers for two more such chunks.
+            total = gl.sum(centred[0], 1)
+            squares = gl.sum(centred[0] * centred[0], 1)
+            for chunk in gl.static_range(1, len(chunks)):
+                total += gl.sum(centred[chunk], 1)
+                squares += gl.sum(centred[chunk] * centred[chunk], 1)
+        else:
+            sums = centred[0]
+            products = centred[0] * centred[0]
+            for chunk in gl.static_range(1, len(chunks)):
+                sums += centred[chunk]
+                products += centred[chunk] * centred[chunk]
+            total = gl.sum(sums, 1)
+            squares = gl.sum(products, 1)
+        rstd, shift = standardise(total, squares, eps, 64 * len(chunks))
+        normed: gl.tuple = ()
+        for chunk in gl.static_range(len(chunks)):
+            normed = normed + (centred[chunk] * rstd[:, None] + shift[:, None],)
+        return normed
+
+
+# ========================================= kernels/hopper/memory.py =========================================
+# How the Hopper kernels move blocks through shared memory: barriers and rings.
+
+if has_gluon():
+
+    @gluon.jit
+    def await_last_kernel() -> None:
+        """A kernel launched with `launch_pdl` may start while the one before it is ending."""
+        gl.inline_asm_elementwise(
+            "griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1
+        )
+
+    @gluon.jit
+    def admit_next_kernel() -> None:
+        """Let such a kernel have each SM as soon as this one leaves it."""
+        text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
+        gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+    @gluon.jit
+    def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+        barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
+        for index in gl.static_range(COUNT):
+            hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
+        return barriers
+
+    @gluon.jit
+    def signal(barrier: gl.shared_memory_descriptor) -> None:
+        sync_warps()  # One thread arrives for all of the role's warps.
+        hopper.mbarrier.arrive(barrier)
+
+    @gluon.jit
+    def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
+        """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
+        return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
+
+    @gluon.jit
+    def place_in_ring(use: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+        use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
+        return use % STAGES, use // STAGES & 1
+
+    @gluon.jit
+    def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
+        """The stage for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
+        stages, ready, empty = ring
+        stage, phase = place_in_ring(use, stages.shape[0])
+        hopper.mbarrier.wait(empty.index(stage), phase ^ 1)
+        return stages.index(stage), ready.index(stage)
+
+    @gluon.jit
+    def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
+        """The stage of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
+        stages, ready, empty = ring
+        stage, phase = place_in_ring(use, stages.shape[0])
+        hopper.mbarrier.wait(ready.index(stage), phase)
+        return stages.index(stage), empty.index(stage)
+
+    @gluon.jit
+    def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
+        stage, ready = await_empty(ring, use)
+        hopper.mbarrier.expect(ready, source.block_type.nbytes)
+        tma_load(source, corner, ready, stage)
+
+    @gluon.jit
+    def allocate_blocks(
+        like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr
+    ) -> gl.shared_memory_descriptor:
+        return gl.allocate_shared_memory(like.dtype, [COUNT, 1, 64, 64], like.layout)
+
+    @gluon.jit
+    def load_vectors(
+        source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr
+    ) -> gl.shared_memory_descriptor:
+        """A float32 [COUNT, LENGTH] table in shared memory."""
+        table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        columns = gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [4], [0]))
+        rows: gl.tuple = ()
+        for row in gl.static_range(COUNT):  # All the loads first, so that their latencies overlap.
+            rows = rows + (gl.load(source + row * LENGTH + columns),)
+        for row in gl.static_range(COUNT):
+            table.index(row).store(rows[row])
+        return table
+
+    @gluon.jit
+    def store_block(
+        target: hopper.tma.tensor_descriptor,
+        staging: gl.shared_memory_descriptor,
+        stored: gl.tensor,
+        values: gl.tensor,
+        corner: gl.tuple,
+        TRANSPOSE: gl.constexpr,
+    ) -> gl.tensor:
+        """Send [64, 64] values out through the next staging block. `stored` counts them, and is returned."""
+        values = values.to(staging.dtype)
+        block = staging.index(stored % staging.shape[0])
+        hopper.tma.store_wait(staging.shape[0] - 1)
+        sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
+        if TRANSPOSE:
+            block.reshape([64, 64]).permute((1, 0)).store(values)
+        else:
+            block.reshape([64, 64]).store(values)
+        hopper.fence_async_shared()  # The copy engine must see every warp's writes.
+        sync_warps()
+        tma_store(target, corner, block)
+        return stored + 1
+
+
+# ======================================== kernels/hopper/project.py =========================================
+# Pass 1 on Hopper: a persistent kernel whose warps have three roles.
+#
+# One warpgroup normalises tiles of 64 positions. Two or three others take turns at those: each holds its tile
+# in registers and multiplies it by every block of 128 packed rows, one *step* a block. While one gates and
+# stores a step, another has the tensor cores. A last warp loads the weights.
+
+if has_gluon():
+
+    @gluon.jit
+    def count_iterations(tiles: gl.tensor) -> gl.tensor:
+        return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+
+    @gluon.jit
+    def tile_of(iteration: gl.tensor) -> gl.tensor:
+        return iteration * gl.num_programs(0) + gl.program_id(0)
+
+    @gluon.jit
+    def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
+        """The weights pass by in a cycle, which a tile may join anywhere: the warpgroups join evenly apart."""
+        return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
+
+    @gluon.constexpr_function
+    def piece_layout(bits: int) -> gl.BlockedLayout:
+        """Eight threads to a row, and 16 bytes to a thread."""
+        return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+
+    @gluon.jit
+    def request_piece(
+        x: gl.tensor,
+        pieces: gl.shared_memory_descriptor,
+        piece: gl.tensor,
+        sizes: gl.tuple,
+        CHUNKS: gl.constexpr,
+    ) -> None:
+        """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
+        n, rows, columns, tiles = sizes
+        ROWS: gl.constexpr = pieces.shape[1]
+        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
+        tile = tile_of(piece // (64 // ROWS))
+        line, column, _, _ = locate(tile, rows, columns)
+        run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+        real = ((run < columns) & (tile < tiles))[:, None]
+        starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
+        x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+        for chunk in gl.static_range(CHUNKS):
+            stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
+            async_load(stage, x + chunk * 64, real)
+        hopper.async_copy.commit_group()
+
+    @gluon.jit
+    def normalise_role(
+        x: gl.tensor, pieces: gl.shared_memory_descriptor, handover: gl.tuple, sizes: gl.tuple, eps: gl.tensor
+    ) -> None:
+        """Each thread copies its own elements of x ahead of time, so loads stay in flight while it computes."""
+        normed, ready, empty = handover
+        CHUNKS: gl.constexpr = normed.shape[0]
+        ROWS: gl.constexpr = pieces.shape[1]
+        AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
+        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
+        for iteration in range(count_iterations(sizes[3])):
+            for part in gl.static_range(64 // ROWS):
+                piece = iteration * (64 // ROWS) + part
+                hopper.async_copy.wait_group(AHEAD - 1)
+                chunks: gl.tuple = ()
+                for chunk in gl.static_range(CHUNKS):
+                    chunks = chunks + (
+                        pieces.index(piece % AHEAD * CHUNKS + chunk).load(layout).to(gl.float32),
+                    )
+                request_piece(x, pieces, piece + AHEAD, sizes, CHUNKS)
+                chunks = normalise_chunks(chunks, eps)
+                if part == 0:
+                    hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
+                for chunk in gl.static_range(CHUNKS):
+                    normed.index(chunk).slice(part * ROWS, ROWS).store(chunks[chunk].to(gl.float16))
+            # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
+            signal(ready.index(iteration % ready.shape[0]))
+        hopper.async_copy.wait_group(0)
+
+    @gluon.jit
+    def load_weights_role(
+        weights: hopper.tma.tensor_descriptor,
+        ring: gl.tuple,
+        steps: gl.tensor,
+        CHUNKS: gl.constexpr,
+        STEPS: gl.constexpr,
+    ) -> None:
+        """Weights that fit are loaded once. Otherwise they cycle through the ring, for all warpgroups at once."""
+        for use in range(STEPS * CHUNKS if ring[0].shape[0] == STEPS * CHUNKS else steps * CHUNKS):
+            fill(ring, use, weights, (use // CHUNKS % STEPS * 128, use % CHUNKS * 64))
+
+    @gluon.jit
+    def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
+        """Let stages go by that only other warpgroups need."""
+        for use in range(first, last):
+            signal(await_ready(ring, use)[1])
+
+    @gluon.jit
+    def multiply(
+        operands: gl.tuple, ring: gl.tuple, step: gl.tensor, total: gl.tensor, STEPS: gl.constexpr
+    ) -> gl.tensor:
+        """Add the product of the operands and the weights of the program's `step`-th step to `total`."""
+        CHUNKS: gl.constexpr = len(operands)
+        if ring[0].shape[0] == STEPS * CHUNKS:
+            for chunk in gl.static_range(CHUNKS):
+                weight = ring[0].index(step % STEPS * CHUNKS + chunk)
+                total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
+            total = hopper.warpgroup_mma_wait(0, (total,))
+        else:
+            empties: gl.tuple = ()
+            for chunk in gl.static_range(CHUNKS):
+                weight, empty = await_ready(ring, step * CHUNKS + chunk)
+                empties = empties + (empty,)
+                total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
+                if chunk > 0:
+                    total = hopper.warpgroup_mma_wait(1, (total,))
+                    signal(empties[chunk - 1])
+            total = hopper.warpgroup_mma_wait(0, (total,))
+            signal(empties[CHUNKS - 1])
+        return total
+
+    @gluon.jit
+    def multiply_role(
+        planes: hopper.tma.tensor_descriptor,
+        inputs: gl.tuple,
+        staging: gl.shared_memory_descriptor,
+        WARPGROUP: gl.constexpr,
+        PAIRS: gl.constexpr,
+        GATES: gl.constexpr,
+    ) -> None:
+        handover, weight_ring, biases, mask, mask_factor, sizes, steps = inputs
+        normed, ready, empty = handover
+        n, rows, columns, tiles = sizes
+        CHUNKS: gl.constexpr = normed.shape[0]
+        WARPGROUPS: gl.constexpr = ready.shape[0]
+        STEPS: gl.constexpr = biases.shape[0]
+        CYCLING: gl.constexpr = weight_ring[0].shape[0] < STEPS * CHUNKS
+        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
+        half: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+
+        reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
+        if CYCLING:
+            skip_weights(weight_ring, 0, reached * CHUNKS)
+        else:
+            for use in range(STEPS * CHUNKS):
+                await_ready(weight_ring, use)
+        stored = 0
+        for iteration in range(WARPGROUP, count_iterations(tiles), WARPGROUPS):
+            line, column, row, offset = locate(tile_of(iteration), rows, columns)
+            keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
+            hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
+            operands: gl.tuple = ()
+            for chunk in gl.static_range(CHUNKS):
+                operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma, 2)),)
+            signal(empty)
+
+            for step in range(reached, reached + STEPS):
+                block = step % STEPS
+                bias = biases.index(block).load(gl.SliceLayout(0, mma))
+                total = multiply(operands, weight_ring, step, bias[None, :].broadcast_to([64, 128]), STEPS)
+                first, second = gl.split(total.reshape([64, 2, 64]).permute((0, 2, 1)))
+                first = gl.convert_layout(first, half, assert_trivial=True)
+                second = gl.convert_layout(second, half, assert_trivial=True)
+                if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
+                    values = first * (keep * mask_factor)[:, None] * fast_sigmoid(second, 1.0)
+                    stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
+                else:  # 128 output gates
+                    channel = (2 * block - PAIRS) * 64
+                    stored = store_block(
+                        planes, staging, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
+                    )
+                    if GATES % 2 == 0 or block < STEPS - 1:
+                        corner = (row, channel + 64, offset)
+                        stored = store_block(
+                            planes, staging, stored, fast_sigmoid(second, CEILING), corner, True
+                        )
+            reached += STEPS
+        if CYCLING:
+            skip_weights(weight_ring, reached * CHUNKS, steps * CHUNKS)
+        hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
+
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "shares"])
+    def project_hopper_kernel(
+        weights: hopper.tma.tensor_descriptor,
+        planes: hopper.tma.tensor_descriptor,
+        x: gl.tensor,
+        bias: gl.tensor,
+        mask: gl.tensor,
+        mask_amax: gl.tensor,
+        mask_scale: gl.tensor,
+        next_tile: gl.tensor,
+        n: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
+        tiles: gl.int32,
+        shares: gl.int32,
+        eps: gl.float32,
+        CHUNKS: gl.constexpr,
+        PAIRS: gl.constexpr,
+        GATES: gl.constexpr,
+        WARPGROUPS: gl.constexpr,
+        PIECE_ROWS: gl.constexpr,
+        X_STAGES: gl.constexpr,
+        WEIGHT_STAGES: gl.constexpr,
+        STAGING: gl.constexpr,
+    ) -> None:
+        """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
+        STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
+        sizes = (n, rows, columns, tiles)
+        plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+        pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
+        for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
+            request_piece(x, pieces, piece, sizes, CHUNKS)
+        await_last_kernel()  # It does not write these positions of x.
+        admit_next_kernel()
+
+        share = gl.arange(0, SHARES, gl.BlockedLayout([4], [32], [4], [0]))
+        amax = gl.load(mask_amax + share, share < shares, 0.0)
+        biases = load_vectors(bias, STEPS, 128)
+        scale = scale_above(gl.max(amax, 0))
+        if gl.program_id(0) == 0:
+            gl.store(mask_scale, scale)
+            gl.store(next_tile, 0)
+
+        normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
+        handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
+        weight_stages = gl.allocate_shared_memory(gl.float16, [WEIGHT_STAGES, 128, 64], weights.layout)
+        weight_ring = make_ring(weight_stages, WARPGROUPS)
+        staging: gl.tuple = ()
+        for _ in gl.static_range(WARPGROUPS):
+            staging = staging + (allocate_blocks(planes, STAGING),)
+
+        steps = first_step(count_iterations(tiles) - 1, WARPGROUPS, STEPS) + STEPS
+        inputs = (handover, weight_ring, biases, mask, reciprocal(scale), sizes, steps)
+        if WARPGROUPS == 2:
+            gl.warp_specialize(
+                [
+                    (normalise_role, (x, pieces, handover, sizes, eps)),
+                    (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
+                    (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
+                    (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
+                ],
+                [4, 4, 1],
+                [192, 192, 24],  # registers; the first role gets the rest
+            )
+        else:
+            gl.warp_specialize(
+                [
+                    (normalise_role, (x, pieces, handover, sizes, eps)),
+                    (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
+                    (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
+                    (multiply_role, (planes, inputs, staging[2], 2, PAIRS, GATES)),
+                    (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
+                ],
+                [4, 4, 4, 1],
+                [128, 128, 128, 24],
+            )
+
+
+# ========================================= kernels/hopper/finish.py =========================================
+# Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
+#
+# The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
+# and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
+# draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
+# tells each warpgroup its tile in a tile_queue.
+
+if has_gluon():
+
+    @gluon.jit
+    def push(tile_queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
+        stage, ready = await_empty(tile_queue, iteration)
+        stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        signal(ready)
+
+    @gluon.jit
+    def pop(tile_queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
+        stage, empty = await_ready(tile_queue, iteration)
+        tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        signal(empty)
+        return tile
+
+    @gluon.jit
+    def feed(
+        source: hopper.tma.tensor_descriptor,
+        rings: gl.tuple,
+        places: gl.tuple,
+        use: gl.tensor,
+        COUNT: gl.constexpr,
+        PLANES: gl.constexpr,
+    ) -> None:
+        """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
+        for block in range(COUNT):
+            for group in gl.static_range(len(rings)):
+                line, column, row, offset, real = places[group]
+                if real:
+                    corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
+                    fill(rings[group], use + block, source, corner)
+
+    @gluon.jit
+    def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
+        """A ring's `use`-th block, as float32 [positions, channels]."""
+        stage, empty = await_ready(ring, use)
+        block = stage.reshape([64, 64])
+        values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
+        hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
+        signal(empty)
+        return values.to(gl.float32)
+
+    @gluon.jit
+    def load_role(
+        sources: gl.tuple,
+        rings: gl.tuple,
+        next_tile: gl.tensor,
+        sizes: gl.tuple,
+        BLOCKS: gl.constexpr,
+        GATE_BLOCKS: gl.constexpr,
+        RECOMPUTE_GATE: gl.constexpr,
+    ) -> None:
+        product, gate_source = sources
+        plane_rings, x_rings, tile_queues = rings
+        _, rows, columns, tiles = sizes
+        WARPGROUPS: gl.constexpr = len(tile_queues)
+        iteration = 0
+        first = WARPGROUPS * gl.program_id(0)
+        while first < tiles:
+            places: gl.tuple = ()
+            for group in gl.static_range(WARPGROUPS):
+                push(
+                    tile_queues[group], iteration, first + group
+                )  # A tile past the end tells the warpgroup to stop.
+                line, column, row, offset = locate(first + group, rows, columns)
+                places = places + ((line, column, row, offset, first + group < tiles),)
+            if RECOMPUTE_GATE:
+                feed(gate_source, x_rings, places, iteration * GATE_BLOCKS, GATE_BLOCKS, False)
+                feed(product, plane_rings, places, iteration * BLOCKS, BLOCKS, True)
+            else:
+                use = iteration * (BLOCKS + GATE_BLOCKS)
+                feed(product, plane_rings, places, use, BLOCKS, True)
+                feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
+            iteration += 1
+            first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
+        for group in gl.static_range(WARPGROUPS):
+            push(tile_queues[group], iteration, tiles)
+
+    @gluon.jit
+    def across(table: gl.shared_memory_descriptor, row: gl.tensor, mma: gl.constexpr) -> gl.tensor:
+        return table.index(row).load(gl.SliceLayout(0, mma))[None, :]
+
+    @gluon.jit
+    def as_operand(chunk: gl.tensor, mma: gl.constexpr) -> gl.tensor:
+        return gl.convert_layout(chunk.to(gl.float16), gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
+
+    @gluon.jit
+    def start_product(
+        operands: gl.tuple,
+        weights: gl.shared_memory_descriptor,
+        block: gl.tensor,
+        total: gl.tensor,
+        ADD: gl.constexpr,
+    ) -> hopper.warpgroup_mma_accumulator:
+        """Start multiplying the operands by the `block`-th 64 rows of the weights."""
+        for part in gl.static_range(len(operands)):
+            weight = weights.index(block * len(operands) + part).permute((1, 0))
+            total = hopper.warpgroup_mma(
+                operands[part], weight, total, use_acc=ADD or part > 0, is_async=True
+            )
+        return total
+
+    @gluon.jit
+    def compute_gates(
+        ring: gl.tuple, gating: gl.tuple, iteration: gl.tensor, eps: gl.tensor, mma: gl.constexpr
+    ) -> gl.tuple:
+        """The output gate from x, as float16 blocks."""
+        weights, bias = gating
+        GATES: gl.constexpr = bias.shape[0]
+        CHUNKS: gl.constexpr = weights.shape[0] // GATES
+        x: gl.tuple = ()
+        for chunk in gl.static_range(CHUNKS):
+            x = x + (take(ring, iteration * CHUNKS + chunk, mma, False),)
+        x = normalise_chunks(x, eps)
+        operands: gl.tuple = ()
+        for chunk in gl.static_range(CHUNKS):
+            operands = operands + (as_operand(x[chunk], mma),)
+        logits: gl.tuple = ()
+        for block in gl.static_range(GATES):
+            logits = logits + (
+                start_product(
+                    operands, weights, block, across(bias, block, mma).broadcast_to([64, 64]), True
+                ),
+            )
+        gates: gl.tuple = ()
+        for block in gl.static_range(GATES):
+            logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
+            gates = gates + (fast_sigmoid(logit, CEILING).to(gl.float16),)
+        return gates
+
+    @gluon.jit
+    def gate_block(
+        computed: gl.tuple, ring: gl.tuple, first: gl.tensor, block: gl.constexpr, mma: gl.constexpr
+    ) -> gl.tensor:
+        if len(computed) > 0:
+            return computed[block].to(gl.float32)
+        else:
+            return take(ring, first + block, mma, True)
+
+    @gluon.jit
+    def load_residual(
+        x: gl.tensor,
+        line: gl.tensor,
+        column: gl.tensor,
+        sizes: gl.tuple,
+        DIM: gl.constexpr,
+        mma: gl.constexpr,
+    ) -> gl.tensor:
+        run = column + gl.arange(0, 64, gl.SliceLayout(1, mma))
+        starts = (line.to(gl.int64) * sizes[0] + run) * DIM
+        return gl.load(
+            x + starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, mma))[None, :], (run < sizes[2])[:, None]
+        )
+
+    @gluon.jit
+    def finish_role(
+        y: hopper.tma.tensor_descriptor,
+        inputs: gl.tuple,
+        rings: gl.tuple,
+        staging: gl.shared_memory_descriptor,
+        GROUP: gl.constexpr,
+        GATE_LAST: gl.constexpr,
+        ADD: gl.constexpr,
+    ) -> None:
+        weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
+        ring, tile_queue = rings[0][GROUP], rings[2][GROUP]
+        _, rows, columns, tiles = sizes
+        BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
+        CHUNKS: gl.constexpr = output_affine.shape[0] // 2
+        STORED_GATES: gl.constexpr = 0 if len(gating) > 0 else CHUNKS if GATE_LAST else BLOCKS
+        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+        hopper.mbarrier.wait(weights_ready, 0)
+        stored = 0
+        iteration = 0
+        tile = pop(tile_queue, iteration)
+        while tile < tiles:
+            gates: gl.tuple = ()
+            if len(gating) > 0:
+                gates = compute_gates(rings[1][GROUP], gating, iteration, eps, mma)
+            use = iteration * (BLOCKS + STORED_GATES)
+
+            # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
+            scaled: gl.tuple = ()
+            for block in gl.static_range(BLOCKS):
+                scaled = scaled + (take(ring, use + block, mma, True),)
+            z: gl.tuple = ()
+            for block in gl.static_range(
+                BLOCKS
+            ):  # Within the loop above, the scales would crowd the registers.
+                z = z + (scaled[block] * across(product_affine, block, mma),)
+            z = normalise_chunks(z, eps)
+            operands: gl.tuple = ()
+            for block in gl.static_range(BLOCKS):
+                normed = z[block]
+                if not GATE_LAST:
+                    normed *= across(product_affine, BLOCKS + block, mma)
+                    normed += across(product_affine, 2 * BLOCKS + block, mma)
+                    normed *= gate_block(gates, ring, use + BLOCKS, block, mma)
+                operands = operands + (as_operand(normed, mma),)
+
+            place = locate(tile, rows, columns)
+            line, column = place[0], place[1]
+            for chunk in gl.static_range(CHUNKS):
+                if ADD:
+                    residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
+                total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
+                scale = across(output_affine, chunk, mma)
+                update = hopper.warpgroup_mma_wait(0, (total,)) * scale
+                if GATE_LAST:
+                    update += across(output_affine, CHUNKS + chunk, mma)
+                    update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
+                if ADD:
+                    update += residual.to(gl.float32)
+                stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
+            iteration += 1
+            tile = pop(tile_queue, iteration)
+        hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
+
+    @gluon.jit
+    def load_resident(
+        source: hopper.tma.tensor_descriptor,
+        ready: gl.shared_memory_descriptor,
+        DOWN: gl.constexpr,
+        ACROSS: gl.constexpr,
+    ) -> gl.shared_memory_descriptor:
+        blocks = gl.allocate_shared_memory(gl.float16, [DOWN * ACROSS, 64, 64], source.layout)
+        hopper.mbarrier.expect(ready, DOWN * ACROSS * source.block_type.nbytes)
+        for index in range(DOWN * ACROSS):
+            tma_load(source, [index // ACROSS * 64, index % ACROSS * 64], ready, blocks.index(index))
+        return blocks
+
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles"])
+    def finish_hopper_kernel(
+        product: hopper.tma.tensor_descriptor,
+        gate_source: hopper.tma.tensor_descriptor,
+        y: hopper.tma.tensor_descriptor,
+        weights: hopper.tma.tensor_descriptor,
+        gate_weights: hopper.tma.tensor_descriptor,
+        x: gl.tensor,
+        gate_bias: gl.tensor,
+        output_affine: gl.tensor,
+        product_affine: gl.tensor,
+        mask_scale: gl.tensor,
+        next_tile: gl.tensor,
+        n: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
+        tiles: gl.int32,
+        eps: gl.float32,
+        CHUNKS: gl.constexpr,
+        BLOCKS: gl.constexpr,
+        GATE_LAST: gl.constexpr,
+        RECOMPUTE_GATE: gl.constexpr,
+        ADD: gl.constexpr,
+        PLANE_STAGES: gl.constexpr,
+        X_STAGES: gl.constexpr,
+        STAGING: gl.constexpr,
+    ) -> None:
+        GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
+        ready = make_barriers(1, 2 if RECOMPUTE_GATE else 1).index(0)
+        resident = load_resident(weights, ready, CHUNKS, BLOCKS)
+        gating: gl.tuple = ()
+        if RECOMPUTE_GATE:
+            gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
+        product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
+        output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
+        plane_rings: gl.tuple = ()
+        x_rings: gl.tuple = ()
+        tile_queues: gl.tuple = ()
+        staging: gl.tuple = ()
+        for _ in gl.static_range(2):
+            plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_STAGES), 1),)
+            if RECOMPUTE_GATE:
+                x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_STAGES), 1),)
+            letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+            tile_queues = tile_queues + (make_ring(letters, 1),)
+            staging = staging + (allocate_blocks(y, STAGING),)
+        # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
+        await_last_kernel()
+        scale = gl.load(mask_scale)
+        for block in gl.static_range(BLOCKS):
+            scales = product_table.index(block)
+            scales.store(scales.load(gl.BlockedLayout([1], [32], [4], [0])) * scale * scale)
+
+        sizes = (n, rows, columns, tiles)
+        rings = (plane_rings, x_rings, tile_queues)
+        inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
+        GATE_BLOCKS: gl.constexpr = CHUNKS if RECOMPUTE_GATE else GATES
+        gl.warp_specialize(
+            [
+                (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
+                (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
+                (
+                    load_role,
+                    ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, RECOMPUTE_GATE),
+                ),
+            ],
+            [4, 1],
+            [232, 40],  # registers; the first role gets the rest
+        )
+
+
+# ============================================ kernels/project.py ============================================
+# Pass 1: LayerNorm, five projections, gates and mask. Reads x once and writes channel-major planes.
+
+
+@triton.jit
+def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """[rows, positions]: some rows of the packed projection against the chunks of normalised x."""
+    CHUNK: tl.constexpr = normed[0].shape[1]
+    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
+    for chunk in tl.static_range(len(normed)):
+        columns = chunk * CHUNK + tl.arange(0, CHUNK)
+        weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
+        total = tl.dot(weight, tl.trans(normed[chunk]), total, input_precision="ieee")
+    return total + tl.load(bias + rows)[:, None]
+
+
+@triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
+def project_kernel(
+    x: tl.tensor,
+    planes: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    mask_amax: tl.tensor,
+    mask_scale: tl.tensor,
+    next_tile: tl.tensor,
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    row_stride: tl.int64,
+    channel_stride: tl.int64,
+    shares: tl.int32,
+    eps: tl.float32,
+    DIM: tl.constexpr,
+    OPERANDS: tl.constexpr,
+    GATES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    start = tl.program_id(0) * POSITIONS
+    line, column, row, offset = locate(start // BLOCK, rows, columns)
+    steps = start % BLOCK + tl.arange(0, POSITIONS)
+    x += (line.to(tl.int64) * n + column + steps) * DIM
+    normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
+    scale = scale_above(tl.max(tl.load(mask_amax + tl.arange(0, SHARES), tl.arange(0, SHARES) < shares, 0.0)))
+    if tl.program_id(0) == 0:
+        tl.store(mask_scale, scale)
+        tl.store(next_tile, 0)
+    keep = tl.load(mask + line * padded(n) + column + steps) * reciprocal(scale)
+    planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
+
+    for first in range(0, OPERANDS, CHANNELS):  # left, then right
+        channels = first + tl.arange(0, CHANNELS)
+        value = project_rows(normed, weights, bias, packed_row(channels))
+        logit = project_rows(normed, weights, bias, packed_row(channels) + BLOCK)
+        tl.store(
+            planes + channels.to(tl.int64)[:, None] * channel_stride, gated(value * keep[None, :], logit)
+        )
+    for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
+        channels = first + tl.arange(0, CHANNELS)
+        logit = project_rows(normed, weights, bias, channels + OPERANDS)
+        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
+
+
+# =========================================== kernels/contract.py ============================================
+# Pass 2: one matrix product for each channel and batch element.
+
+
+@triton.jit
+def load_lines(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    lines: tl.tensor,
+    k: tl.tensor,
+    sizes: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    count, depth = sizes
+    if TRANSPOSED:
+        values = tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
+    else:
+        values = tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "depth", "steps"])
+def contract_kernel(
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    columns: tl.int32,
+    depth: tl.int32,
+    steps: tl.int32,
+    left_step: tl.int64,
+    left_stride: tl.int64,
+    right_step: tl.int64,
+    right_stride: tl.int64,
+    out_step: tl.int64,
+    out_stride: tl.int64,
+    LEFT_TRANSPOSED: tl.constexpr,
+    RIGHT_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
+    left += matrix * left_step
+    right += matrix * right_step
+    i = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    j = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for step in range(steps):
+        k = step * DEPTH + tl.arange(0, DEPTH)
+        a = load_lines(left, left_stride, i, k[None, :], (rows, depth), LEFT_TRANSPOSED)
+        b = load_lines(right, right_stride, j, k[:, None], (columns, depth), RIGHT_TRANSPOSED)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    tl.store(
+        out + matrix * out_step + i.to(tl.int64) * out_stride + j, total, (i < rows) & (j < padded(columns))
+    )
+
+
+# ============================================ kernels/finish.py =============================================
+# Pass 3: LayerNorm over the channels, output gate and output projection.
+
+
+@triton.jit(do_not_specialize=["n", "rows", "columns"])
+def finish_kernel(
+    product: tl.tensor,
+    gate: tl.tensor,
+    y: tl.tensor,
+    weights: tl.tensor,
+    output_affine: tl.tensor,
+    product_affine: tl.tensor,
+    mask_scale: tl.tensor,
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    product_stride: tl.int64,
+    gate_stride: tl.int64,
+    product_channel_stride: tl.int64,
+    gate_channel_stride: tl.int64,
+    eps: tl.float32,
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr,
+    GATE_LAST: tl.constexpr,
+    ADD: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
+    PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
+    start = tl.program_id(0) * POSITIONS
+    line, column, row, offset = locate(start // BLOCK, rows, columns)
+    steps = start % BLOCK + tl.arange(0, POSITIONS)
+    product += row.to(tl.int64) * product_stride + offset + steps[:, None]
+    gate += row.to(tl.int64) * gate_stride + offset + steps[:, None]
+    hidden = tl.arange(0, HIDDEN_SPAN)
+    used = hidden < HIDDEN
+    channels = hidden.to(tl.int64)[None, :]
+
+    # Positions in the padding may hold anything. Each row of the tile keeps to itself, and is not stored.
+    z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
+    if not GATE_LAST:
+        opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
+    scale = tl.load(mask_scale)
+    z *= (tl.load(product_affine + hidden, used, 0.0) * scale * scale)[None, :]
+    z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
+    if HIDDEN < HIDDEN_SPAN:
+        z = tl.where(used[None, :], z, 0.0)
+    z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
+    if not GATE_LAST:
+        z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+        z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+        z *= opening.to(tl.float32)
+    operand = z.to(weights.dtype.element_ty)
+
+    y += (line.to(tl.int64) * n + column + steps[:, None]) * DIM
+    for first in range(0, DIM, OUTPUTS):
+        outputs = first + tl.arange(0, OUTPUTS)
+        places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
+        weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
+        update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
+        if GATE_LAST:
+            update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
+            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
+        real = (column + steps < columns)[:, None] & (outputs < DIM)[None, :]
+        if ADD:
+            update += tl.load(y + outputs[None, :], real).to(tl.float32)
+            tl.debug_barrier()  # Several threads may read an element that one of them writes.
+        tl.store(y + outputs[None, :], update, real)
+
+
+# ============================================ runtime/support.py ============================================
+# Which family of kernels a device can run.
+
+
+OLDEST_RELEASE = (3, 3)
+Family = Literal["hopper", "portable", "interpreter", "pytorch"]
+
+
+@dataclass(frozen=True)
+class Support:
+    family: Family
+    reason: str = ""  # why it is not the fastest family
+    num_sms: int = 1
+    smem_bytes: int = 0  # that one program may have
+
+
+@functools.cache
+def find_support(device: torch.device) -> Support:
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+        return Support("pytorch", f"the tensors are on {device.type}, not on a CUDA or ROCm GPU")
+    release = triton_release()
+    if release is None:
+        return Support("pytorch", "Triton is not installed")
+    name = "Triton " + ".".join(map(str, release))
+    if release < OLDEST_RELEASE:
+        return Support("pytorch", f"{name} is older than 3.3")
+    if interpreting():
+        return Support("interpreter", "TRITON_INTERPRET is set")
+    card = torch.cuda.get_device_properties(device)
+    if not torch.version.hip and card.major < 8:
+        return Support("pytorch", f"{card.name} is older than Ampere")
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return Support("pytorch", "Triton needs a C compiler and there is none: install gcc, or set CC")
+    resources = card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 0)
+    if torch.version.hip or card.major != 9:
+        return Support("portable", f"{card.name} is not a Hopper GPU", *resources)
+    if not has_gluon():
+        return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
+    return Support("hopper", "", *resources)
+
+
+# ============================================ runtime/compat.py =============================================
+# Every private name of torch and Triton that trimul uses. Each has a public way to fall back on.
+#
+# They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+"""What torch.compile's own generated code uses to check its inputs and to allocate."""
+FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
+LAST_KNOWN_TORCH = "2.15"
+DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
+"""The Triton releases whose C launcher has been called directly on a GPU."""
+
+
+def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether these are under torch.func or forward-mode differentiation."""
+    if FUNCTORCH_ACTIVE is not None and hasattr(forward_ad, "_current_level"):
+        return FUNCTORCH_ACTIVE() or forward_ad._current_level >= 0
+    given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    return any(torch.func.debug_unwrap(t) is not t or forward_ad.unpack_dual(t)[1] is not None for t in given)
+
+
+def constant_when_traced(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the seconds that importing the compiler takes."""
+    if torch.__version__ >= LAST_KNOWN_TORCH:
+        return torch.compiler.assume_constant_result(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[..., bool]:
+    """A quick test that other tensors have the signature of these. It may say no when they do."""
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards"):
+        return lambda *others: False
+    is_given = partial(operator.is_not, None)
+    given = list(map(is_given, tensors))
+    guards = GUARDS.TensorGuards(
+        *filter(is_given, tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    if all(given):
+        return guards.check
+    return lambda *others: list(map(is_given, others)) == given and guards.check(*filter(is_given, others))
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised tensor. `device` must be the current one when it is called."""
+    if device.type == "cuda" and GUARDS is not None and hasattr(GUARDS, "_empty_strided_cuda"):
+        strides = torch.empty(shape, device="meta").stride()
+        return partial(GUARDS._empty_strided_cuda, tuple(shape), strides, dtype)
+    return partial(torch.empty, shape, dtype=dtype, device=device)
+
+
+def launches_directly() -> bool:
+    return triton_release() in DIRECT_RELEASES and not torch.version.hip
+
+
+def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], None]:
+    """Call `function(queue, argument)` from Triton's own runner, which says where all its launches go.
+
+    The queue is None if a profiler has set launch hooks, which only an ordinary launch would call.
+    """
+    if not launches_directly():
+        return partial(function, 0)  # Each launch will enter the runner for itself.
+    from triton.compiler import CompiledKernel
+
+    def run(*given: Any) -> None:
+        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        function(None if hooked else queue, argument)
+
+    nothing = dict.fromkeys(("launch_metadata", "_init_handles"), lambda *_: None)
+    stand_in = SimpleNamespace(run=run, function=None, packed_metadata=None, **nothing)
+    return CompiledKernel.__getitem__(stand_in, (1, 1, 1))
+
+
+class Launcher(NamedTuple):
+    start: Callable[[int, tuple[Any, ...]], None]  # takes the queue and the kernel's arguments
+    encode: Callable[[int, Any], list[Any]]  # the arguments that stand for the kernel's i-th descriptor
+
+
+def make_launcher(binary: Any, programs: int) -> Launcher:
+    ordinary, launcher, release = binary[programs, 1, 1], binary.run, triton_release()
+    if not launches_directly() or launcher.global_scratch_size or binary.metadata.instrumentation_mode:
+        return Launcher(lambda _, arguments: ordinary(*arguments), lambda _, descriptor: [descriptor])
+
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    def encode(index: int, descriptor: Any) -> list[Any]:
+        unused = () if release in ((3, 6), (3, 7)) else (None,)
+        return make_tensordesc_arg(descriptor, binary.metadata.tensordesc_meta[index], *unused)
+
+    in_c = launcher.launch
+    if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
+        in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
+    kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    fixed: tuple[Any, ...]
+    if release == (3, 6):
+        fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
+        return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, *arguments), encode)
+    types = launcher.arg_annotations, launcher.kernel_signature
+    fixed = (*kernel, binary.packed_metadata, *no_hooks, *no_scratch, *types)
+    return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, arguments), encode)
+
+
+# ============================================ runtime/launch.py =============================================
+# Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running.
+
+
+Tensors = Sequence[torch.Tensor | None]
+Lowered = Callable[[int, list[int]], None]
+"""Called with the queue and the address in each slot."""
+
+ORDINARY_LAUNCH = threading.Lock()
+"""Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
+
+
+class Pointer(NamedTuple):
+    """A pointer into one of a launch list's tensors."""
+
+    tensor: str
+    offset: int = 0  # in bytes
+    dtype: torch.dtype | None = None  # None for the tensor as it is
+
+    @property
+    def element(self) -> int:
+        assert self.dtype is not None
+        return self.offset // self.dtype.itemsize
+
+    def plus(self, elements: int) -> "Pointer":
+        assert self.dtype is not None
+        return self._replace(offset=self.offset + elements * self.dtype.itemsize)
+
+    def view(self, whole: torch.Tensor | None) -> Any:
+        if whole is None or self.dtype is None:
+            return whole
+        return whole.detach().view(-1).view(self.dtype)[self.element :]
+
+
+NOTHING = Pointer("nothing")
+"""The kernel gets None."""
+
+
+class Descriptor(NamedTuple):
+    """A TMA descriptor of the array at `start`."""
+
+    start: Pointer
+    build: Callable[[torch.Tensor], Any]
+
+
+class Address(int):
+    """All that a checked descriptor needs of its tensor."""
+
+    data_ptr = int.__int__
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class HostStep(NamedTuple):
+    """Work that is not a kernel of ours, called with the tensors that it names."""
+
+    function: Callable[..., object]
+    tensors: Sequence[str]
+
+
+@dataclass
+class Launch:
+    """A kernel whose parameters are descriptors, then pointers, then scalars."""
+
+    kernel: Any
+    programs: int
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    lowered: Lowered | None = None
+
+    def __post_init__(self) -> None:
+        names = self.kernel.arg_names
+        if wrong := sorted(self.arguments.keys() ^ set(names)):
+            raise TypeError(f"{self.kernel.fn.__name__} lacks or does not take {', '.join(wrong)}")
+        values = [self.arguments[name] for name in names]
+        self.descriptors = [value for value in values if isinstance(value, Descriptor)]
+        self.pointers = [value for value in values if isinstance(value, Pointer)]
+        self.scalars = [value for value in values if not isinstance(value, Descriptor | Pointer)]
+        if not all(map(operator.is_, values, self.descriptors + self.pointers + self.scalars)):
+            raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
+        self.tensors = [pointer.tensor for pointer in (*(d.start for d in self.descriptors), *self.pointers)]
+
+    def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
+        """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
+        descriptors = [build(start.view(tensors[slots[start.tensor]])) for start, build in self.descriptors]
+        pointers = [pointer.view(tensors[slots[pointer.tensor]]) for pointer in self.pointers]
+        with ORDINARY_LAUNCH:
+            # Triton's default for fusing multiplies and adds differs between releases.
+            binary = self.kernel[(self.programs,)](
+                *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
+            )
+            if binary is not None and self.lowered is None:  # The interpreter compiles nothing.
+                self.lowered = self.lower(binary, slots, descriptors)
+
+    def lower(self, binary: Any, slots: Mapping[str, int], descriptors: Sequence[Any]) -> Lowered:
+        """A function that runs `binary` at other addresses. It keeps no tensor alive."""
+        start, encode = make_launcher(binary, self.programs)
+        starts, fields = [d.start for d in self.descriptors], [vars(d) | {"base": None} for d in descriptors]
+        offsets, scalars = [pointer.offset for pointer in self.pointers], self.scalars
+        arrays, bases = (  # With two more, so that an itemgetter always gives a tuple.
+            operator.itemgetter(*(slots[pointer.tensor] for pointer in (*pointers, NOTHING, NOTHING)))
+            for pointers in (starts, self.pointers)
+        )
+
+        @functools.lru_cache(maxsize=32)  # The allocator keeps handing out the same few addresses.
+        def encoded(addresses: tuple[int, ...]) -> list[Any]:
+            flat = []
+            for index, pointer in enumerate(starts):
+                base = Address(addresses[index] + pointer.offset)
+                flat += encode(index, SimpleNamespace(**fields[index] | {"base": base}))
+            return flat
+
+        return lambda queue, at: start(
+            queue, (*encoded(arrays(at)), *map(operator.add, bases(at), offsets), *scalars)
+        )
+
+
+Step = Launch | HostStep
+
+
+class LaunchList:
+    """Steps in order, called with `inputs`. It holds sizes and compiled code, and nothing of a call's values.
+
+    A buffer is allocated for its first step, so that the GPU is already at work, and is freed after its last
+    unless it is an output. Every call must bring tensors of the same dtypes and on the current device,
+    aligned to 16 bytes unless a kernel lists them in `do_not_specialize`. A None must stay None.
+    """
+
+    def __init__(
+        self,
+        steps: Iterable[Step],
+        inputs: Sequence[str],
+        buffers: Mapping[str, Buffer],
+        outputs: Sequence[str],
+        device: torch.device,
+    ) -> None:
+        self.steps = list(steps)
+        self.slots = {name: slot for slot, name in enumerate((*inputs, *buffers, NOTHING.tensor))}
+        last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
+        if unknown := sorted({*last, *outputs} - self.slots.keys()):
+            raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
+        self.blanks, self.outputs = [None] * (len(buffers) + 1), [self.slots[name] for name in outputs]
+        self.stages, waiting = [], dict(buffers)
+        for index, step in enumerate(self.steps):
+            due = [name for name in waiting if name in step.tensors or name not in last]
+            fresh = [(self.slots[name], allocator(*waiting.pop(name), device)) for name in due]
+            spent = [self.slots[name] for name in buffers if last.get(name) == index and name not in outputs]
+            self.stages.append((fresh, step, spent))
+        compiled = device.type == "cuda"
+        self.enter = with_queue(self.run) if compiled else functools.partial(self.run, None)
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        tensors: list[Any] = [*inputs, *self.blanks]
+        self.enter(tensors)
+        return [tensors[slot] for slot in self.outputs]
+
+    def run(self, queue: int | None, tensors: list[Any]) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        for fresh, step, spent in self.stages:
+            for slot, allocate in fresh:
+                tensors[slot] = allocate()
+                addresses[slot] = tensors[slot].data_ptr()
+            if not isinstance(step, Launch):
+                step.function(*[tensors[self.slots[name]] for name in step.tensors])
+            elif step.lowered is None or queue is None:
+                step.run(self.slots, tensors)
+            else:
+                step.lowered(queue, addresses)
+            for slot in spent:
+                tensors[slot] = None
+
+
+# ============================================= problem/sizes.py =============================================
+# A call's formula and sizes, and the layout of its planes.
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def power_of_two(value: int) -> int:
+    """The least power of two that is at least `value`."""
+    return 1 << (value - 1).bit_length()
 
 
 class Variant(NamedTuple):
@@ -116,7 +1779,7 @@ class Problem:
     hidden: int
     dtype: torch.dtype
     variant: Variant
-    regate: bool = False  # The last pass computes the output gate from x, and the first does not store it.
+    recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
@@ -162,7 +1825,7 @@ class Problem:
 
     @property
     def stored_gates(self) -> int:
-        return 0 if self.regate or 1 not in self.sides else round_up(self.gates, TILE)
+        return 0 if self.recompute_gate or 1 not in self.sides else round_up(self.gates, TILE)
 
     @property
     def operand_channels(self) -> int:
@@ -183,20 +1846,638 @@ class Problem:
         return self.lay_out(self.hidden)
 
     @property
-    def plane_elements(self) -> int:
-        """In one channel, padding included."""
-        return round_up(self.window.rows, 8) * self.batch * self.row_tiles * TILE
-
-    def lay_out(self, channels: int) -> Planes:
+    def plane_shape(self) -> tuple[int, int]:
+        """The rows and the width of one channel, padding included."""
         # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
         # never written, and what is computed from them lands in padding.
-        rows, width = round_up(self.window.rows, 8), self.batch * self.row_tiles * TILE
+        return round_up(self.window.rows, 8), self.batch * self.row_tiles * TILE
+
+    def lay_out(self, channels: int) -> Planes:
+        rows, width = self.plane_shape
         # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
         # each over the whole buffer costs the contraction more than that gains.
         together = rows <= 2048 or self.batch > 1
         return Planes(
             (rows, channels, width), (channels * width, width, 1) if together else (width, rows * width, 1)
         )
+
+
+# ============================================ problem/tables.py =============================================
+# The scratch tables that the packing kernel fills on every call, and that the passes read.
+
+
+class Tables(NamedTuple):
+    """Where each table lies in their buffer."""
+
+    # [projection_rows, padded_dim]. Runs of TILE value rows and their TILE gate rows, for left and then for
+    # right; after them the output gate. The first LayerNorm's weight is folded in.
+    projection: Pointer
+    bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
+    output: Pointer  # [padded_dim, padded_hidden]: the output projection
+    output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
+    # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias. If the output gate
+    # comes last, those two are folded into the output projection instead.
+    product_affine: Pointer
+    mask: Pointer  # [mask_tiles, TILE]
+    mask_amax: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
+    mask_scale: Pointer  # [1]. The projection writes this and the next.
+    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
+    end: Pointer
+
+
+def mask_shares(problem: Problem) -> int:
+    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+
+
+def lay_out_tables(problem: Problem) -> Tables:
+    rows, dim, hidden = problem.projection_rows, problem.padded_dim, problem.padded_hidden
+    contents = {
+        "projection": (rows * dim, problem.operand),
+        "bias": (rows, torch.float32),
+        "output": (dim * hidden, problem.operand),
+        "output_affine": (2 * dim, torch.float32),
+        "product_affine": (3 * hidden, torch.float32),
+        "mask": (problem.mask_tiles * TILE, torch.float32),
+        "mask_amax": (MASK_SHARES, torch.float32),
+        "mask_scale": (1, torch.float32),
+        "next_tile": (1, torch.int32),
+        "end": (0, torch.uint8),
+    }
+    pointers, offset = {}, 0
+    for name, (count, dtype) in contents.items():
+        pointers[name] = Pointer("tables", offset, dtype)
+        offset = offset + round_up(count * dtype.itemsize, 1024)
+    return Tables(**pointers)
+
+
+def tables_buffer(problem: Problem) -> Buffer:
+    return Buffer((lay_out_tables(problem).end.offset,), torch.uint8)
+
+
+def window_tables(problem: Problem) -> Tables:
+    """The tables from the problem's first side and from the corner of its window."""
+    tables, window = lay_out_tables(problem), problem.window
+    row = 2 * problem.padded_hidden * problem.sides.start
+    return tables._replace(
+        projection=tables.projection.plus(row * problem.padded_dim),
+        bias=tables.bias.plus(row),
+        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
+    )
+
+
+# ============================================= problem/gemm.py ==============================================
+# A batch of matrix products between planes.
+
+
+class Operand(NamedTuple):
+    """Matrices in planes: one for each batch element of each channel."""
+
+    start: Pointer
+    planes: Planes
+    transposed: bool = False  # A product sums down their columns instead of along their rows.
+
+
+class Gemm(NamedTuple):
+    """out[i, j] sums left[i, k] * right[j, k] over k, with the indices of a transposed operand swapped.
+
+    The padding of each row must be zeros. So must the spare rows, if just one operand is transposed.
+    """
+
+    left: Operand
+    right: Operand
+    out: Operand
+    channels: int
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {"left": self.left, "right": self.right, "out": self.out}
+
+    def strides(self, operand: Operand) -> tuple[int, int]:
+        """To the next matrix, and to the next row."""
+        return operand.planes.strides[1] // self.batch, operand.planes.strides[0]
+
+
+def operand_in(tensor: str, problem: Problem, channel: int = 0) -> Operand:
+    """The projection's planes from a channel on."""
+    start = Pointer(tensor, 0, problem.operand).plus(channel * problem.planes.strides[1])
+    return Operand(start, problem.planes, problem.variant.incoming)
+
+
+def product_gemm(problem: Problem, left: Operand, right: Operand) -> Gemm:
+    """The contraction that gives the product in the problem's window."""
+    out, window = Operand(Pointer("product", 0, problem.operand), problem.product), problem.window
+    return Gemm(left, right, out, problem.hidden, problem.batch, window.rows, window.columns, problem.n)
+
+
+# ============================================ kernels/configs.py ============================================
+# One configuration for each implementation of a pass. Its type says which kernel runs.
+
+
+@dataclass(frozen=True)
+class Config:
+    pass_name: ClassVar[str]
+    label: ClassVar[str] = "portable kernel"
+    why: str = field(default="", kw_only=True, compare=False)  # what `explain` says after the label
+
+
+@dataclass(frozen=True)
+class Pack(Config):
+    pass_name = "pack"
+    rows: int  # of the weights, for each program
+
+
+@dataclass(frozen=True)
+class Project(Config):
+    pass_name = "project"
+    positions: int
+    channels: int
+    chunk: int  # columns of x in one product
+    warps: int
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class HopperProject(Config):
+    pass_name, label = "project", "Hopper kernel"
+    num_sms: int
+    warpgroups: int  # that multiply
+    piece_rows: int  # positions in a piece of x
+    x_stages: int  # pieces
+    weight_stages: int  # of 128 rows by 64 columns
+    staging: int  # blocks on their way out, for each warpgroup
+
+
+@dataclass(frozen=True)
+class Contract(Config):
+    pass_name = "contract"
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    precision: Literal["ieee", "tf32"] = "ieee"  # of products in float32
+
+
+@dataclass(frozen=True)
+class CublasContract(Config):
+    pass_name, label = "contract", "cuBLAS"
+    otherwise: Contract  # once the user has told cuBLAS to accumulate in float16
+
+
+@dataclass(frozen=True)
+class Finish(Config):
+    pass_name = "finish"
+    positions: int
+    outputs: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class HopperFinish(Config):
+    """Stages are blocks of 64 by 64, for each warpgroup."""
+
+    pass_name, label = "finish", "Hopper kernel"
+    num_sms: int
+    plane_stages: int  # for the product, and then any stored gate
+    x_stages: int  # if the gate is computed from x
+    staging: int
+
+
+class Kernels(NamedTuple):
+    pack: Pack
+    project: Project | HopperProject
+    contract: Contract | CublasContract
+    finish: Finish | HopperFinish
+
+
+# ========================================== kernels/heuristics.py ===========================================
+# Which kernel serves each pass, and with what tiles: rules measured on an H100, with no run-time tuning.
+
+
+KIB = 1024
+BLOCK_BYTES = 8 * KIB  # 64 by 64 in float16
+HOPPER_SMEM = 227 * KIB - 512  # less the projection's barriers; the finish has twice as many
+CUBLAS_ABOVE = 128
+"""Up to this length our contraction is as quick as cuBLAS's on the GPU, and quicker to launch."""
+
+
+def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    """The kernels, and the problem with `recompute_gate` decided."""
+    pack = Pack(TILE if support.family == "interpreter" else 4)
+    contract = choose_contract(problem, support, problem.operand)
+    if support.family == "hopper" and not hopper_obstacle(problem):
+        # A narrow x costs no more to read again than the gate does to write and read.
+        problem = replace(problem, recompute_gate=problem.dim <= 128 and problem.hidden in (64, 128))
+        cramped = replace(
+            portable_finish(problem), why="because the Hopper kernel has no room for these widths"
+        )
+        finish = hopper_finish(problem, support) or cramped
+        return problem, Kernels(pack, hopper_project(problem, support), contract, finish)
+    why = f"because {support.reason or hopper_obstacle(problem)}"
+    project = replace(portable_project(problem, support), why=why)
+    return problem, Kernels(pack, project, contract, replace(portable_finish(problem), why=why))
+
+
+def hopper_obstacle(problem: Problem) -> str:
+    """Why the Hopper kernels cannot serve a problem, if they cannot."""
+    if problem.variant.ieee:
+        return "the Hopper kernels have no full float32 mode"
+    if torch.float64 in (problem.dtype, problem.variant.output):
+        return "the Hopper kernels take no float64"
+    if problem.dim % 64 or problem.dim > 384:  # A tile of x has to fit a warpgroup's registers.
+        return f"the Hopper kernels need a dim that is a multiple of 64 up to 384, not {problem.dim}"
+    return ""
+
+
+def hopper_project(problem: Problem, support: Support) -> HopperProject:
+    chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
+    steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
+    warpgroups = 3 if chunks <= 2 else 2  # as many as have the registers
+    piece_rows = 64 if chunks == 1 else 32 if row_bytes <= 512 else 16
+    pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
+    free = HOPPER_SMEM - steps * 512 - pieces * piece_rows * row_bytes - (chunks + warpgroups) * BLOCK_BYTES
+    stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
+    spare = free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES
+    return HopperProject(support.num_sms, warpgroups, piece_rows, pieces, stages, staging=2 if spare else 1)
+
+
+def hopper_finish(problem: Problem, support: Support) -> HopperFinish | None:
+    """None unless the weights fit in shared memory, and a tile of the product in registers."""
+    dim, hidden, gates = problem.dim, problem.hidden, problem.gates if problem.recompute_gate else 0
+    if hidden % 64 or hidden > 256:
+        return None
+    free = HOPPER_SMEM - 512 - 2 * dim * (hidden + gates) - 4 * (2 * dim + 3 * hidden + gates)
+    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    if problem.recompute_gate:
+        options = [(2, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 2), (1, 1, 1)]
+    else:  # More loads in flight only get in the way of the stores where the output is wide.
+        options = [] if dim > 2 * hidden else [(4, 0, 2), (4, 0, 1), (3, 0, 1)]
+        options += [(2, 0, 2), (2, 0, 1)]
+    why = "computing the output gate from x" if problem.recompute_gate else ""
+    for plane_stages, x_stages, staging in options:
+        if 2 * (plane_stages * BLOCK_BYTES + x_stages * x_bytes + staging * y_bytes) <= free:
+            return HopperFinish(support.num_sms, plane_stages, x_stages, staging, why=why)
+    return None
+
+
+def portable_project(problem: Problem, support: Support) -> Project:
+    dim = problem.padded_dim
+    chunk = 64 if dim % 128 else 128
+    roomy = support.smem_bytes >= 160 * KIB
+    if problem.variant.ieee:
+        return Project(32 if dim <= 256 else 16, 32, 64, warps=4)
+    if dim <= 128:
+        return Project(64, 64, chunk, warps=4, stages=2 if roomy else 1)
+    if dim <= 768 and roomy:
+        return Project(64, 128, chunk, warps=8)
+    return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
+
+
+def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> Contract | CublasContract:
+    """For planes of this dtype, in either pass."""
+    if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
+        return Contract(64, 64, 32, warps=4, stages=2, why="because cuBLAS might use TF32")
+    side = 64 if problem.n <= CUBLAS_ABOVE else 128
+    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {CUBLAS_ABOVE}")
+    if support.family == "interpreter":
+        return replace(ours, why=f"because {support.reason}")
+    if problem.n <= CUBLAS_ABOVE:
+        return ours
+    return CublasContract(ours, why=f"which is faster above N = {CUBLAS_ABOVE}")
+
+
+def portable_finish(problem: Problem) -> Finish:
+    row_bytes = problem.padded_hidden * problem.operand.itemsize
+    if row_bytes <= 256:
+        return Finish(64, 64, warps=8)
+    return Finish(32, 32, warps=4) if row_bytes <= 512 else Finish(16, 16, warps=4)
+
+
+# =========================================== kernels/launches.py ============================================
+# From a configuration to its launch: the portable kernels and cuBLAS.
+#
+# The tensors are named "x", "mask", "tables", "product" and "y", and the weights as in `Weights`.
+
+
+@functools.singledispatch
+def plan_pass(config: Config, *work: Any) -> Step:
+    """Every implementation of a pass takes the same `work`."""
+    raise TypeError(f"{config} has no kernel here")
+
+
+def point_at_weights(weights: Weights, swap: bool = False) -> dict[str, Pointer]:
+    """The weights where they lie. With `swap`, left and right change places."""
+    pointers = {name: Pointer(name) for name in Weights._fields}
+    for part in ("", "_gate", "_bias", "_gate_bias"):
+        left, right = f"left{part}", f"right{part}"
+        if weights.right is None and (both := getattr(weights, left)) is not None:
+            pointers[right] = Pointer(left, both.nbytes // 2, both.dtype)
+        if swap:
+            pointers[left], pointers[right] = pointers[right], pointers[left]
+    return pointers
+
+
+def window_corner(problem: Problem, result: bool = False) -> Pointer:
+    """The corner of the window in x, or in the result."""
+    tensor = "y" if result and not problem.variant.add else "x"
+    start = Pointer(tensor, 0, problem.variant.output if result else problem.dtype)
+    return start.plus((problem.window.row * problem.n + problem.window.column) * problem.dim)
+
+
+def window_arguments(problem: Problem) -> dict[str, Any]:
+    """What every project and finish takes."""
+    window = problem.window
+    return {"n": problem.n, "rows": window.rows, "columns": window.columns, "eps": problem.variant.eps}
+
+
+def project_arguments(problem: Problem) -> dict[str, Any]:
+    tables = window_tables(problem)
+    named = {name: getattr(tables, name) for name in ("bias", "mask", "mask_amax", "mask_scale", "next_tile")}
+    return window_arguments(problem) | named | {"x": window_corner(problem), "shares": mask_shares(problem)}
+
+
+def finish_arguments(problem: Problem) -> dict[str, Any]:
+    tables, variant = lay_out_tables(problem), problem.variant
+    named = {name: getattr(tables, name) for name in ("output_affine", "product_affine", "mask_scale")}
+    return window_arguments(problem) | named | {"GATE_LAST": variant.gate_last, "ADD": variant.add}
+
+
+@plan_pass.register
+def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
+    """For weights stored as these are, and a mask with these strides or None."""
+    tables = lay_out_tables(problem)
+    filled = "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
+    arguments = dict(
+        **point_at_weights(weights, swap),
+        **{name: getattr(tables, name) for name in filled},
+        **dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)),
+        mask=Pointer("mask"),
+        packed_mask=tables.mask,
+        n=problem.n,
+        height=problem.height,
+        row_tiles=ceil_div(problem.n, TILE),
+        tiles=problem.mask_tiles,
+        limit=math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        GATE_LAST=problem.variant.gate_last,
+        DIM_SPAN=power_of_two(problem.padded_dim),
+        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+        ROWS=config.rows,
+    )
+    weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
+    return Launch(pack_kernel, weight_rows // config.rows + mask_shares(problem), arguments, {"num_warps": 4})
+
+
+@plan_pass.register
+def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
+    arguments = dict(
+        **project_arguments(problem),
+        planes=Pointer(planes, 0, problem.operand),
+        weights=window_tables(problem).projection,
+        row_stride=problem.planes.strides[0],
+        channel_stride=problem.planes.strides[1],
+        DIM=problem.dim,
+        OPERANDS=problem.operand_channels,
+        GATES=problem.stored_gates,
+        CHUNK=config.chunk,
+        POSITIONS=config.positions,
+        CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
+    )
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    return Launch(project_kernel, problem.tiles * TILE // config.positions, arguments, options)
+
+
+def loop_count(count: int) -> object:
+    """Before Triton 3.7, the interpreter cannot loop up to an ordinary argument under NumPy 2.4."""
+    return tl.constexpr(count) if interpreting() else count
+
+
+@plan_pass.register
+def plan_contract(config: Contract, gemm: Gemm) -> Launch:
+    arguments: dict[str, Any] = dict(
+        rows=gemm.rows,
+        columns=gemm.columns,
+        depth=gemm.depth,
+        steps=loop_count(ceil_div(gemm.depth, config.depth)),
+        LEFT_TRANSPOSED=gemm.left.transposed,
+        RIGHT_TRANSPOSED=gemm.right.transposed,
+        PRECISION=config.precision,
+        ROWS=config.rows,
+        COLUMNS=config.columns,
+        DEPTH=config.depth,
+    )
+    for name, operand in gemm.operands.items():
+        step, stride = gemm.strides(operand)
+        arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
+    per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    return Launch(contract_kernel, gemm.channels * gemm.batch * per_matrix, arguments, options)
+
+
+@plan_pass.register
+def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
+    """Each buffer must begin its storage."""
+    count, rows, columns = gemm.channels * gemm.batch, round_up(gemm.rows, 8), round_up(gemm.columns, 8)
+    # A sum down both operands must stop short of the spare rows.
+    depth = gemm.depth if gemm.left.transposed and gemm.right.transposed else round_up(gemm.depth, 8)
+
+    def view(operand: Operand, height: int, width: int, turned: bool) -> tuple[Any, ...]:
+        step, stride = gemm.strides(operand)
+        return (
+            (count, height, width),
+            (step, 1, stride) if turned else (step, stride, 1),
+            operand.start.element,
+        )
+
+    a = view(gemm.left, rows, depth, gemm.left.transposed)
+    b = view(gemm.right, depth, columns, not gemm.right.transposed)
+    c = view(gemm.out, rows, columns, False)
+    names, settings = [operand.start.tensor for operand in gemm.operands.values()], torch.backends.cuda.matmul
+    ours = functools.cache(
+        lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device)
+    )
+
+    def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
+        if settings.allow_fp16_accumulation:
+            ours(out.device)(left, right, out)
+        else:
+            torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
+
+    return HostStep(contract, names)
+
+
+@plan_pass.register
+def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
+    arguments = dict(
+        **finish_arguments(problem),
+        product=Pointer("product", 0, problem.operand),
+        gate=operand_in(planes, problem, problem.operand_channels).start,
+        y=window_corner(problem, result=True),
+        weights=lay_out_tables(problem).output,
+        product_stride=problem.product.strides[0],
+        gate_stride=problem.planes.strides[0],
+        product_channel_stride=problem.product.strides[1],
+        gate_channel_stride=problem.planes.strides[1],
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+        POSITIONS=config.positions,
+        OUTPUTS=config.outputs,
+    )
+    options = {"num_warps": config.warps, "num_stages": 1}
+    return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)
+
+
+# ======================================== kernels/hopper/launches.py ========================================
+# From a configuration to its launch: the Hopper kernels.
+
+if has_gluon():
+
+    def describe(
+        start: Pointer, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
+    ) -> Descriptor:
+        """The array at `start`, moved in swizzled blocks."""
+
+        def build(base: torch.Tensor) -> TensorDescriptor:
+            layout = gl.NVMMASharedLayout(128, 8 * base.element_size(), len(shape))
+            return TensorDescriptor(base, list(shape), list(strides), list(block), layout)
+
+        return Descriptor(start, build)
+
+    def describe_matrix(start: Pointer, rows: int, columns: int, block_rows: int) -> Descriptor:
+        return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
+
+    def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
+        return describe(start, planes.shape, planes.strides, (1, 64, 64))
+
+    def describe_pairs(start: Pointer, problem: Problem) -> Descriptor:
+        """The window of x or of the result."""
+        shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
+        return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, 64, 64))
+
+    @plan_pass.register
+    def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
+        chunks, steps = problem.dim // 64, ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
+        arguments = dict(
+            **project_arguments(problem),
+            weights=describe_matrix(window_tables(problem).projection, steps * 128, problem.dim, 128),
+            planes=describe_planes(Pointer(planes, 0, problem.operand), problem.planes),
+            tiles=problem.tiles,
+            CHUNKS=chunks,
+            PAIRS=problem.operand_channels // 64,
+            GATES=problem.stored_gates // 64,
+            WARPGROUPS=config.warpgroups,
+            PIECE_ROWS=config.piece_rows,
+            X_STAGES=config.x_stages,
+            WEIGHT_STAGES=min(config.weight_stages, steps * chunks),  # One side alone has fewer steps.
+            STAGING=config.staging,
+        )
+        options = {"num_warps": 4, "maxnreg": 128 if config.warpgroups == 2 else 96, "launch_pdl": True}
+        return Launch(project_hopper_kernel, min(config.num_sms, problem.tiles), arguments, options)
+
+    @plan_pass.register
+    def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
+        tables, y, gate_row = lay_out_tables(problem), window_corner(problem, result=True), 4 * problem.hidden
+        if problem.recompute_gate:
+            gate_source = describe_pairs(window_corner(problem), problem)
+        else:
+            rows, width = problem.plane_shape
+            stored = problem.planes._replace(shape=(rows, problem.gates, width))
+            gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored)
+        gate_weights = tables.projection.plus(gate_row * problem.dim)
+        arguments = dict(
+            **finish_arguments(problem),
+            product=describe_planes(Pointer("product", 0, problem.operand), problem.product),
+            gate_source=gate_source,
+            y=describe_pairs(y, problem),
+            weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
+            gate_weights=describe_matrix(gate_weights, problem.gates, problem.dim, 64),
+            x=y,
+            gate_bias=tables.bias.plus(gate_row),
+            next_tile=tables.next_tile,
+            tiles=problem.tiles,
+            CHUNKS=problem.dim // 64,
+            BLOCKS=problem.hidden // 64,
+            RECOMPUTE_GATE=problem.recompute_gate,
+            PLANE_STAGES=config.plane_stages,
+            X_STAGES=config.x_stages,
+            STAGING=config.staging,
+        )
+        options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
+        return Launch(
+            finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, options
+        )
+
+
+# ============================================ forward/passes.py =============================================
+# The passes, in order. The whole, chunked and sharded schedules all run them.
+
+
+INPUTS = ("x", "mask", *Weights._fields)
+
+
+class Block(NamedTuple):
+    """A part of the result, and what it takes."""
+
+    projections: Mapping[str, Problem]  # by the name of their planes; the last one covers the block
+    gemm: Gemm
+
+
+class Schedule(NamedTuple):
+    problem: Problem
+    blocks: Sequence[Block]
+    swap: bool = False  # Right is packed first, and left second.
+    after: Mapping[str, Sequence[Step]] = {}  # what follows the pass that writes a buffer
+
+
+def pass_buffers(problem: Problem) -> dict[str, Buffer]:
+    """What the passes write for a problem, apart from the result."""
+    return {
+        "tables": tables_buffer(problem),
+        "planes": Buffer((problem.planes.elements,), problem.operand),
+        "product": Buffer((problem.product.elements,), problem.operand),
+    }
+
+
+def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:
+    return {} if problem.variant.add else {"y": Buffer(tuple(x.shape), problem.variant.output)}
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether the kernels can read x where it lies."""
+    return x.is_contiguous() and not x.data_ptr() % 16
+
+
+def packed_densely(x: torch.Tensor) -> torch.Tensor:
+    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+# ============================================= forward/whole.py =============================================
+# The ordinary schedule: all of x at once.
+
+
+def whole_schedule(problem: Problem) -> Schedule:
+    left, right = operand_in("planes", problem), operand_in("planes", problem, problem.padded_hidden)
+    return Schedule(problem, [Block({"planes": problem}, product_gemm(problem, left, right))])
+
+
+def plan_whole(
+    problem: Problem,
+    kernels: Kernels,
+    x: torch.Tensor,
+    weights: Weights,
+    mask_strides: Sequence[int],
+    saved: Sequence[str] = (),
+) -> LaunchList:
+    """Called with INPUTS. It returns the result, and then the `saved` buffers."""
+    steps = passes(whole_schedule(problem), kernels, weights, mask_strides)
+    buffers = pass_buffers(problem) | result_buffer(problem, x)
+    return LaunchList(steps, INPUTS, buffers, ("x" if problem.variant.add else "y", *saved), x.device)
 
 
 # ================================================= naive.py =================================================
@@ -242,73 +2523,32 @@ def naive_finish(z: torch.Tensor, normed: torch.Tensor, w: Weights, variant: Var
     return linear(z * gate, w.out, w.out_bias)
 
 
-# ================================================ support.py ================================================
-# Which family of kernels a device can run.
+# =========================================== dispatch/pytorch.py ============================================
+# Plain PyTorch, for calls that the kernels cannot serve: all at once, or in a bounded workspace.
 
 
-HOPPER_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
-"""The Triton releases on which the Hopper kernels are known to compile. Gluon is still changing."""
-OLDEST_RELEASE = (3, 3)
+def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    device = x.device.type
+    casting = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
 
 
-@dataclass(frozen=True)
-class Support:
-    family: Literal["hopper", "portable", "interpreter", "pytorch"]
-    reason: str = ""  # why it is not the fastest family
-    processors: int = 1
-    shared_memory: int = 0  # bytes that one program may have
+def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
+    """float32 at least, since float16 overflows in the contraction long before the result would."""
+    if variant.ieee and x.is_cuda:  # Whether float32 products use TF32 depends on a global setting.
+        return torch.float64
+    return torch.promote_types(x.dtype, torch.float32)
 
 
-def triton_release() -> tuple[int, ...] | None:
-    try:
-        import triton
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise  # It is installed, and broken.
-        return None
-    return tuple(int(part) for part in triton.__version__.split(".")[:2])
+def in_pytorch(
+    variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> torch.Tensor:
+    with without_autocast(x):
+        update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
+        return (update + x if variant.add else update).to(variant.output).contiguous()
 
 
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
-
-
-def has_gluon() -> bool:
-    """Whether the Hopper kernels can be imported."""
-    return triton_release() in HOPPER_RELEASES and not interpreting()
-
-
-@functools.cache
-def find_support(device: torch.device) -> Support:
-    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
-        return Support("pytorch", f"the tensors are on {device.type}, not on a CUDA or ROCm GPU")
-    release = triton_release()
-    if release is None:
-        return Support("pytorch", "Triton is not installed")
-    name = "Triton " + ".".join(map(str, release))
-    if release < OLDEST_RELEASE:
-        return Support("pytorch", f"{name} is older than 3.3")
-    if interpreting():
-        return Support("interpreter", "TRITON_INTERPRET is set")
-    card = torch.cuda.get_device_properties(device)
-    if not torch.version.hip and card.major < 8:
-        return Support("pytorch", f"{card.name} is older than Ampere")
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
-        return Support("pytorch", "Triton needs a C compiler and there is none: install gcc, or set CC")
-    resources = card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 0)
-    if torch.version.hip or card.major != 9:
-        return Support("portable", f"{card.name} is not a Hopper GPU", *resources)
-    if not has_gluon():
-        return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
-    return Support("hopper", "", *resources)
-
-
-@functools.cache
-def warn_once(path: str, reason: str) -> None:
-    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=2)
-
-
-# =============================================== validate.py ================================================
+# ============================================ dispatch/checks.py ============================================
 # What is refused, before anything is launched.
 
 
@@ -377,2120 +2617,151 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
         )
 
 
-# =============================================== shortcuts.py ===============================================
-# Private entry points of torch and Triton that save host time. Each has an ordinary way to fall back on.
-#
-# The GPU idles until the projection is launched, so every microsecond before that counts in full.
-
-
-GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-"""What torch.compile's own generated code uses to check its inputs and to allocate."""
-DIRECT_RELEASES = ((3, 6), (3, 7))
-"""The Triton releases whose C launcher has been called directly on a GPU."""
-
-
-def recogniser(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test that other tensors have the same shapes, strides, dtypes, devices and `requires_grad`.
-
-    It may say no when they do, and keeps no tensor alive.
-    """
-    if GUARDS is None or not hasattr(GUARDS, "TensorGuards"):
-        return lambda *others: False
-    return GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def allocator(elements: int, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
-    """A function that makes an uninitialised vector. `device` must be the current one when it is called."""
-    if device.type == "cuda" and GUARDS is not None and hasattr(GUARDS, "_empty_strided_cuda"):
-        return partial(GUARDS._empty_strided_cuda, (elements,), (1,), dtype)
-    return partial(torch.empty, elements, dtype=dtype, device=device)
-
-
-class Runner(NamedTuple):
-    run: Callable[[list[Any]], None]  # takes the kernel's arguments
-    expand: Callable[[int, Any], list[Any]]  # the arguments that stand for the kernel's i-th descriptor
-
-
-def make_runner(binary: Any, programs: int) -> Runner:
-    grid, launcher = (programs, 1, 1), binary.run
-    if (
-        triton_release() not in DIRECT_RELEASES
-        or binary.metadata.target.backend != "cuda"
-        or launcher.global_scratch_size
-        or launcher.profile_scratch_size
-    ):
-        ordinary = binary[grid]
-        return Runner(lambda arguments: ordinary(*arguments), lambda index, descriptor: [descriptor])
-
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    in_c = launcher.launch
-    if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
-        in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
-    no_scratch, no_hooks = (None, None), (None, None, None)
-    fixed: tuple[Any, ...]
-    if flat := triton_release() == (3, 6):
-        fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
-    else:
-        types = launcher.arg_annotations, launcher.kernel_signature
-        fixed = (*kernel, binary.packed_metadata, *no_hooks, *no_scratch, *types)
-
-    def start(*given: Any) -> None:
-        in_c(*given[:4], *fixed, *(given[-1] if flat else given[-1:]))
-
-    # Triton's own runner still says where the launch goes. It passes that after the grid.
-    stand_in = SimpleNamespace(
-        run=start,
-        function=None,
-        packed_metadata=None,
-        launch_metadata=lambda *_: None,
-        _init_handles=binary._init_handles,  # This also keeps the binary loaded.
-    )
-    return Runner(
-        type(binary).__getitem__(stand_in, grid),
-        lambda index, descriptor: make_tensordesc_arg(descriptor, binary.metadata.tensordesc_meta[index]),
-    )
-
-
-# ================================================ launch.py =================================================
-# Launching a kernel with little work on the host.
-#
-# A `Launch` fixes everything but the addresses once, and afterwards skips Triton's inspection of the arguments.
-
-
-Tensors = Sequence[torch.Tensor | None]
-
-FIRST_LAUNCH = threading.Lock()
-"""Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
-
-
-class Pointer(NamedTuple):
-    """A pointer into one of the tensors that a launch is called with."""
-
-    tensor: int
-    offset: int = 0  # in bytes
-    dtype: torch.dtype | None = None  # None for the tensor as it is
-
-    def plus(self, elements: int) -> "Pointer":
-        assert self.dtype is not None
-        return self._replace(offset=self.offset + elements * self.dtype.itemsize)
-
-    def view(self, tensors: Tensors) -> torch.Tensor | None:
-        whole = tensors[self.tensor]
-        if whole is None or self.dtype is None:
-            return whole
-        flat = whole.detach().view(-1)
-        return (flat if flat.dtype == self.dtype else flat.view(self.dtype))[
-            self.offset // self.dtype.itemsize :
-        ]
-
-
-class Descriptor(NamedTuple):
-    """A TMA descriptor of the array at `start`."""
-
-    start: Pointer
-    build: Callable[[Any], Any]
-
-
-class Address(int):
-    """All that a descriptor needs of its tensor."""
-
-    data_ptr = int.__int__
-
-
-def rebaser(runner: Runner, index: int, descriptor: Any) -> Callable[[int], list[Any]]:
-    """From an address to the arguments for a checked descriptor's array there, with no more checks."""
-    fields = {**vars(descriptor), "base": None}
-
-    @functools.lru_cache(maxsize=16)  # The allocator keeps handing out the same few addresses.
-    def rebase(address: int) -> list[Any]:
-        return runner.expand(index, SimpleNamespace(**fields | {"base": Address(address)}))
-
-    return rebase
-
-
-@dataclass
-class Launch:
-    """A kernel whose parameters are descriptors, then pointers, then `constants`.
-
-    Every call must bring tensors of the same dtypes, on the same device, and aligned to 16 bytes unless the
-    kernel lists them in `do_not_specialize`. Those that were None on the first call must stay None.
-    """
-
-    kernel: Any
-    programs: int
-    pointers: Sequence[Pointer]
-    constants: Mapping[str, Any]
-    options: Mapping[str, Any]
-    descriptors: Sequence[Descriptor] = ()
-    compiled: Callable[[Tensors], None] | None = None
-
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        if self.compiled is not None:
-            self.compiled(tensors)
-            return
-        descriptors = [build(start.view(tensors)) for start, build in self.descriptors]
-        pointers = [pointer.view(tensors) for pointer in self.pointers]
-        with FIRST_LAUNCH:
-            # Triton's default for fusing multiplies and adds differs between releases.
-            binary = self.kernel[(self.programs,)](
-                *descriptors, *pointers, **self.constants, **self.options, enable_fp_fusion=True
-            )
-            if binary is not None:  # The interpreter compiles nothing.
-                self.compiled = self.bind(binary, descriptors)
-
-    def bind(self, binary: Any, descriptors: Sequence[Any]) -> Callable[[Tensors], None]:
-        """A function that runs `binary` on other tensors. It keeps no tensor alive."""
-        runner = make_runner(binary, self.programs)
-        arrays = [
-            (start.tensor, start.offset, rebaser(runner, index, descriptors[index]))
-            for index, (start, _) in enumerate(self.descriptors)
-        ]
-        places = [(pointer.tensor, pointer.offset) for pointer in self.pointers]
-        constants = [self.constants[name] for name in self.kernel.arg_names[len(arrays) + len(places) :]]
-
-        def launch(tensors: Tensors) -> None:
-            bases = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-            arguments = []
-            for index, offset, rebase in arrays:
-                arguments += rebase(bases[index] + offset)
-            runner.run(arguments + [bases[index] + offset for index, offset in places] + constants)
-
-        return launch
-
-
-# ================================================ tables.py =================================================
-# The scratch tables that the packing kernel fills on every call, and that the passes read.
-
-
-MASK_RUN = 32
-"""Tiles of the mask that a program packs at a time."""
-MASK_SHARES = 512
-"""The most programs that share the packing of the mask."""
-
-
-class Tables(NamedTuple):
-    """Where each table lies in their buffer."""
-
-    # [projection_rows, padded_dim]. Runs of TILE value rows and their TILE gate rows, for left and then for
-    # right; after them the output gate. The first LayerNorm's weight is folded in.
-    projection: Pointer
-    bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
-    output: Pointer  # [padded_dim, padded_hidden]: the output projection
-    output_affine: Pointer  # [2, padded_dim]: what undoes the scaling of its rows, and its bias
-    # [3, padded_hidden]: what undoes the scaling of left and right; the second LayerNorm's weight and bias.
-    # If the output gate comes last, those two are folded into the output projection instead.
-    product_affine: Pointer
-    mask: Pointer  # [mask_tiles, TILE]
-    mask_peaks: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
-    mask_unit: Pointer  # [1]: what undoes the scaling of the mask. The projection writes this and the next.
-    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
-    end: Pointer
-
-
-def mask_shares(problem: Problem) -> int:
-    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
-
-
-def lay_out_tables(problem: Problem, tensor: int) -> Tables:
-    """The tables of a buffer that is a launch's `tensor`-th."""
-    rows, dim, hidden = problem.projection_rows, problem.padded_dim, problem.padded_hidden
-    contents = (
-        (rows * dim, problem.operand),
-        (rows, torch.float32),
-        (dim * hidden, problem.operand),
-        (2 * dim, torch.float32),
-        (3 * hidden, torch.float32),
-        (problem.mask_tiles * TILE, torch.float32),
-        (MASK_SHARES, torch.float32),
-        (1, torch.float32),
-        (1, torch.int32),
-        (0, torch.uint8),
-    )
-    offsets = accumulate((round_up(count * dtype.itemsize, 1024) for count, dtype in contents), initial=0)
-    return Tables(*(Pointer(tensor, at, dtype) for at, (_, dtype) in zip(offsets, contents, strict=False)))
-
-
-def window_tables(problem: Problem, tensor: int) -> Tables:
-    """The same from the problem's first side and from the corner of its window."""
-    tables, window = lay_out_tables(problem, tensor), problem.window
-    row = 2 * problem.padded_hidden * problem.sides.start
-    return tables._replace(
-        projection=tables.projection.plus(row * problem.padded_dim),
-        bias=tables.bias.plus(row),
-        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
-    )
-
-
-def corner_of(problem: Problem, tensor: int, dtype: torch.dtype) -> Pointer:
-    """The corner of the window in x or y, which is a launch's `tensor`-th."""
-    row, column, *_ = problem.window
-    return Pointer(tensor, 0, dtype).plus((row * problem.n + column) * problem.dim)
-
-
-def extents(problem: Problem) -> dict[str, int]:
-    """The arguments from which a kernel finds its positions in x."""
-    return {"n": problem.n, "rows": problem.window.rows, "columns": problem.window.columns}
-
-
-def channel_of(problem: Problem, tensor: int, channel: int) -> Pointer:
-    """A channel of the planes that are a launch's `tensor`-th."""
-    return Pointer(tensor, 0, problem.operand).plus(channel * problem.planes.strides[1])
-
-
-# ================================================= tiles.py =================================================
-# Which kernel serves each pass, and with what tiles: rules measured on an H100, with no run-time tuning.
-
-
-KIB = 1024
-BLOCK_BYTES = 8 * KIB  # 64 by 64 in float16
-HOPPER_SHARED = 227 * KIB - 512  # less the projection's barriers; the finish has twice as many
-CUBLAS_ABOVE = 128
-"""Up to this length our contraction is as quick as cuBLAS's on the GPU, and quicker to launch."""
-
-
-@dataclass(frozen=True)
-class ProjectTiles:
-    positions: int
-    channels: int
-    chunk: int  # columns of x in one product
-    warps: int
-    stages: int = 1
-
-
-@dataclass(frozen=True)
-class ProjectRings:
-    """How the Hopper projection spends its shared memory."""
-
-    warpgroups: int  # that multiply
-    piece_rows: int  # positions in a piece of x
-    pieces: int
-    weight_slots: int  # of 128 rows by 64 columns
-    staging: int  # blocks on their way out, for each warpgroup
-
-
-@dataclass(frozen=True)
-class ContractTiles:
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-@dataclass(frozen=True)
-class FinishTiles:
-    positions: int
-    outputs: int
-    warps: int
-
-
-@dataclass(frozen=True)
-class FinishRings:
-    """How the Hopper finish spends its shared memory, in blocks for each warpgroup."""
-
-    plane_slots: int  # for the product, and then any stored gate
-    x_slots: int  # if the gate is computed from x
-    staging: int
-
-
-@dataclass(frozen=True)
-class Choice:
-    problem: Problem  # with `regate` decided
-    pack_rows: int
-    project: ProjectTiles | ProjectRings
-    contract: ContractTiles
-    cublas: bool
-    finish: FinishTiles | FinishRings
-
-
-def choose(problem: Problem, support: Support) -> Choice:
-    hopper = support.family == "hopper" and not hopper_obstacle(problem)
-    if hopper:
-        # A narrow x costs no more to read again than the gate does to write and read.
-        problem = replace(problem, regate=problem.dim <= 128 and problem.hidden in (64, 128))
-    return Choice(
-        problem,
-        pack_rows=TILE if support.family == "interpreter" else 4,
-        project=project_rings(problem) if hopper else project_tiles(problem, support),
-        contract=contract_tiles(problem),
-        # Whether torch.bmm keeps to float32 depends on a global setting.
-        cublas=problem.n > CUBLAS_ABOVE and support.family != "interpreter" and not problem.variant.ieee,
-        finish=(finish_rings(problem) if hopper else None) or finish_tiles(problem),
-    )
-
-
-def hopper_obstacle(problem: Problem) -> str:
-    """Why the Hopper kernels cannot serve a problem, if they cannot."""
-    if problem.variant.ieee:
-        return "the Hopper kernels have no full float32 mode"
-    if torch.float64 in (problem.dtype, problem.variant.output):
-        return "the Hopper kernels take no float64"
-    if problem.dim % 64 or problem.dim > 384:  # A tile of x has to fit a warpgroup's registers.
-        return f"the Hopper kernels need a dim that is a multiple of 64 up to 384, not {problem.dim}"
+# =========================================== dispatch/decision.py ===========================================
+# The one decision: which path a checked call takes, with which kernels, and why.
+
+
+PATHS = {
+    "hopper": "its Hopper kernels",
+    "portable": "its portable kernels",
+    "interpreter": "Triton's interpreter",
+    "pytorch": "plain PyTorch",
+}
+WIDEST_GRADIENTS = 256
+
+
+class Decision(NamedTuple):
+    path: Family
+    reason: str  # why it is not the fastest path
+    surprising: bool  # The caller did not ask for that, and is warned.
+    problem: Problem
+    support: Support
+    kernels: Kernels | None  # None for plain PyTorch
+    gradients: bool
+
+
+def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Decision:
+    """It depends on the tensors' signatures, the machine and TRIMUL_KERNELS, and changes nothing."""
+    tensors = (x, mask, *weights)
+    problem, support = describe_problem(x, weights, variant), allowed_support(x.device)
+    gradients, empty = wants_gradients(tensors), not problem.batch * problem.n
+    reason = formula_obstacle(x, mask, weights, variant) or ("x is empty" if empty else "")
+    if reason := reason or machine_obstacle(x.device) or memory_obstacle(tensors):
+        return Decision("pytorch", reason, not empty, problem, support, None, gradients)
+    problem, kernels = choose_kernels(problem, support)
+    reason = support.reason or hopper_obstacle(problem)
+    path = "portable" if reason and support.family == "hopper" else support.family
+    surprising = bool(support.reason or (reason and not variant.ieee))
+    return Decision(path, reason, surprising, problem, support, kernels, gradients)
+
+
+def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
+    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant)
+
+
+def allowed_support(device: torch.device) -> Support:
+    """What the device can run, unless TRIMUL_KERNELS asks for less."""
+    asked = os.environ.get("TRIMUL_KERNELS", "")
+    if asked not in ("", "portable", "pytorch"):
+        raise ValueError(f"TRIMUL_KERNELS is {asked!r}; expected 'portable', 'pytorch' or nothing")
+    if asked == "pytorch":
+        return Support("pytorch", "TRIMUL_KERNELS is pytorch")
+    support = find_support(device)
+    if asked and support.family == "hopper":
+        return replace(support, family="portable", reason="TRIMUL_KERNELS is portable")
+    return support
+
+
+# Each of these says why a call needs plain PyTorch, if it does. A tracer can follow the first two.
+
+
+def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> str:
+    if variant.gate_last and x.dtype == torch.float64:
+        return "x is float64, and the kernels compute in float32"
+    if is_transformed((x, mask, *weights)):
+        return "the kernels cannot serve torch.func or forward-mode differentiation"
+    if not wants_gradients((x, mask, *weights)):
+        return ""
+    if not variant.gate_last:
+        return "custom_kernel was asked for gradients; without them, use torch.no_grad()"
+    if wants_gradients((mask,)):
+        return "the mask needs a gradient"
+    if x.shape[-1] > WIDEST_GRADIENTS or weights.out.shape[1] > WIDEST_GRADIENTS:
+        return f"the kernels for gradients take a dim and a hidden width of up to {WIDEST_GRADIENTS}"
     return ""
 
 
-def project_rings(problem: Problem) -> ProjectRings:
-    chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
-    steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-    warpgroups = 3 if chunks <= 2 else 2  # as many as have the registers
-    piece_rows = 64 if chunks == 1 else 32 if row_bytes <= 512 else 16
-    pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
-    free = HOPPER_SHARED - steps * 512 - pieces * piece_rows * row_bytes - (chunks + warpgroups) * BLOCK_BYTES
-    weight_slots = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
-    spare = free - weight_slots * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES
-    return ProjectRings(warpgroups, piece_rows, pieces, weight_slots, staging=2 if spare else 1)
+@constant_when_traced
+def machine_obstacle(device: torch.device) -> str:
+    support = allowed_support(device)
+    return support.reason if support.family == "pytorch" else ""
 
 
-def finish_rings(problem: Problem) -> FinishRings | None:
-    """None unless the weights fit in shared memory, and a tile of the product in registers."""
-    dim, hidden, gates = problem.dim, problem.hidden, problem.gates if problem.regate else 0
-    if hidden % 64 or hidden > 256:
-        return None
-    free = HOPPER_SHARED - 512 - 2 * dim * (hidden + gates) - 4 * (2 * dim + 3 * hidden + gates)
-    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    if problem.regate:
-        options = [(2, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 2), (1, 1, 1)]
-    else:  # More loads in flight only get in the way of the stores where the output is wide.
-        options = [] if dim > 2 * hidden else [(4, 0, 2), (4, 0, 1), (3, 0, 1)]
-        options += [(2, 0, 2), (2, 0, 1)]
-    for slots, x_slots, staging in options:
-        if 2 * (slots * BLOCK_BYTES + x_slots * x_bytes + staging * y_bytes) <= free:
-            return FinishRings(slots, x_slots, staging)
-    return None
-
-
-def project_tiles(problem: Problem, support: Support) -> ProjectTiles:
-    dim = problem.padded_dim
-    chunk = 64 if dim % 128 else 128
-    roomy = support.shared_memory >= 160 * KIB
-    if problem.variant.ieee:
-        return ProjectTiles(32 if dim <= 256 else 16, 32, 64, warps=4)
-    if dim <= 128:
-        return ProjectTiles(64, 64, chunk, warps=4, stages=2 if roomy else 1)
-    if dim <= 768 and roomy:
-        return ProjectTiles(64, 64 if problem.stored_gates % 128 else 128, chunk, warps=8)
-    return ProjectTiles(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
-
-
-def contract_tiles(problem: Problem) -> ContractTiles:
-    if problem.variant.ieee:
-        return ContractTiles(64, 64, 32, warps=4, stages=2)
-    if problem.n <= CUBLAS_ABOVE:
-        return ContractTiles(64, 64, 64, warps=4, stages=3)
-    return ContractTiles(128, 128, 64, warps=4, stages=3)
-
-
-def finish_tiles(problem: Problem) -> FinishTiles:
-    row_bytes = problem.padded_hidden * problem.operand.itemsize
-    if row_bytes <= 256:
-        return FinishTiles(64, 64, warps=8)
-    return FinishTiles(32, 32, warps=4) if row_bytes <= 512 else FinishTiles(16, 16, warps=4)
-
-
-# ============================================ kernels/common.py =============================================
-# Small pieces that the kernels share.
-
-
-# Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
-constant = (lambda value: value) if interpreting() else tl.constexpr
-BLOCK = constant(TILE)
-PEAKS = constant(MASK_SHARES)
-HALF_RANGE = 2.0**15
-"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
-CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
-
-
-@triton.jit
-def unit_above(magnitude: tl.tensor) -> tl.tensor:
-    """The least power of two that is at least `magnitude`, kept within 2^-100 and 2^100."""
-    bits = magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    bits = tl.minimum(tl.maximum(bits, (127 - 100) << 23), (127 + 100) << 23)
-    return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def invert_unit(unit: tl.tensor) -> tl.tensor:
-    """The exact reciprocal of a power of two."""
-    return (0x7F000000 - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
-    """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
-    return value / (1.0 + tl.exp2(logit))
-
-
-@triton.jit
-def packed_row(channel: tl.tensor) -> tl.tensor:
-    return channel + channel // BLOCK * BLOCK
-
-
-@triton.jit
-def padded(columns: tl.tensor) -> tl.tensor:
-    return (columns + (BLOCK - 1)) // BLOCK * BLOCK
-
-
-@triton.jit
-def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
-    row_tiles = (columns + (BLOCK - 1)) // BLOCK
-    line = tile // row_tiles
-    column = (tile - line * row_tiles) * BLOCK
-    element = line // rows
-    return line, column, line - element * rows, element * row_tiles * BLOCK + column
-
-
-@triton.jit
-def normalise(
-    x: tl.tensor, real: tl.tensor, eps: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
-    """LayerNorm without weight or bias of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces.
-
-    Moments are taken about the row's first element. That is exact for a constant row, and a large offset
-    cancels before anything is squared.
-    """
-    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
-    origin = tl.load(x, real, 0.0).to(tl.float32)[:, None]
-    pieces: tl.tuple = ()
-    for chunk in tl.static_range(CHUNKS):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-        piece = tl.load(x[:, None] + columns, real[:, None] & (columns < DIM), 0.0).to(tl.float32) - origin
-        if (chunk + 1) * CHUNK > DIM:
-            piece = tl.where(columns < DIM, piece, 0.0)
-        pieces = pieces + (piece,)
-    total = pieces[0]
-    squares = pieces[0] * pieces[0]
-    for chunk in tl.static_range(1, CHUNKS):
-        total += pieces[chunk]
-        squares += pieces[chunk] * pieces[chunk]
-    scale, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
-    normed: tl.tuple = ()
-    for chunk in tl.static_range(CHUNKS):
-        normed = normed + ((pieces[chunk] * scale[:, None] + shift[:, None]).to(dtype),)
-    return normed
-
-
-@triton.jit
-def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The scale and shift that give values with these sums zero mean and unit variance."""
-    mean = total * (1.0 / COUNT)
-    scale = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return scale, -mean * scale
-
-
-# ============================================= kernels/pack.py ==============================================
-# Pass 0: fold, scale and round the weights to float16, and copy the mask to the planes' layout.
-#
-# Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
-
-
-RUN = constant(MASK_RUN)
-TO_LOGIT = constant(-1 / math.log(2))
-
-
-@triton.jit
-def load_rows(
-    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    inside = (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
-    return tl.load(matrix + rows[:, None] * COLUMNS + columns[None, :], inside, 0.0).to(tl.float32)
-
-
-@triton.jit
-def load_vector(vector: tl.tensor, indices: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    if vector is None:
-        values = tl.zeros(indices.shape, tl.float32)
-    else:
-        values = tl.load(vector + indices, indices < LENGTH, 0.0).to(tl.float32)
-    return values
-
-
-@triton.jit
-def fold(
-    matrix: tl.tensor, bias: tl.tensor, norm: tl.tuple, rows: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr
-) -> tl.tuple:
-    """Rows of a projection, with the affine step of the LayerNorm before it folded in: (weight, bias, reach).
-
-    A normalised row is no longer than sqrt(DIM), so every output lies within `reach` of the bias. The
-    extra 1% covers rounding both to float16.
-    """
-    gamma, beta, columns = norm
-    weight = load_rows(matrix, rows, columns, ROWS, DIM)
-    offset = load_vector(bias, rows, ROWS) + tl.sum(weight * beta[None, :], 1)
-    weight *= gamma[None, :]
-    unit = unit_above(tl.max(tl.abs(weight), 1))
-    small = weight * invert_unit(unit)[:, None]  # The squares of the weights themselves could overflow.
-    return weight, offset, tl.sqrt(1.01 * DIM * tl.sum(small * small, 1)) * unit
-
-
-@triton.jit
-def store_rows(
-    tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, scale: tl.tensor, PADDED_DIM: tl.constexpr
-) -> None:
-    projection, bias, columns = tables
-    pointers = projection + rows[:, None] * PADDED_DIM + columns[None, :]
-    tl.store(pointers, folded[0] * scale[:, None], (columns < PADDED_DIM)[None, :])
-    tl.store(bias + rows, folded[1] * scale)
-
-
-@triton.jit
-def store_gate(tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, PADDED_DIM: tl.constexpr) -> tl.tensor:
-    """Pack a gate, and return the most that it can open.
-
-    A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
-    """
-    scale = TO_LOGIT * tl.minimum(invert_unit(unit_above(tl.max(tl.abs(folded[0]), 1))) * CEILING, 1.0)
-    store_rows(tables, rows, folded, scale, PADDED_DIM)
-    return gated(1.0, (folded[1] + folded[2]) * scale)
-
-
-@triton.jit
-def store_operand(
-    tables: tl.tuple,
-    rows: tl.tensor,
-    value: tl.tuple,
-    gate: tl.tuple,
-    limit: tl.tensor,
-    PADDED_DIM: tl.constexpr,
-) -> tl.tensor:
-    """Pack left or right so that its planes stay within `limit`, and return the unit they are in."""
-    opening = store_gate(tables, rows + BLOCK, gate, PADDED_DIM)
-    # The floor keeps the weights themselves in range when they make up for a gate that is nearly shut.
-    unit = unit_above((tl.abs(value[1]) + value[2]) * tl.maximum(opening / limit, 1.0 / CEILING))
-    store_rows(tables, rows, value, invert_unit(unit), PADDED_DIM)
-    return unit
-
-
-@triton.jit
-def pack_mask(
-    mask: tl.tensor,
-    strides: tl.tuple,
-    packed: tl.tensor,
-    share: tl.tensor,
-    shares: tl.tensor,
-    sizes: tl.tuple,
-) -> tl.tensor:
-    """Copy every `shares`-th run of tiles as float32, and return the largest finite magnitude in them."""
-    n, height, row_tiles, tiles = sizes
-    peak = tl.zeros([RUN, BLOCK], tl.float32)
-    first = share * RUN
-    while first < tiles:
-        tile = first + tl.arange(0, RUN)[:, None]
-        row = tile // row_tiles
-        column = (tile % row_tiles) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        real = (tile < tiles) & (column < n)
-        if mask is None:
-            values = real.to(tl.float32)
-        else:
-            source = (row // height).to(tl.int64) * strides[0] + (row % height).to(tl.int64) * strides[1]
-            values = tl.load(mask + source + column.to(tl.int64) * strides[2], real, 0).to(tl.float32)
-        tl.store(packed + tile * BLOCK + tl.arange(0, BLOCK)[None, :], values, tile < tiles)
-        peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-        first += shares * RUN
-    return tl.max(peak)
-
-
-@triton.jit(
-    do_not_specialize=[
-        *Weights._fields,
-        *("mask", "batch_stride", "row_stride", "column_stride", "n", "height", "row_tiles", "tiles"),
-    ]
-)
-def pack_kernel(
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
-    left: tl.tensor,
-    left_gate: tl.tensor,
-    right: tl.tensor,
-    right_gate: tl.tensor,
-    out_gate: tl.tensor,
-    out_norm_weight: tl.tensor,
-    out_norm_bias: tl.tensor,
-    out: tl.tensor,
-    left_bias: tl.tensor,
-    left_gate_bias: tl.tensor,
-    right_bias: tl.tensor,
-    right_gate_bias: tl.tensor,
-    out_gate_bias: tl.tensor,
-    out_bias: tl.tensor,
-    mask: tl.tensor,
-    projection: tl.tensor,
-    bias: tl.tensor,
-    output: tl.tensor,
-    output_affine: tl.tensor,
-    product_affine: tl.tensor,
-    packed_mask: tl.tensor,
-    mask_peaks: tl.tensor,
-    batch_stride: tl.int64,
-    row_stride: tl.int64,
-    column_stride: tl.int64,
-    n: tl.int32,
-    height: tl.int32,
-    row_tiles: tl.int32,
-    tiles: tl.int32,
-    limit: tl.float32,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    GATE_LAST: tl.constexpr,
-    DIM_SPAN: tl.constexpr,
-    HIDDEN_SPAN: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
-    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
-    PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
-    GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
-    INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
-    first = tl.program_id(0) * ROWS
-    if first < INPUT_ROWS:
-        columns = tl.arange(0, DIM_SPAN)
-        norm = (load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM), columns)
-        tables = (projection, bias, columns)
-        if first < PADDED_HIDDEN:
-            channels = first + tl.arange(0, ROWS)
-            a = fold(left, left_bias, norm, channels, HIDDEN, DIM)
-            a_gate = fold(left_gate, left_gate_bias, norm, channels, HIDDEN, DIM)
-            b = fold(right, right_bias, norm, channels, HIDDEN, DIM)
-            b_gate = fold(right_gate, right_gate_bias, norm, channels, HIDDEN, DIM)
-            a_unit = store_operand(tables, packed_row(channels), a, a_gate, limit, PADDED_DIM)
-            b_unit = store_operand(tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit, PADDED_DIM)
-            tl.store(product_affine + channels, a_unit * b_unit)
-        else:
-            gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
-            gate = fold(out_gate, out_gate_bias, norm, gates, GATES, DIM)
-            store_gate(tables, gates + 4 * PADDED_HIDDEN, gate, PADDED_DIM)
-    elif first < INPUT_ROWS + PADDED_DIM:
-        outputs = first - INPUT_ROWS + tl.arange(0, ROWS)
-        hidden = tl.arange(0, HIDDEN_SPAN)
-        gamma = load_vector(out_norm_weight, hidden, HIDDEN)
-        beta = load_vector(out_norm_bias, hidden, HIDDEN)
-        weight = load_rows(out, outputs, hidden, DIM, HIDDEN)
-        inside = hidden < PADDED_HIDDEN
-        # Whatever the output gate multiplies takes back its factor of CEILING.
-        if GATE_LAST:
-            offset = load_vector(out_bias, outputs, DIM) + tl.sum(weight * beta[None, :], 1)
-            weight *= gamma[None, :]
-        else:
-            offset = tl.zeros([ROWS], tl.float32)
-            norm_unit = unit_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
-            weight *= norm_unit[None, :]
-            if first == INPUT_ROWS:
-                scale = invert_unit(norm_unit) * (1.0 / CEILING)
-                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * scale, inside)
-                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * scale, inside)
-        unit = unit_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
-        pointers = output + outputs[:, None] * PADDED_HIDDEN + hidden[None, :]
-        tl.store(pointers, weight * invert_unit(unit)[:, None], inside[None, :])
-        tl.store(output_affine + outputs, unit * (1.0 / CEILING if GATE_LAST else 1.0))
-        tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
-    else:
-        share = tl.program_id(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
-        shares = tl.num_programs(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
-        strides = (batch_stride, row_stride, column_stride)
-        peak = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
-        tl.store(mask_peaks + share, peak)
-
-
-def point_at_weights(weights: Weights, swap: bool) -> list[Pointer]:
-    """The weights where they lie, when they are a launch's first tensors."""
-    pointers = {name: Pointer(index) for index, name in enumerate(Weights._fields)}
-    for part in ("", "_gate", "_bias", "_gate_bias"):
-        left, right = f"left{part}", f"right{part}"
-        if weights.right is None and (both := getattr(weights, left)) is not None:
-            pointers[right] = Pointer(pointers[left].tensor, both.nbytes // 2, both.dtype)
-        if swap:
-            pointers[left], pointers[right] = pointers[right], pointers[left]
-    return list(pointers.values())
-
-
-def plan_pack(
-    problem: Problem, weights: Weights, mask_strides: Sequence[int], rows: int, swap: bool = False
-) -> Launch:
-    """Called with (*weights, mask, tables), for weights stored as these are. The mask may be None.
-
-    With `swap`, right is packed first and left second.
-    """
-    tables = lay_out_tables(problem, len(weights) + 1)
-    weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    return Launch(
-        pack_kernel,
-        programs=weight_rows // rows + mask_shares(problem),
-        pointers=(*point_at_weights(weights, swap), Pointer(len(weights)), *tables[:7]),
-        constants={
-            **dict(zip(("batch_stride", "row_stride", "column_stride"), mask_strides, strict=True)),
-            "n": problem.n,
-            "height": problem.height,
-            "row_tiles": ceil_div(problem.n, TILE),
-            "tiles": problem.mask_tiles,
-            "limit": math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
-            "DIM": problem.dim,
-            "HIDDEN": problem.hidden,
-            "GATE_LAST": problem.variant.gate_last,
-            "DIM_SPAN": power_of_two(problem.padded_dim),
-            "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
-            "ROWS": rows,
-        },
-        options={"num_warps": 4},
-    )
-
-
-# ============================================ kernels/project.py ============================================
-# Pass 1: LayerNorm, five projections, gates and mask. Reads x once and writes channel-major planes.
-
-
-@triton.jit
-def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """[rows, positions]: some rows of the packed projection against the chunks of normalised x."""
-    CHUNK: tl.constexpr = normed[0].shape[1]
-    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
-    for chunk in tl.static_range(len(normed)):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK)
-        weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
-        total = tl.dot(weight, tl.trans(normed[chunk]), total, input_precision="ieee")
-    return total + tl.load(bias + rows)[:, None]
-
-
-@triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
-def project_kernel(
-    x: tl.tensor,
-    planes: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    mask: tl.tensor,
-    mask_peaks: tl.tensor,
-    mask_unit: tl.tensor,
-    next_tile: tl.tensor,
-    n: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    row_stride: tl.int64,
-    channel_stride: tl.int64,
-    shares: tl.int32,
-    eps: tl.float32,
-    DIM: tl.constexpr,
-    OPERANDS: tl.constexpr,
-    GATES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> None:
-    start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, rows, columns)
-    steps = start % BLOCK + tl.arange(0, POSITIONS)
-    x += (line.to(tl.int64) * n + column + steps) * DIM
-    normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
-    unit = unit_above(tl.max(tl.load(mask_peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < shares, 0.0)))
-    if tl.program_id(0) == 0:
-        tl.store(mask_unit, unit)
-        tl.store(next_tile, 0)
-    keep = tl.load(mask + line * padded(n) + column + steps) * invert_unit(unit)
-    planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
-
-    for first in range(0, OPERANDS, CHANNELS):  # left, then right
-        channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels))
-        logit = project_rows(normed, weights, bias, packed_row(channels) + BLOCK)
-        tl.store(
-            planes + channels.to(tl.int64)[:, None] * channel_stride, gated(value * keep[None, :], logit)
-        )
-    for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
-        channels = first + tl.arange(0, CHANNELS)
-        logit = project_rows(normed, weights, bias, channels + OPERANDS)
-        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
-
-
-def plan_project(problem: Problem, tiles: ProjectTiles) -> Launch:
-    """Called with (x, tables, planes)."""
-    tables = window_tables(problem, 1)
-    return Launch(
-        project_kernel,
-        programs=problem.tiles * TILE // tiles.positions,
-        pointers=(
-            *(corner_of(problem, 0, problem.dtype), Pointer(2, 0, problem.operand)),
-            *(
-                tables.projection,
-                tables.bias,
-                tables.mask,
-                tables.mask_peaks,
-                tables.mask_unit,
-                tables.next_tile,
-            ),
-        ),
-        constants={
-            **extents(problem),
-            "row_stride": problem.planes.strides[0],
-            "channel_stride": problem.planes.strides[1],
-            "shares": mask_shares(problem),
-            "eps": problem.variant.eps,
-            "DIM": problem.dim,
-            "OPERANDS": problem.operand_channels,
-            "GATES": problem.stored_gates,
-            "CHUNK": tiles.chunk,
-            "POSITIONS": tiles.positions,
-            "CHANNELS": tiles.channels,
-        },
-        options={"num_warps": tiles.warps, "num_stages": tiles.stages},
-    )
-
-
-# =========================================== kernels/contract.py ============================================
-# Pass 2: one matrix product for each channel and batch element.
-
-
-class Stack(NamedTuple):
-    """Matrices in planes, from some element of their buffer on."""
-
-    planes: Planes
-    start: int = 0
-    down: bool = False  # A product sums down their columns instead of along their rows.
-
-
-class Products(NamedTuple):
-    """out[i, j] sums left[i, k] * right[j, k] over k, with the indices of a stack that is `down` swapped.
-
-    The padding of each row must be zeros. So must the spare rows, if just one of the stacks is `down`.
-    """
-
-    left: Stack
-    right: Stack
-    out: Stack
-    channels: int
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-
-    def strides(self, stack: Stack) -> tuple[int, int]:
-        """To the next matrix, of the next batch element or failing that the next channel; to the next row."""
-        return stack.planes.strides[1] // self.batch, stack.planes.strides[0]
-
-
-Contract = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
-"""Called with the buffers that hold left, right and out, each at the start of its storage."""
-
-
-@triton.jit
-def load_lines(
-    matrix: tl.tensor, stride: tl.tensor, lines: tl.tensor, k: tl.tensor, sizes: tl.tuple, DOWN: tl.constexpr
-) -> tl.tensor:
-    count, depth = sizes
-    if DOWN:
-        values = tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
-    else:
-        values = tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
-    return values
-
-
-@triton.jit(do_not_specialize=["rows", "columns", "depth", "steps"])
-def contract_kernel(
-    left: tl.tensor,
-    right: tl.tensor,
-    out: tl.tensor,
-    rows: tl.int32,
-    columns: tl.int32,
-    depth: tl.int32,
-    steps: tl.int32,
-    left_step: tl.int64,
-    left_stride: tl.int64,
-    right_step: tl.int64,
-    right_stride: tl.int64,
-    out_step: tl.int64,
-    out_stride: tl.int64,
-    LEFT_DOWN: tl.constexpr,
-    RIGHT_DOWN: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
-    matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
-    left += matrix * left_step
-    right += matrix * right_step
-    i = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
-    j = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(steps):
-        k = step * DEPTH + tl.arange(0, DEPTH)
-        a = load_lines(left, left_stride, i, k[None, :], (rows, depth), LEFT_DOWN)
-        b = load_lines(right, right_stride, j, k[:, None], (columns, depth), RIGHT_DOWN)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    tl.store(
-        out + matrix * out_step + i.to(tl.int64) * out_stride + j, total, (i < rows) & (j < padded(columns))
-    )
-
-
-def loop_count(count: int) -> object:
-    """Before Triton 3.7, the interpreter cannot loop up to an ordinary argument under NumPy 2.4."""
-    return tl.constexpr(count) if interpreting() else count
-
-
-def plan_contract(
-    products: Products, dtype: torch.dtype, tiles: ContractTiles, precision: Literal["ieee", "tf32"] = "ieee"
-) -> Launch:
-    """A `Contract` on our own kernel. `precision` matters only for float32."""
-    stacks = dict(zip(("left", "right", "out"), products[:3], strict=True))
-    per_matrix = ceil_div(products.rows, tiles.rows) * ceil_div(products.columns, tiles.columns)
-    return Launch(
-        contract_kernel,
-        programs=products.channels * products.batch * per_matrix,
-        pointers=[Pointer(index, 0, dtype).plus(stack.start) for index, stack in enumerate(stacks.values())],
-        constants={
-            "rows": products.rows,
-            "columns": products.columns,
-            "depth": products.depth,
-            "steps": loop_count(ceil_div(products.depth, tiles.depth)),
-            **{f"{name}_step": products.strides(stack)[0] for name, stack in stacks.items()},
-            **{f"{name}_stride": products.strides(stack)[1] for name, stack in stacks.items()},
-            "LEFT_DOWN": products.left.down,
-            "RIGHT_DOWN": products.right.down,
-            "PRECISION": precision,
-            "ROWS": tiles.rows,
-            "COLUMNS": tiles.columns,
-            "DEPTH": tiles.depth,
-        },
-        options={"num_warps": tiles.warps, "num_stages": tiles.stages},
-    )
-
-
-def plan_cublas(products: Products, otherwise: Contract) -> Contract:
-    """The same through torch.bmm, unless the user has told that to accumulate in float16."""
-    count, rows, columns = products.channels * products.batch, *(round_up(size, 8) for size in products[5:7])
-    # A sum down both stacks must stop short of the spare rows.
-    depth = products.depth if products.left.down and products.right.down else round_up(products.depth, 8)
-
-    def view(
-        stack: Stack, height: int, width: int, turned: bool
-    ) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-        step, stride = products.strides(stack)
-        strides = (step, 1, stride) if turned else (step, stride, 1)
-        return (count, height, width), strides, stack.start
-
-    a = view(products.left, rows, depth, products.left.down)
-    b = view(products.right, depth, columns, not products.right.down)
-    c = view(products.out, rows, columns, False)
-    settings = torch.backends.cuda.matmul
-
-    def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
-        if settings.allow_fp16_accumulation:
-            otherwise(left, right, out)
-        else:
-            torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
-
-    return contract
-
-
-# ============================================ kernels/finish.py =============================================
-# Pass 3: LayerNorm over the channels, output gate and output projection.
-
-
-@triton.jit(do_not_specialize=["n", "rows", "columns"])
-def finish_kernel(
-    product: tl.tensor,
-    gate: tl.tensor,
-    y: tl.tensor,
-    weights: tl.tensor,
-    output_affine: tl.tensor,
-    product_affine: tl.tensor,
-    mask_unit: tl.tensor,
-    n: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    product_stride: tl.int64,
-    gate_stride: tl.int64,
-    product_channel_stride: tl.int64,
-    gate_channel_stride: tl.int64,
-    eps: tl.float32,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    HIDDEN_SPAN: tl.constexpr,
-    GATE_LAST: tl.constexpr,
-    ADD: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-) -> None:
-    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
-    PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
-    start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, rows, columns)
-    steps = start % BLOCK + tl.arange(0, POSITIONS)
-    product += row.to(tl.int64) * product_stride + offset + steps[:, None]
-    gate += row.to(tl.int64) * gate_stride + offset + steps[:, None]
-    hidden = tl.arange(0, HIDDEN_SPAN)
-    used = hidden < HIDDEN
-    channels = hidden.to(tl.int64)[None, :]
-
-    # Positions in the padding may hold anything. Each row of the tile keeps to itself, and is not stored.
-    z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
-    if not GATE_LAST:
-        opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
-    unit = tl.load(mask_unit)
-    z *= (tl.load(product_affine + hidden, used, 0.0) * unit * unit)[None, :]
-    z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
-    if HIDDEN < HIDDEN_SPAN:
-        z = tl.where(used[None, :], z, 0.0)
-    z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    if not GATE_LAST:
-        z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-        z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-        z *= opening.to(tl.float32)
-    operand = z.to(weights.dtype.element_ty)
-
-    y += (line.to(tl.int64) * n + column + steps[:, None]) * DIM
-    for first in range(0, DIM, OUTPUTS):
-        outputs = first + tl.arange(0, OUTPUTS)
-        places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
-        weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
-        if GATE_LAST:
-            update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
-            update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
-        real = (column + steps < columns)[:, None] & (outputs < DIM)[None, :]
-        if ADD:
-            update += tl.load(y + outputs[None, :], real).to(tl.float32)
-            tl.debug_barrier()  # Several threads may read an element that one of them writes.
-        tl.store(y + outputs[None, :], update, real)
-
-
-def plan_finish(problem: Problem, tiles: FinishTiles) -> Launch:
-    """Called with (product, planes, tables, y). To add, y is x."""
-    tables = lay_out_tables(problem, 2)
-    return Launch(
-        finish_kernel,
-        programs=problem.tiles * TILE // tiles.positions,
-        pointers=(
-            *(Pointer(0, 0, problem.operand), channel_of(problem, 1, problem.operand_channels)),
-            corner_of(problem, 3, problem.variant.output),
-            *(tables.output, tables.output_affine, tables.product_affine, tables.mask_unit),
-        ),
-        constants={
-            **extents(problem),
-            "product_stride": problem.product.strides[0],
-            "gate_stride": problem.planes.strides[0],
-            "product_channel_stride": problem.product.strides[1],
-            "gate_channel_stride": problem.planes.strides[1],
-            "eps": problem.variant.eps,
-            "DIM": problem.dim,
-            "HIDDEN": problem.hidden,
-            "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
-            "GATE_LAST": problem.variant.gate_last,
-            "ADD": problem.variant.add,
-            "POSITIONS": tiles.positions,
-            "OUTPUTS": tiles.outputs,
-        },
-        options={"num_warps": tiles.warps, "num_stages": 1},
-    )
-
-
-# ========================================= kernels/hopper/gluon.py ==========================================
-# Gluon's names, which drift between Triton releases.
-
-if has_gluon():
-    from triton.experimental import gluon
-    from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia import hopper
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-    async_load = (
-        getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
-    )
-    sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-    tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
-    tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
-
-
-# ======================================= kernels/hopper/arithmetic.py =======================================
-# The LayerNorm and the sigmoid of the Hopper kernels.
-
-if has_gluon():
-
-    @gluon.jit
-    def approximate(INSTRUCTION: gl.constexpr, values: gl.tensor) -> gl.tensor:
-        return gl.inline_asm_elementwise(
-            INSTRUCTION, "=r,r", [values], dtype=gl.float32, is_pure=True, pack=1
-        )
-
-    @gluon.jit
-    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
-        """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
-        odds = approximate("ex2.approx.ftz.f32 $0, $1;", logit)
-        return approximate("rcp.approx.ftz.f32 $0, $1;", odds * (1.0 / SCALE) + 1.0 / SCALE)
-
-    @gluon.jit
-    def normalise_chunks(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
-        """LayerNorm without weight or bias, of float32 rows that are held as chunks of 64 columns.
-
-        Moments are taken about one of the row's elements. That is exact for a constant row, and a large offset
-        cancels before anything is squared.
-        """
-        origin = gl.max(chunks[0], 1)[:, None]
-        centred: gl.tuple = ()
-        for chunk in gl.static_range(len(chunks)):
-            centred = centred + (chunks[chunk] - origin,)
-        if len(chunks) > 2 and chunks[0].shape[0] == 64:  # There are no registers for two more such chunks.
-            total = gl.sum(centred[0], 1)
-            squares = gl.sum(centred[0] * centred[0], 1)
-            for chunk in gl.static_range(1, len(chunks)):
-                total += gl.sum(centred[chunk], 1)
-                squares += gl.sum(centred[chunk] * centred[chunk], 1)
-        else:
-            sums = centred[0]
-            products = centred[0] * centred[0]
-            for chunk in gl.static_range(1, len(chunks)):
-                sums += centred[chunk]
-                products += centred[chunk] * centred[chunk]
-            total = gl.sum(sums, 1)
-            squares = gl.sum(products, 1)
-        scale, shift = standardise(total, squares, eps, 64 * len(chunks))
-        normed: gl.tuple = ()
-        for chunk in gl.static_range(len(chunks)):
-            normed = normed + (centred[chunk] * scale[:, None] + shift[:, None],)
-        return normed
-
-
-# ========================================= kernels/hopper/memory.py =========================================
-# How the Hopper kernels move blocks through shared memory: barriers, rings and descriptors.
-
-if has_gluon():
-
-    @gluon.jit
-    def await_last_kernel() -> None:
-        """A kernel launched with `launch_pdl` may start while the one before it is ending."""
-        gl.inline_asm_elementwise(
-            "griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1
-        )
-
-    @gluon.jit
-    def admit_next_kernel() -> None:
-        """Let such a kernel have each processor as soon as this one leaves it."""
-        text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
-        gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-    @gluon.jit
-    def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-        barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
-        for index in gl.static_range(COUNT):
-            hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
-        return barriers
-
-    @gluon.jit
-    def signal(barrier: gl.shared_memory_descriptor) -> None:
-        sync_warps()  # One thread arrives for all of the role's warps.
-        hopper.mbarrier.arrive(barrier)
-
-    @gluon.jit
-    def make_ring(slots: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
-        """(slots, ready, empty). Every reader must wait for every use of the ring, in order."""
-        return slots, make_barriers(slots.shape[0], 1), make_barriers(slots.shape[0], READERS)
-
-    @gluon.jit
-    def place_in_ring(use: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple:
-        use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
-        return use % SLOTS, use // SLOTS & 1
-
-    @gluon.jit
-    def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-        """The slot for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
-        slots, ready, empty = ring
-        slot, phase = place_in_ring(use, slots.shape[0])
-        hopper.mbarrier.wait(empty.index(slot), phase ^ 1)
-        return slots.index(slot), ready.index(slot)
-
-    @gluon.jit
-    def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-        """The slot of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
-        slots, ready, empty = ring
-        slot, phase = place_in_ring(use, slots.shape[0])
-        hopper.mbarrier.wait(ready.index(slot), phase)
-        return slots.index(slot), empty.index(slot)
-
-    @gluon.jit
-    def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
-        slot, ready = await_empty(ring, use)
-        hopper.mbarrier.expect(ready, source.block_type.nbytes)
-        tma_load(source, corner, ready, slot)
-
-    @gluon.jit
-    def allocate_blocks(
-        like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr
-    ) -> gl.shared_memory_descriptor:
-        return gl.allocate_shared_memory(like.dtype, [COUNT, 1, 64, 64], like.layout)
-
-    @gluon.jit
-    def load_vectors(
-        source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr
-    ) -> gl.shared_memory_descriptor:
-        """A float32 [COUNT, LENGTH] table in shared memory."""
-        table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        columns = gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [4], [0]))
-        rows: gl.tuple = ()
-        for row in gl.static_range(COUNT):  # All the loads first, so that their latencies overlap.
-            rows = rows + (gl.load(source + row * LENGTH + columns),)
-        for row in gl.static_range(COUNT):
-            table.index(row).store(rows[row])
-        return table
-
-    @gluon.jit
-    def store_block(
-        target: hopper.tma.tensor_descriptor,
-        staging: gl.shared_memory_descriptor,
-        stored: gl.tensor,
-        values: gl.tensor,
-        corner: gl.tuple,
-        TRANSPOSE: gl.constexpr,
-    ) -> gl.tensor:
-        """Send [64, 64] values out through the next staging block. `stored` counts them, and is returned."""
-        values = values.to(staging.dtype)
-        block = staging.index(stored % staging.shape[0])
-        hopper.tma.store_wait(staging.shape[0] - 1)
-        sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
-        if TRANSPOSE:
-            block.reshape([64, 64]).permute((1, 0)).store(values)
-        else:
-            block.reshape([64, 64]).store(values)
-        hopper.fence_async_shared()  # The copy engine must see every warp's writes.
-        sync_warps()
-        tma_store(target, corner, block)
-        return stored + 1
-
-    def describe(
-        start: Pointer, shape: Sequence[int], block: Sequence[int], strides: Sequence[int] | None = None
-    ) -> Descriptor:
-        """The array at `start`, contiguous unless it has `strides`, moved in swizzled blocks."""
-        steps = list(strides or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-
-        def build(base: torch.Tensor) -> TensorDescriptor:
-            layout = gl.NVMMASharedLayout(128, 8 * base.element_size(), len(shape))
-            return TensorDescriptor(base, list(shape), steps, list(block), layout)
-
-        return Descriptor(start, build)
-
-    def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
-        return describe(start, planes.shape, (1, 64, 64), planes.strides)
-
-
-# ======================================== kernels/hopper/project.py =========================================
-# Pass 1 on Hopper: a persistent kernel whose warps have three roles.
-#
-# One warpgroup normalises tiles of 64 positions. Two or three others take turns at those: each holds its tile
-# in registers and multiplies it by every block of 128 packed rows, one *step* a block. While one gates and
-# stores a step, another has the tensor cores. A last warp loads the weights.
-
-if has_gluon():
-
-    @gluon.jit
-    def count_turns(tiles: gl.tensor) -> gl.tensor:
-        return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
-
-    @gluon.jit
-    def tile_of(turn: gl.tensor) -> gl.tensor:
-        return turn * gl.num_programs(0) + gl.program_id(0)
-
-    @gluon.jit
-    def first_step(turn: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
-        """The weights pass by in a cycle, which a tile may join anywhere: the warpgroups join evenly apart."""
-        return turn // WARPGROUPS * STEPS + turn % WARPGROUPS * (STEPS // WARPGROUPS)
-
-    @gluon.constexpr_function
-    def piece_layout(bits: int) -> gl.BlockedLayout:
-        """Eight threads to a row, and 16 bytes to a thread."""
-        return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
-
-    @gluon.jit
-    def request_piece(
-        x: gl.tensor,
-        pieces: gl.shared_memory_descriptor,
-        piece: gl.tensor,
-        sizes: gl.tuple,
-        CHUNKS: gl.constexpr,
-    ) -> None:
-        """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-        n, rows, columns, tiles = sizes
-        ROWS: gl.constexpr = pieces.shape[1]
-        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-        tile = tile_of(piece // (64 // ROWS))
-        line, column, _, _ = locate(tile, rows, columns)
-        run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        real = ((run < columns) & (tile < tiles))[:, None]
-        starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
-        x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
-        for chunk in gl.static_range(CHUNKS):
-            slot = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
-            async_load(slot, x + chunk * 64, real)
-        hopper.async_copy.commit_group()
-
-    @gluon.jit
-    def normalise_role(
-        x: gl.tensor, pieces: gl.shared_memory_descriptor, handover: gl.tuple, sizes: gl.tuple, eps: gl.tensor
-    ) -> None:
-        """Each thread copies its own elements of x ahead of time, so loads stay in flight while it computes."""
-        normed, ready, empty = handover
-        CHUNKS: gl.constexpr = normed.shape[0]
-        ROWS: gl.constexpr = pieces.shape[1]
-        AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
-        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-        for turn in range(count_turns(sizes[3])):
-            for part in gl.static_range(64 // ROWS):
-                piece = turn * (64 // ROWS) + part
-                hopper.async_copy.wait_group(AHEAD - 1)
-                chunks: gl.tuple = ()
-                for chunk in gl.static_range(CHUNKS):
-                    chunks = chunks + (
-                        pieces.index(piece % AHEAD * CHUNKS + chunk).load(layout).to(gl.float32),
-                    )
-                request_piece(x, pieces, piece + AHEAD, sizes, CHUNKS)
-                chunks = normalise_chunks(chunks, eps)
-                if part == 0:
-                    hopper.mbarrier.wait(empty, (turn & 1) ^ 1)
-                for chunk in gl.static_range(CHUNKS):
-                    normed.index(chunk).slice(part * ROWS, ROWS).store(chunks[chunk].to(gl.float16))
-            # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
-            signal(ready.index(turn % ready.shape[0]))
-        hopper.async_copy.wait_group(0)
-
-    @gluon.jit
-    def load_weights_role(
-        weights: hopper.tma.tensor_descriptor,
-        ring: gl.tuple,
-        steps: gl.tensor,
-        CHUNKS: gl.constexpr,
-        STEPS: gl.constexpr,
-    ) -> None:
-        """Weights that fit are loaded once. Otherwise they cycle through the ring, for all warpgroups at once."""
-        for use in range(STEPS * CHUNKS if ring[0].shape[0] == STEPS * CHUNKS else steps * CHUNKS):
-            fill(ring, use, weights, (use // CHUNKS % STEPS * 128, use % CHUNKS * 64))
-
-    @gluon.jit
-    def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
-        """Let slots go by that only other warpgroups need."""
-        for use in range(first, last):
-            signal(await_ready(ring, use)[1])
-
-    @gluon.jit
-    def multiply(
-        operands: gl.tuple, ring: gl.tuple, step: gl.tensor, total: gl.tensor, STEPS: gl.constexpr
-    ) -> gl.tensor:
-        """Add the product of the operands and the weights of the program's `step`-th step to `total`."""
-        CHUNKS: gl.constexpr = len(operands)
-        if ring[0].shape[0] == STEPS * CHUNKS:
-            for chunk in gl.static_range(CHUNKS):
-                weight = ring[0].index(step % STEPS * CHUNKS + chunk)
-                total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
-            total = hopper.warpgroup_mma_wait(0, (total,))
-        else:
-            empties: gl.tuple = ()
-            for chunk in gl.static_range(CHUNKS):
-                weight, empty = await_ready(ring, step * CHUNKS + chunk)
-                empties = empties + (empty,)
-                total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
-                if chunk > 0:
-                    total = hopper.warpgroup_mma_wait(1, (total,))
-                    signal(empties[chunk - 1])
-            total = hopper.warpgroup_mma_wait(0, (total,))
-            signal(empties[CHUNKS - 1])
-        return total
-
-    @gluon.jit
-    def multiply_role(
-        planes: hopper.tma.tensor_descriptor,
-        inputs: gl.tuple,
-        staging: gl.shared_memory_descriptor,
-        WARPGROUP: gl.constexpr,
-        PAIRS: gl.constexpr,
-        GATES: gl.constexpr,
-    ) -> None:
-        handover, weight_ring, biases, mask, mask_scale, sizes, steps = inputs
-        normed, ready, empty = handover
-        n, rows, columns, tiles = sizes
-        CHUNKS: gl.constexpr = normed.shape[0]
-        WARPGROUPS: gl.constexpr = ready.shape[0]
-        STEPS: gl.constexpr = biases.shape[0]
-        CYCLING: gl.constexpr = weight_ring[0].shape[0] < STEPS * CHUNKS
-        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
-        half: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
-
-        reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
-        if CYCLING:
-            skip_weights(weight_ring, 0, reached * CHUNKS)
-        else:
-            for use in range(STEPS * CHUNKS):
-                await_ready(weight_ring, use)
-        stored = 0
-        for turn in range(WARPGROUP, count_turns(tiles), WARPGROUPS):
-            line, column, row, offset = locate(tile_of(turn), rows, columns)
-            keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
-            hopper.mbarrier.wait(ready.index(WARPGROUP), turn // WARPGROUPS & 1)
-            operands: gl.tuple = ()
-            for chunk in gl.static_range(CHUNKS):
-                operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma, 2)),)
-            signal(empty)
-
-            for step in range(reached, reached + STEPS):
-                block = step % STEPS
-                bias = biases.index(block).load(gl.SliceLayout(0, mma))
-                total = multiply(operands, weight_ring, step, bias[None, :].broadcast_to([64, 128]), STEPS)
-                first, second = gl.split(total.reshape([64, 2, 64]).permute((0, 2, 1)))
-                first = gl.convert_layout(first, half, assert_trivial=True)
-                second = gl.convert_layout(second, half, assert_trivial=True)
-                if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
-                    values = first * (keep * mask_scale)[:, None] * fast_sigmoid(second, 1.0)
-                    stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
-                else:  # 128 output gates
-                    channel = (2 * block - PAIRS) * 64
-                    stored = store_block(
-                        planes, staging, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
-                    )
-                    if GATES % 2 == 0 or block < STEPS - 1:
-                        corner = (row, channel + 64, offset)
-                        stored = store_block(
-                            planes, staging, stored, fast_sigmoid(second, CEILING), corner, True
-                        )
-            reached += STEPS
-        if CYCLING:
-            skip_weights(weight_ring, reached * CHUNKS, steps * CHUNKS)
-        hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
-
-    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "shares"])
-    def project_hopper_kernel(
-        weights: hopper.tma.tensor_descriptor,
-        planes: hopper.tma.tensor_descriptor,
-        x: gl.tensor,
-        bias: gl.tensor,
-        mask: gl.tensor,
-        mask_peaks: gl.tensor,
-        mask_unit: gl.tensor,
-        next_tile: gl.tensor,
-        n: gl.int32,
-        rows: gl.int32,
-        columns: gl.int32,
-        tiles: gl.int32,
-        shares: gl.int32,
-        eps: gl.float32,
-        CHUNKS: gl.constexpr,
-        PAIRS: gl.constexpr,
-        GATES: gl.constexpr,
-        WARPGROUPS: gl.constexpr,
-        PIECE_ROWS: gl.constexpr,
-        PIECES: gl.constexpr,
-        WEIGHT_SLOTS: gl.constexpr,
-        STAGING: gl.constexpr,
-    ) -> None:
-        """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
-        STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-        sizes = (n, rows, columns, tiles)
-        plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-        pieces = gl.allocate_shared_memory(x.dtype.element_ty, [PIECES * CHUNKS, PIECE_ROWS, 64], plain)
-        for piece in range(PIECES):  # Before anything else, since these take longest to arrive.
-            request_piece(x, pieces, piece, sizes, CHUNKS)
-        await_last_kernel()  # It does not write these positions of x.
-        admit_next_kernel()
-
-        share = gl.arange(0, PEAKS, gl.BlockedLayout([4], [32], [4], [0]))
-        peaks = gl.load(mask_peaks + share, share < shares, 0.0)
-        biases = load_vectors(bias, STEPS, 128)
-        unit = unit_above(gl.max(peaks, 0))
-        if gl.program_id(0) == 0:
-            gl.store(mask_unit, unit)
-            gl.store(next_tile, 0)
-
-        normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
-        handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
-        weight_slots = gl.allocate_shared_memory(gl.float16, [WEIGHT_SLOTS, 128, 64], weights.layout)
-        weight_ring = make_ring(weight_slots, WARPGROUPS)
-        staging: gl.tuple = ()
-        for _ in gl.static_range(WARPGROUPS):
-            staging = staging + (allocate_blocks(planes, STAGING),)
-
-        steps = first_step(count_turns(tiles) - 1, WARPGROUPS, STEPS) + STEPS
-        inputs = (handover, weight_ring, biases, mask, invert_unit(unit), sizes, steps)
-        if WARPGROUPS == 2:
-            gl.warp_specialize(
-                [
-                    (normalise_role, (x, pieces, handover, sizes, eps)),
-                    (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
-                    (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
-                    (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
-                ],
-                [4, 4, 1],
-                [192, 192, 24],  # registers; the first role gets the rest
-            )
-        else:
-            gl.warp_specialize(
-                [
-                    (normalise_role, (x, pieces, handover, sizes, eps)),
-                    (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
-                    (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
-                    (multiply_role, (planes, inputs, staging[2], 2, PAIRS, GATES)),
-                    (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
-                ],
-                [4, 4, 4, 1],
-                [128, 128, 128, 24],
-            )
-
-    def plan_hopper_project(problem: Problem, rings: ProjectRings, processors: int) -> Launch:
-        """Called with (x, tables, planes)."""
-        tables = window_tables(problem, 1)
-        weight_rows = 2 * problem.operand_channels + round_up(problem.stored_gates, 128)
-        return Launch(
-            project_hopper_kernel,
-            programs=min(processors, problem.tiles),
-            descriptors=(
-                describe(tables.projection, (weight_rows, problem.dim), (128, 64)),
-                describe_planes(Pointer(2, 0, problem.operand), problem.planes),
-            ),
-            pointers=(
-                corner_of(problem, 0, problem.dtype),
-                *(tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit, tables.next_tile),
-            ),
-            constants={
-                **extents(problem),
-                "tiles": problem.tiles,
-                "shares": mask_shares(problem),
-                "eps": problem.variant.eps,
-                "CHUNKS": problem.dim // 64,
-                "PAIRS": problem.operand_channels // 64,
-                "GATES": problem.stored_gates // 64,
-                "WARPGROUPS": rings.warpgroups,
-                "PIECE_ROWS": rings.piece_rows,
-                "PIECES": rings.pieces,
-                "WEIGHT_SLOTS": rings.weight_slots,
-                "STAGING": rings.staging,
-            },
-            options={"num_warps": 4, "maxnreg": 128 if rings.warpgroups == 2 else 96, "launch_pdl": True},
-        )
-
-
-# ========================================= kernels/hopper/finish.py =========================================
-# Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
-#
-# The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
-# and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
-# draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
-# tells each warpgroup its tile in a mailbox.
-
-if has_gluon():
-
-    @gluon.jit
-    def post(mailbox: gl.tuple, lap: gl.tensor, tile: gl.tensor) -> None:
-        slot, ready = await_empty(mailbox, lap)
-        slot.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-        signal(ready)
-
-    @gluon.jit
-    def collect(mailbox: gl.tuple, lap: gl.tensor) -> gl.tensor:
-        slot, empty = await_ready(mailbox, lap)
-        tile = gl.max(slot.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-        signal(empty)
-        return tile
-
-    @gluon.jit
-    def feed(
-        source: hopper.tma.tensor_descriptor,
-        rings: gl.tuple,
-        places: gl.tuple,
-        use: gl.tensor,
-        COUNT: gl.constexpr,
-        PLANES: gl.constexpr,
-    ) -> None:
-        """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
-        for block in range(COUNT):
-            for group in gl.static_range(len(rings)):
-                line, column, row, offset, real = places[group]
-                if real:
-                    corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
-                    fill(rings[group], use + block, source, corner)
-
-    @gluon.jit
-    def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
-        """A ring's `use`-th block, as float32 [positions, channels]."""
-        slot, empty = await_ready(ring, use)
-        block = slot.reshape([64, 64])
-        values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
-        hopper.fence_async_shared()  # Otherwise the copy engine can refill the slot before a slow read of it.
-        signal(empty)
-        return values.to(gl.float32)
-
-    @gluon.jit
-    def load_role(
-        sources: gl.tuple,
-        rings: gl.tuple,
-        next_tile: gl.tensor,
-        sizes: gl.tuple,
-        BLOCKS: gl.constexpr,
-        GATE_BLOCKS: gl.constexpr,
-        REGATE: gl.constexpr,
-    ) -> None:
-        product, gate_source = sources
-        plane_rings, x_rings, mailboxes = rings
-        _, rows, columns, tiles = sizes
-        WARPGROUPS: gl.constexpr = len(mailboxes)
-        lap = 0
-        first = WARPGROUPS * gl.program_id(0)
-        while first < tiles:
-            places: gl.tuple = ()
-            for group in gl.static_range(WARPGROUPS):
-                post(mailboxes[group], lap, first + group)  # A tile past the end tells the warpgroup to stop.
-                line, column, row, offset = locate(first + group, rows, columns)
-                places = places + ((line, column, row, offset, first + group < tiles),)
-            if REGATE:
-                feed(gate_source, x_rings, places, lap * GATE_BLOCKS, GATE_BLOCKS, False)
-                feed(product, plane_rings, places, lap * BLOCKS, BLOCKS, True)
-            else:
-                use = lap * (BLOCKS + GATE_BLOCKS)
-                feed(product, plane_rings, places, use, BLOCKS, True)
-                feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
-            lap += 1
-            first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
-        for group in gl.static_range(WARPGROUPS):
-            post(mailboxes[group], lap, tiles)
-
-    @gluon.jit
-    def across(table: gl.shared_memory_descriptor, row: gl.tensor, mma: gl.constexpr) -> gl.tensor:
-        return table.index(row).load(gl.SliceLayout(0, mma))[None, :]
-
-    @gluon.jit
-    def as_operand(chunk: gl.tensor, mma: gl.constexpr) -> gl.tensor:
-        return gl.convert_layout(chunk.to(gl.float16), gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
-
-    @gluon.jit
-    def start_product(
-        operands: gl.tuple,
-        weights: gl.shared_memory_descriptor,
-        block: gl.tensor,
-        total: gl.tensor,
-        ADD: gl.constexpr,
-    ) -> hopper.warpgroup_mma_accumulator:
-        """Start multiplying the operands by the `block`-th 64 rows of the weights."""
-        for part in gl.static_range(len(operands)):
-            weight = weights.index(block * len(operands) + part).permute((1, 0))
-            total = hopper.warpgroup_mma(
-                operands[part], weight, total, use_acc=ADD or part > 0, is_async=True
-            )
-        return total
-
-    @gluon.jit
-    def compute_gates(
-        ring: gl.tuple, gating: gl.tuple, lap: gl.tensor, eps: gl.tensor, mma: gl.constexpr
-    ) -> gl.tuple:
-        """The output gate from x, as float16 blocks."""
-        weights, bias = gating
-        GATES: gl.constexpr = bias.shape[0]
-        CHUNKS: gl.constexpr = weights.shape[0] // GATES
-        x: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            x = x + (take(ring, lap * CHUNKS + chunk, mma, False),)
-        x = normalise_chunks(x, eps)
-        operands: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            operands = operands + (as_operand(x[chunk], mma),)
-        logits: gl.tuple = ()
-        for block in gl.static_range(GATES):
-            logits = logits + (
-                start_product(
-                    operands, weights, block, across(bias, block, mma).broadcast_to([64, 64]), True
-                ),
-            )
-        gates: gl.tuple = ()
-        for block in gl.static_range(GATES):
-            logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
-            gates = gates + (fast_sigmoid(logit, CEILING).to(gl.float16),)
-        return gates
-
-    @gluon.jit
-    def gate_block(
-        computed: gl.tuple, ring: gl.tuple, first: gl.tensor, block: gl.constexpr, mma: gl.constexpr
-    ) -> gl.tensor:
-        if len(computed) > 0:
-            return computed[block].to(gl.float32)
-        else:
-            return take(ring, first + block, mma, True)
-
-    @gluon.jit
-    def load_residual(
-        x: gl.tensor,
-        line: gl.tensor,
-        column: gl.tensor,
-        sizes: gl.tuple,
-        DIM: gl.constexpr,
-        mma: gl.constexpr,
-    ) -> gl.tensor:
-        run = column + gl.arange(0, 64, gl.SliceLayout(1, mma))
-        starts = (line.to(gl.int64) * sizes[0] + run) * DIM
-        return gl.load(
-            x + starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, mma))[None, :], (run < sizes[2])[:, None]
-        )
-
-    @gluon.jit
-    def finish_role(
-        y: hopper.tma.tensor_descriptor,
-        inputs: gl.tuple,
-        rings: gl.tuple,
-        staging: gl.shared_memory_descriptor,
-        GROUP: gl.constexpr,
-        GATE_LAST: gl.constexpr,
-        ADD: gl.constexpr,
-    ) -> None:
-        weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
-        ring, mailbox = rings[0][GROUP], rings[2][GROUP]
-        _, rows, columns, tiles = sizes
-        BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
-        CHUNKS: gl.constexpr = output_affine.shape[0] // 2
-        STORED_GATES: gl.constexpr = 0 if len(gating) > 0 else CHUNKS if GATE_LAST else BLOCKS
-        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
-        hopper.mbarrier.wait(weights_ready, 0)
-        stored = 0
-        lap = 0
-        tile = collect(mailbox, lap)
-        while tile < tiles:
-            gates: gl.tuple = ()
-            if len(gating) > 0:
-                gates = compute_gates(rings[1][GROUP], gating, lap, eps, mma)
-            use = lap * (BLOCKS + STORED_GATES)
-
-            # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-            scaled: gl.tuple = ()
-            for block in gl.static_range(BLOCKS):
-                scaled = scaled + (take(ring, use + block, mma, True),)
-            z: gl.tuple = ()
-            for block in gl.static_range(
-                BLOCKS
-            ):  # Within the loop above, the units would crowd the registers.
-                z = z + (scaled[block] * across(product_affine, block, mma),)
-            z = normalise_chunks(z, eps)
-            operands: gl.tuple = ()
-            for block in gl.static_range(BLOCKS):
-                normed = z[block]
-                if not GATE_LAST:
-                    normed *= across(product_affine, BLOCKS + block, mma)
-                    normed += across(product_affine, 2 * BLOCKS + block, mma)
-                    normed *= gate_block(gates, ring, use + BLOCKS, block, mma)
-                operands = operands + (as_operand(normed, mma),)
-
-            place = locate(tile, rows, columns)
-            line, column = place[0], place[1]
-            for chunk in gl.static_range(CHUNKS):
-                if ADD:
-                    residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
-                total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
-                unit = across(output_affine, chunk, mma)
-                update = hopper.warpgroup_mma_wait(0, (total,)) * unit
-                if GATE_LAST:
-                    update += across(output_affine, CHUNKS + chunk, mma)
-                    update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
-                if ADD:
-                    update += residual.to(gl.float32)
-                stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
-            lap += 1
-            tile = collect(mailbox, lap)
-        hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
-
-    @gluon.jit
-    def load_resident(
-        source: hopper.tma.tensor_descriptor,
-        ready: gl.shared_memory_descriptor,
-        DOWN: gl.constexpr,
-        ACROSS: gl.constexpr,
-    ) -> gl.shared_memory_descriptor:
-        blocks = gl.allocate_shared_memory(gl.float16, [DOWN * ACROSS, 64, 64], source.layout)
-        hopper.mbarrier.expect(ready, DOWN * ACROSS * source.block_type.nbytes)
-        for index in range(DOWN * ACROSS):
-            tma_load(source, [index // ACROSS * 64, index % ACROSS * 64], ready, blocks.index(index))
-        return blocks
-
-    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles"])
-    def finish_hopper_kernel(
-        product: hopper.tma.tensor_descriptor,
-        gate_source: hopper.tma.tensor_descriptor,
-        y: hopper.tma.tensor_descriptor,
-        weights: hopper.tma.tensor_descriptor,
-        gate_weights: hopper.tma.tensor_descriptor,
-        x: gl.tensor,
-        gate_bias: gl.tensor,
-        output_affine: gl.tensor,
-        product_affine: gl.tensor,
-        mask_unit: gl.tensor,
-        next_tile: gl.tensor,
-        n: gl.int32,
-        rows: gl.int32,
-        columns: gl.int32,
-        tiles: gl.int32,
-        eps: gl.float32,
-        CHUNKS: gl.constexpr,
-        BLOCKS: gl.constexpr,
-        GATE_LAST: gl.constexpr,
-        REGATE: gl.constexpr,
-        ADD: gl.constexpr,
-        PLANE_SLOTS: gl.constexpr,
-        X_SLOTS: gl.constexpr,
-        STAGING: gl.constexpr,
-    ) -> None:
-        GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
-        ready = make_barriers(1, 2 if REGATE else 1).index(0)
-        resident = load_resident(weights, ready, CHUNKS, BLOCKS)
-        gating: gl.tuple = ()
-        if REGATE:
-            gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
-        product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
-        output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
-        plane_rings: gl.tuple = ()
-        x_rings: gl.tuple = ()
-        mailboxes: gl.tuple = ()
-        staging: gl.tuple = ()
-        for _ in gl.static_range(2):
-            plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_SLOTS), 1),)
-            if REGATE:
-                x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_SLOTS), 1),)
-            letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-            mailboxes = mailboxes + (make_ring(letters, 1),)
-            staging = staging + (allocate_blocks(y, STAGING),)
-        # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
-        await_last_kernel()
-        unit = gl.load(mask_unit)
-        for block in gl.static_range(BLOCKS):
-            units = product_table.index(block)
-            units.store(units.load(gl.BlockedLayout([1], [32], [4], [0])) * unit * unit)
-
-        sizes = (n, rows, columns, tiles)
-        rings = (plane_rings, x_rings, mailboxes)
-        inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
-        GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
-        gl.warp_specialize(
-            [
-                (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
-                (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
-                (load_role, ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, REGATE)),
-            ],
-            [4, 1],
-            [232, 40],  # registers; the first role gets the rest
-        )
-
-    def plan_hopper_finish(problem: Problem, rings: FinishRings, processors: int) -> Launch:
-        """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes.
-
-        To add, y is x.
-        """
-        tables = lay_out_tables(problem, 2)
-        shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
-        pairs = shape, (1, 64, 64), (problem.n * problem.dim, problem.dim, 1)
-        y = corner_of(problem, 3, problem.variant.output)
-        gate_row = 4 * problem.hidden
-        if problem.regate:
-            gate_source = describe(corner_of(problem, 1, problem.dtype), *pairs)
-        else:
-            rows, _, width = problem.planes.shape
-            stored = problem.planes._replace(shape=(rows, problem.gates, width))
-            gate_source = describe_planes(channel_of(problem, 1, problem.operand_channels), stored)
-        return Launch(
-            finish_hopper_kernel,
-            programs=min(processors, ceil_div(problem.tiles, 2)),
-            descriptors=(
-                describe_planes(Pointer(0, 0, problem.operand), problem.product),
-                gate_source,
-                describe(y, *pairs),
-                describe(tables.output, (problem.dim, problem.hidden), (64, 64)),
-                describe(
-                    tables.projection.plus(gate_row * problem.dim), (problem.gates, problem.dim), (64, 64)
-                ),
-            ),
-            pointers=(
-                *(y, tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
-                *(tables.mask_unit, tables.next_tile),
-            ),
-            constants={
-                **extents(problem),
-                "tiles": problem.tiles,
-                "eps": problem.variant.eps,
-                "CHUNKS": problem.dim // 64,
-                "BLOCKS": problem.hidden // 64,
-                "GATE_LAST": problem.variant.gate_last,
-                "REGATE": problem.regate,
-                "ADD": problem.variant.add,
-                "PLANE_SLOTS": rings.plane_slots,
-                "X_SLOTS": rings.x_slots,
-                "STAGING": rings.staging,
-            },
-            options={"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
-        )
-
-
-# ================================================ forward.py ================================================
-# The three passes, in order.
-
-
-Pass = Callable[..., None]
-
-
-def is_dense(x: torch.Tensor) -> bool:
-    """Whether the kernels can read x where it lies."""
-    return x.is_contiguous() and not x.data_ptr() % 16
-
-
-def packed_densely(x: torch.Tensor) -> torch.Tensor:
-    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
-
-
-class Forward:
-    """The launches for one problem. It holds sizes and compiled code, and nothing of any call's values."""
-
-    def __init__(
-        self, problem: Problem, device: torch.device, pack: Pass, project: Pass, contract: Pass, finish: Pass
-    ) -> None:
-        self.problem = problem
-        self.pack, self.project, self.contract, self.finish = pack, project, contract, finish
-        self.new_tables = allocator(lay_out_tables(problem, 0).end.offset, torch.uint8, device)
-        self.new_planes = allocator(problem.planes.elements, problem.operand, device)
-        self.new_product = allocator(problem.product.elements, problem.operand, device)
-
-    def __call__(self, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
-        return self.run(x, mask, weights)[0]
-
-    def run(self, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> tuple[torch.Tensor, ...]:
-        """The result, and the product and the tables that it came from."""
-        x = packed_densely(x)
-
-        # Each buffer is allocated as late as it can be, so that the GPU is already at work.
-        tables = self.new_tables()
-        self.pack(*weights, mask, tables)
-
-        planes = self.new_planes()  # left, right and any stored output gate
-        self.project(x, tables, planes)
-
-        product = self.new_product()
-        self.contract(planes, planes, product)
-
-        gate_source = x if self.problem.regate else planes
-        del planes  # Unless it holds the gate, y can have its memory.
-        y = x if self.problem.variant.add else torch.empty_like(x, dtype=self.problem.variant.output)
-        self.finish(product, gate_source, tables, y)
-        return y, product, tables
-
-
-# ================================================= plan.py ==================================================
-# From a choice of kernels to their launches.
-
-
-def project_pass(choice: Choice, support: Support) -> Launch:
-    if isinstance(choice.project, ProjectRings):
-        return plan_hopper_project(choice.problem, choice.project, support.processors)
-    return plan_project(choice.problem, choice.project)
-
-
-def contract_pass(choice: Choice, products: Products) -> Contract:
-    ours = plan_contract(products, choice.problem.operand, choice.contract)
-    return plan_cublas(products, ours) if choice.cublas else ours
-
-
-def finish_pass(choice: Choice, support: Support) -> Launch:
-    if isinstance(choice.finish, FinishRings):
-        return plan_hopper_finish(choice.problem, choice.finish, support.processors)
-    return plan_finish(choice.problem, choice.finish)
-
-
-def whole_products(problem: Problem) -> Products:
-    left, right = (
-        Stack(
-            problem.planes, side * problem.padded_hidden * problem.planes.strides[1], problem.variant.incoming
-        )
-        for side in (0, 1)
-    )
-    return Products(left, right, Stack(problem.product), problem.hidden, problem.batch, *[problem.n] * 3)
-
-
-def plan_forward(choice: Choice, support: Support, weights: Weights, mask_strides: Sequence[int]) -> Forward:
-    return Forward(
-        choice.problem,
-        weights.out.device,
-        plan_pack(choice.problem, weights, mask_strides, choice.pack_rows),
-        project_pass(choice, support),
-        contract_pass(choice, whole_products(choice.problem)),
-        finish_pass(choice, support),
-    )
-
-
-# ================================================= route.py =================================================
-# The way from a call's tensors to the kernels, or to plain PyTorch. It is worked out once for each form.
-
-
-Route = Callable[[torch.Tensor, torch.Tensor | None, Tensors], torch.Tensor]
-"""Called with (x, mask, weights)."""
-Result = TypeVar("Result")
-
-ROUTES: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
-"""Each route with a quick test for its tensors, under the whole form of its call and under an outline."""
-MAX_ROUTES = 8192
-MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-"""What looking up a route may raise for arguments that the checks would refuse."""
-
-
-def is_transformed() -> bool:
-    """Under torch.func or forward-mode differentiation, which the kernels would go around."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-TRANSFORMED = "the kernels cannot serve torch.func or forward-mode differentiation"
-
-
-def is_virtual(tensor: torch.Tensor) -> bool:
-    """Whether its values are other than those at its address, as for a wrapper or a lazy negation."""
-    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return wrapper or tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor)
-
-
-def unreadable(tensors: Iterable[torch.Tensor | None]) -> str:
-    """Why the kernels cannot read these real tensors, if they cannot."""
+def memory_obstacle(tensors: Iterable[torch.Tensor | None]) -> str:
     kinds = [type(tensor).__name__ for tensor in tensors if tensor is not None and is_virtual(tensor)]
     return f"a {kinds[0]} among the arguments does not hold its values in plain memory" if kinds else ""
 
 
-def find_route(
-    options: Hashable, tensors: tuple[Any, ...], plan: Callable[..., Result], *call: Any
-) -> Result:
-    """The route that `plan(*call)` gave for tensors of this form, x first, and these options."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    outline = (options, torch.is_grad_enabled(), is_transformed(), tensors[0].shape, *map(type, tensors))
-    latest = ROUTES.get(outline)
-    if latest is not None and latest[0](*given):
-        return latest[1]
-    form = (outline, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()) for t in given])
-    known = ROUTES.get(form)
-    route = plan(*call) if known is None else known[1]
-    if len(ROUTES) >= MAX_ROUTES:
-        ROUTES.clear()
-    ROUTES[form] = ROUTES[outline] = recogniser(given), route
-    return route
+def is_virtual(tensor: torch.Tensor) -> bool:
+    """Whether its values are other than those at its address, as for a wrapper or a lazy negation."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
+        return True
+    try:
+        return tensor.numel() > 0 and not tensor.data_ptr()  # as for a tensor that only stands for zeros
+    except RuntimeError:  # It has no storage.
+        return True
 
 
 def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    device = x.device.type
-    casting = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if casting else contextlib.nullcontext()
+# ============================================ dispatch/cache.py =============================================
+# A plan is built once for each signature: the types, shapes, strides, dtypes and devices of a call.
 
 
-def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
-    """float32 at least, since float16 overflows in the contraction long before the result would."""
-    if variant.ieee and x.is_cuda:  # Whether float32 products use TF32 depends on a global setting.
-        return torch.float64
-    return torch.promote_types(x.dtype, torch.float32)
+Plan = Callable[[torch.Tensor, torch.Tensor | None, Tensors], Any]
+"""Called with (x, mask, weights)."""
+Built = TypeVar("Built")
+
+PLANS: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
+"""Each plan with the guard of its tensors: under its signature, and the latest under a shorter key too."""
+MAX_PLANS = 8192
+MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What looking up a plan may raise for arguments that the checks would refuse."""
 
 
-def in_pytorch(
-    variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
-) -> torch.Tensor:
-    with without_autocast(x):
-        update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
-        return (update + x if variant.add else update).to(variant.output).contiguous()
+def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
+    """What `build(*call)` gave for these options and tensors of this signature, x first."""
+    key = options, torch.is_grad_enabled(), is_transformed(tensors), tensors[0].shape
+    latest = PLANS.get(key)
+    if latest is not None and latest[0](*tensors):
+        return latest[1]
+    signature = key, *map(signature_of, tensors)
+    plan = known[1] if (known := PLANS.get(signature)) else build(*call)
+    if len(PLANS) >= MAX_PLANS:
+        PLANS.clear()
+    PLANS[signature] = PLANS[key] = make_guard(tensors), plan
+    return plan
 
 
-def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
-    hidden = weights.out_norm_weight.shape[0]
-    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], hidden, x.dtype, variant)
+def signature_of(t: torch.Tensor | None) -> Hashable:
+    return t is not None and (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, is_virtual(t))
+
+
+# ============================================ dispatch/plans.py =============================================
+# From a decision to its plan.
+
+
+@functools.cache
+def warn_once(path: str, reason: str) -> None:
+    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=2)
+
+
+def announce(decision: Decision) -> Decision:
+    if decision.surprising:
+        warn_once(decision.path, decision.reason)
+    return decision
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:
@@ -2501,22 +2772,6 @@ def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None
         return None
 
 
-def find_kernels(x: torch.Tensor, weights: Weights, variant: Variant) -> tuple[Choice, Support] | None:
-    """The kernels for a checked call, or None if it takes plain PyTorch. A slower path warns."""
-    if x.numel() == 0:
-        return None
-    support = find_support(x.device)
-    if support.family == "pytorch":
-        warn_once("plain PyTorch", support.reason)
-        return None
-    problem = describe_problem(x, weights, variant)
-    if reason := support.reason or (not variant.ieee and hopper_obstacle(problem)):
-        warn_once(
-            "Triton's interpreter" if support.family == "interpreter" else "its portable kernels", reason
-        )
-    return choose(problem, support), support
-
-
 def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
     """Those of the mask that `prepared` passes on."""
     rows, columns = x.shape[-3:-1]
@@ -2524,35 +2779,42 @@ def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
 
 
 def prepared(
-    run: Callable[..., Result], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
-) -> Callable[..., Result]:
-    """`run`, given dense weights, a mask with three strides and the right device for tensors of this form."""
+    run: Callable[..., Sequence[torch.Tensor]],
+    x: torch.Tensor,
+    mask: torch.Tensor | None,
+    weights: Tensors,
+    outputs: int | slice = 0,
+) -> Callable[..., Any]:
+    """A plan that gives `run` dense tensors, a mask with three strides and the right device."""
     dense = all(weight is None or weight.is_contiguous() for weight in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
-    if dense and strided and device < 0:
-        return run
 
-    def prepare(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors, *more: Any) -> Result:
+    def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
-        if mask is not None and not strided:
+        if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
         if device < 0 or device == torch.cuda.current_device():
-            return run(x, mask, weights, *more)
+            return run(packed_densely(x), mask, *weights)[outputs]
         with torch.cuda.device(device):  # Triton launches on the current device.
-            return run(x, mask, weights, *more)
+            return run(packed_densely(x), mask, *weights)[outputs]
 
-    return prepare
+    return plan
 
 
-def choose_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Route:
-    """For checked tensors of this form, without gradients."""
-    kernels = find_kernels(x, weights, variant)
-    if kernels is None:
-        return functools.partial(in_pytorch, variant)
-
-    return prepared(plan_forward(*kernels, weights, mask_strides(x, mask)), x, mask, weights)
+def plan_forward(
+    decision: Decision,
+    x: torch.Tensor,
+    mask: torch.Tensor | None,
+    weights: Weights,
+    saved: Sequence[str] = (),
+) -> Plan:
+    """All of x at once. With `saved`, the plan returns a list: the result, and then those buffers."""
+    if decision.kernels is None:
+        return functools.partial(in_pytorch, decision.problem.variant)
+    launches = plan_whole(decision.problem, decision.kernels, x, weights, mask_strides(x, mask), saved)
+    return prepared(launches, x, mask, weights, slice(None) if saved else 0)
 
 
 # ============================================== leaderboard.py ==============================================
@@ -2561,60 +2823,27 @@ def choose_route(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, v
 
 Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
 
-SHAPES = {  # in the order of `Weights`
-    "norm.weight": ("dim",),
-    "norm.bias": ("dim",),
-    "left_proj.weight": ("hidden_dim", "dim"),
-    "left_gate.weight": ("hidden_dim", "dim"),
-    "right_proj.weight": ("hidden_dim", "dim"),
-    "right_gate.weight": ("hidden_dim", "dim"),
-    "out_gate.weight": ("hidden_dim", "dim"),
-    "to_out_norm.weight": ("hidden_dim",),
-    "to_out_norm.bias": ("hidden_dim",),
-    "to_out.weight": ("dim", "hidden_dim"),
+KEYS = {
+    "norm_weight": "norm.weight",
+    "norm_bias": "norm.bias",
+    "left": "left_proj.weight",
+    "left_gate": "left_gate.weight",
+    "right": "right_proj.weight",
+    "right_gate": "right_gate.weight",
+    "out_gate": "out_gate.weight",
+    "out_norm_weight": "to_out_norm.weight",
+    "out_norm_bias": "to_out_norm.bias",
+    "out": "to_out.weight",
 }
-NO_BIASES = (None,) * 6
-in_order = operator.itemgetter(*SHAPES)
+"""What the leaderboard calls each field of `Weights`. It has no linear biases."""
+SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(KEYS.values(), ("hidden_dim", "dim"))
+SHAPES |= {"norm.weight": ("dim",), "norm.bias": ("dim",), "to_out.weight": ("dim", "hidden_dim")}
+SHAPES |= {"to_out_norm.weight": ("hidden_dim",), "to_out_norm.bias": ("hidden_dim",)}
+NO_BIASES = tuple(Weights._field_defaults.values())
+in_order = operator.itemgetter(*(KEYS[field] for field in Weights._fields if field in KEYS))
 
 
-def custom_kernel(data: Data) -> torch.Tensor:
-    """The outgoing triangle multiplicative update of `(x, mask, weights, config)`, as a new float32 tensor.
-
-    x is [batch, N, N, dim]. The mask is None or broadcasts to [batch, N, N]. Raises TypeError or ValueError
-    for anything else, before any kernel is launched.
-    """
-    try:
-        x, mask, named, config = data
-        weights = in_order(named)
-        sizes = operator.index(config["dim"]), operator.index(config["hidden_dim"])
-        route = find_route(sizes, (x, mask, *weights), leaderboard_route, data)
-    except MALFORMED:
-        check_data(data)  # It says what is wrong, if the data is to blame.
-        raise
-    return route(x, mask, weights + NO_BIASES)
-
-
-def leaderboard_route(data: Data) -> Route:
-    check_data(data)
-    x, mask, named, _ = data
-    weights = Weights(*in_order(named))
-    reason = TRANSFORMED if is_transformed() else unreadable((x, mask, *weights))
-    if wants_gradients((x, mask, *weights)):
-        reason = "custom_kernel was asked for gradients; without them, use torch.no_grad()"
-    if reason:
-        warn_once("plain PyTorch", reason)
-        return functools.partial(in_pytorch, Variant())
-    return choose_route(x, mask, weights, Variant())
-
-
-def leaderboard_update(
-    x: torch.Tensor, mask: torch.Tensor | None, named: Mapping[str, torch.Tensor]
-) -> torch.Tensor:
-    """The same in plain PyTorch and in x's dtype, to check against."""
-    return naive_update(x, mask, Weights(*in_order(named)), Variant())
-
-
-def check_data(data: object) -> None:
+def check_data(data: Data) -> None:
     if not isinstance(data, Sequence) or len(data) != 4:
         got = f"has {len(data)} items" if isinstance(data, Sequence) else f"is {type(data).__name__}"
         raise TypeError(f"data {got}; expected the tuple (x, mask, weights, config)")

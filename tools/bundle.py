@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,71 +17,82 @@ SUBMISSION = ROOT / "submission.py"
 BANNED = "stream"
 """The leaderboard refuses a file that has these letters anywhere."""
 
+OPENING = ("custom_kernel", "plan_leaderboard", "passes")
+"""These come first, so they quote their annotations. Whatever they never reach is left out."""
 MODULES = (
-    *("problem", "naive", "support", "validate", "shortcuts", "launch", "tables", "tiles"),
-    *("kernels/common", "kernels/pack", "kernels/project", "kernels/contract", "kernels/finish"),
-    *("kernels/hopper/gluon", "kernels/hopper/arithmetic", "kernels/hopper/memory"),
-    *("kernels/hopper/project", "kernels/hopper/finish"),
-    *("forward", "plan", "route", "leaderboard"),
+    *("runtime/release", "problem/constants", "problem/weights"),
+    *("kernels/common", "kernels/pack", "kernels/hopper/gluon", "kernels/hopper/arithmetic"),
+    *("kernels/hopper/memory", "kernels/hopper/project", "kernels/hopper/finish"),
+    *("kernels/project", "kernels/contract", "kernels/finish"),
+    *(
+        "runtime/support",
+        "runtime/compat",
+        "runtime/launch",
+        "problem/sizes",
+        "problem/tables",
+        "problem/gemm",
+    ),
+    *("kernels/configs", "kernels/heuristics", "kernels/launches", "kernels/hopper/launches"),
+    *("forward/passes", "forward/whole", "naive", "dispatch/pytorch", "dispatch/checks", "dispatch/decision"),
+    *("dispatch/cache", "dispatch/plans", "leaderboard"),
 )
 HEADER = '''\
 #!POPCORN leaderboard trimul
 #!POPCORN gpu H100
 """AlphaFold's triangle multiplicative update, for GPU MODE's `trimul` problem. MIT licence.
 
-Generated from src/trimul by tools/bundle.py: edit the package, not this file.
+Generated from src/trimul by tools/bundle.py: edit the package, not this file. It has the entry point and the
+passes, then the kernels, and then the code that checks a call, chooses its kernels and launches them.
 
-`custom_kernel` is at the end, and `Forward` shows the passes: pack the weights, project, contract, finish.
+Between calls it remembers plans: sizes, compiled kernels, and descriptors of a bounded number of addresses.
+It keeps no memory, weights or results. Triton's own runner says where every launch goes.
 """
 '''
 
 
-def is_internal(node: ast.stmt) -> bool:
-    """Whether a statement only ties the package's files together."""
+def is_import(node: ast.AST, of: str = "") -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom) and of in ast.unparse(node)
+
+
+def defined_name(node: ast.stmt) -> str:
     match node:
-        case ast.ImportFrom(module=str(module)):
-            return module.partition(".")[0] == "trimul"
-        case ast.If(body=body, orelse=[]):
-            return all(map(is_internal, body))
-        case ast.Assign(targets=[ast.Name(id="__all__")]):
-            return True
-    return False
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return name
+    return ""
 
 
-def defined_names(tree: ast.Module) -> list[str]:
-    names = []
-    for node in tree.body:
-        match node:
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                names.append(name)
-            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-                names.append(name)
-    return names
+def reached_names(nodes: Sequence[ast.stmt]) -> set[str]:
+    """From the opening on. A function that registers itself with another is reached with that one."""
+
+    def names_in(*roots: ast.AST) -> set[str]:
+        return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
+
+    reached, count = set(OPENING), 0
+    while count < (count := len(reached)):
+        for node in nodes:
+            decorators = getattr(node, "decorator_list", ())
+            registries = names_in(*(d for d in decorators if ast.unparse(d).endswith(".register")))
+            if reached & {defined_name(node), *registries}:
+                reached |= {defined_name(node), *names_in(node)}
+    return reached
 
 
-def split_module(name: str, source: str) -> tuple[list[str], str]:
-    """A module's outside imports, and the rest of it under a heading."""
-    tree = ast.parse(source)
-    # Gluon exists only in some Triton releases, so its imports stay where they are, under the guard.
-    guarded = name.startswith("kernels/hopper/")
-    hoisted = [
-        node
-        for node in tree.body
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        and not is_internal(node)
-        and "gluon" not in ast.unparse(node)
-    ]
-    internal = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and is_internal(node)]
-    dropped = {
-        line
-        for node in (tree.body[0], *hoisted, *internal)
-        for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
-    }
-    body = "".join(line for number, line in enumerate(source.splitlines(True), 1) if number not in dropped)
-    if guarded:
-        body = "if has_gluon():\n" + textwrap.indent(body, "    ")
-    about = "\n".join(f"# {line}".rstrip() for line in f"{ast.get_docstring(tree)}".splitlines())
-    return [ast.unparse(node) for node in hoisted], f"\n\n# {f' {name}.py ':=^108}\n{about}\n\n{body}"
+def statements(source: str) -> list[tuple[ast.stmt, str]]:
+    """Each top-level statement with its comments and docstring, less its imports from the package."""
+    tree, lines = ast.parse(source), source.splitlines(True)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.stmt) and is_import(node, "from trimul"):
+            for line in range(node.lineno - 1, node.end_lineno or 0):
+                lines[line] = ""
+    found: list[tuple[ast.stmt, str]] = []
+    for before, node in zip(tree.body, tree.body[1:], strict=False):
+        text = "".join(lines[before.end_lineno : node.end_lineno])
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node, text = found[-1][0], found.pop()[1] + text
+        found.append((node, text))
+    return found
 
 
 def ruff(text: str, *arguments: str) -> str:
@@ -89,15 +101,31 @@ def ruff(text: str, *arguments: str) -> str:
 
 
 def bundle(sources: dict[str, str]) -> str:
-    counts = Counter(name for source in sources.values() for name in defined_names(ast.parse(source)))
-    if clashes := sorted(name for name, count in counts.items() if count > 1 and name != "__all__"):
+    modules = {name: statements(source) for name, source in sources.items()}
+    nodes = [node for module in modules.values() for node, _ in module]
+    if clashes := sorted(
+        name for name, count in Counter(map(defined_name, nodes)).items() if name and count > 1
+    ):
         raise ValueError(f"defined in more than one module: {', '.join(clashes)}")
     if offenders := [name for name, source in sources.items() if BANNED in source.lower()]:
         raise ValueError(f"the leaderboard refuses {BANNED!r}, which is in: {', '.join(offenders)}")
-    parts = [split_module(name, source) for name, source in sources.items()]
-    imports = sorted({line for lines, _ in parts for line in lines})
-    text = HEADER + "\n" + "\n".join(imports) + "\n" + "".join(body for _, body in parts)
-    return ruff(ruff(text, "check", "--select", "I", "--fix"), "format")
+
+    imports, opening, rest, reached = set(), {}, "", reached_names(nodes)
+    for name, module in modules.items():
+        body = ""
+        for node, text in module:
+            if is_import(node) and not is_import(node, "triton.experimental"):
+                imports.add(text.strip() + "\n")
+            elif defined_name(node) in OPENING:
+                opening[defined_name(node)] = text
+            elif not defined_name(node) or defined_name(node) in reached:
+                body += text
+        if name.startswith("kernels/hopper/"):  # Gluon exists only in some Triton releases.
+            body = "if has_gluon():\n" + textwrap.indent(body, "    ")
+        about = textwrap.indent(f"{ast.get_docstring(ast.parse(sources[name]))}", "# ", lambda line: True)
+        rest += f"\n\n# {f' {name}.py ':=^108}\n{about}\n\n{body}"
+    text = "\n".join([HEADER, "".join(sorted(imports)), *map(opening.__getitem__, OPENING), rest])
+    return ruff(ruff(text, "check", "--select", "I,F401", "--fix"), "format")
 
 
 def main() -> int:

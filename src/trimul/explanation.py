@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
-from trimul.arguments import check_call, is_sharded, weights_by_name
-from trimul.backward_tiles import choose_backward
-from trimul.forward import is_dense
+from trimul.dispatch.arguments import check_call, check_options, check_writable, is_sharded, weights_by_name
+from trimul.dispatch.call import model_variant
+from trimul.dispatch.decision import Decision, decide
+from trimul.dispatch.pytorch import pytorch_lines
+from trimul.dispatch.workspace import copied_bytes
+from trimul.forward.chunked import divide, workspace_bytes
+from trimul.forward.passes import is_dense
+from trimul.forward.sharded import shares
 from trimul.functional import (
     check_memory_options,
     checked_eps,
@@ -15,14 +20,10 @@ from trimul.functional import (
     is_incoming,
     triangle_multiplicative_update,
 )
-from trimul.op import model_variant, reason_for_pytorch
-from trimul.problem import Problem, Weights
-from trimul.route import describe_problem, unreadable, wants_gradients
-from trimul.support import Support, find_support
-from trimul.tiles import CUBLAS_ABOVE, Choice, FinishRings, ProjectRings, choose, hopper_obstacle
-from trimul.workspace import check_options, check_writable, copied_bytes, pytorch_lines
-
-CUBLAS = f"cuBLAS, which is faster above N = {CUBLAS_ABOVE}"
+from trimul.kernels.backward.heuristics import choose_backward
+from trimul.kernels.configs import Config, CublasContract
+from trimul.problem.sizes import Problem
+from trimul.problem.weights import Weights
 
 
 def explain(*args: Any, **kwargs: Any) -> str:
@@ -40,96 +41,90 @@ def explain(*args: Any, **kwargs: Any) -> str:
     )
     check_memory_options(add, bound)
     check_call(x, mask, weights)
-    local = x
-    if is_sharded(x):
-        from trimul.distributed import local_call
+    mesh = x.device_mesh if is_sharded(x) else None
+    if mesh is not None:
+        from trimul.dispatch.dtensor import local_call
 
-        local = local_call(x, mask, weights, add, bound)[0]
-    check_options(local, mask, weights, add, bound)
+        x, mask, weights = local_call(x, mask, weights, add, bound)
+    check_options(x, mask, weights, add, bound)
     if add:
-        check_writable(local)
+        check_writable(x)
 
-    support = find_support(x.device)
-    reason = (
-        reason_for_pytorch(x, mask, weights)
-        or ("" if is_sharded(x) else unreadable((mask, *weights)))
-        or ("x is empty" if x.numel() == 0 else "")
-    )
-    if reason or support.family == "pytorch":
-        heading, lines = [f"plain PyTorch, because {reason or support.reason}"], {}
-        if bound is not None and x.numel():
-            lines["memory"] = in_blocks(
-                pytorch_lines(x, weights, variant, bound), x.shape[-2], variant.incoming
-            )
-    else:
-        choice = choose(describe_problem(x, weights, variant), support)
-        heading, lines = [], forward_kernels(choice, support)
-        if wants_gradients((x, *weights)):
-            lines["backward"] = backward_kernels(choice.problem, support)
-        if bound is not None:
-            lines["memory"] = schedule(choice.problem, bound, copied_bytes(x, mask, weights))
-        if add:
-            lines["in place"] = (
-                "the finish adds the update to x"
-                if is_dense(local)
-                else "the finish adds the update to a copy, because x is strided or unaligned; x then gets it"
-            )
-    if is_sharded(x):
-        lines["sharded"] = sharding(x, weights)
+    decision = decide(x, mask, weights, variant)
+    lines = kernel_lines(decision)
+    if bound is not None and x.numel():
+        lines["memory"] = schedule(decision, x, mask, weights, bound)
+    if add and decision.kernels:
+        lines["in place"] = (
+            "the finish adds the update to x"
+            if is_dense(x)
+            else "the finish adds the update to a copy, because x is strided or unaligned; x then gets it"
+        )
+    if mesh is not None:
+        lines["sharded"] = sharding(mesh, decision.problem)
+    heading = [] if decision.kernels else [f"plain PyTorch, because {decision.reason}"]
     return "\n".join([*heading, *(f"{label + ':':<10}{text}" for label, text in lines.items())])
 
 
-def forward_kernels(choice: Choice, support: Support) -> dict[str, str]:
-    ieee, interpreted = choice.problem.variant.ieee, support.family == "interpreter"
-    obstacle = support.reason or hopper_obstacle(choice.problem)
-    kind = "portable kernel, interpreted" if interpreted else "portable kernel"
-    project = "Hopper kernel" if isinstance(choice.project, ProjectRings) else f"{kind}, because {obstacle}"
-    if isinstance(choice.finish, FinishRings):
-        finish = "Hopper kernel" + (", computing the output gate from x" if choice.problem.regate else "")
-    else:
-        finish = f"{kind}, because {obstacle or 'the Hopper kernel has no room for these widths'}"
-    if choice.cublas:
-        contract = CUBLAS
-    elif ieee or interpreted:
-        contract = f"{kind}, because {'cuBLAS might use TF32' if ieee else support.reason}"
-    else:
-        contract = f"{kind}, which is faster up to N = {CUBLAS_ABOVE}"
-    accuracy = "float32 throughout" if ieee else "float16 operands summed in float32 (TF32-class)"
-    return {"project": project, "contract": contract, "finish": finish, "accuracy": accuracy}
+def describe_kernel(config: Config, decision: Decision) -> str:
+    return ", ".join(
+        filter(None, (config.label, "interpreted" * (decision.path == "interpreter"), config.why))
+    )
 
 
-def backward_kernels(problem: Problem, support: Support) -> str:
-    choice = choose_backward(problem, support)
+def kernel_lines(decision: Decision) -> dict[str, str]:
+    if (kernels := decision.kernels) is None:
+        return {}
+    passes = kernels.project, kernels.contract, kernels.finish
+    lines = {config.pass_name: describe_kernel(config, decision) for config in passes}
+    ieee = decision.problem.variant.ieee
+    lines["accuracy"] = "float32 throughout" if ieee else "float16 operands summed in float32 (TF32-class)"
+    if decision.gradients:
+        lines["backward"] = backward_kernels(decision)
+    return lines
+
+
+def backward_kernels(decision: Decision) -> str:
+    choice = choose_backward(decision.problem, decision.support)
     if choice.dtype != torch.float32:
         accuracy = f"{str(choice.dtype).removeprefix('torch.')} operands summed in float32"
     elif choice.precision == "ieee":
         accuracy = "float32 throughout"
     else:
         accuracy = "TF32 operands summed in float32"
-    kind = "portable kernels, interpreted," if support.family == "interpreter" else "portable kernels"
-    return f"{kind} for the gradients{f', contracting with {CUBLAS}' if choice.cublas else ''}; {accuracy}"
+    kind = "portable kernels, interpreted," if decision.path == "interpreter" else "portable kernels"
+    if isinstance(choice.contract, CublasContract):
+        contraction = describe_kernel(choice.contract, decision)
+        return f"{kind} for the gradients, contracting with {contraction}; {accuracy}"
+    return f"{kind} for the gradients; {accuracy}"
 
 
-def in_blocks(lines: int, n: int, incoming: bool) -> str:
-    return f"one operand whole, and the other {min(lines, n)} {'columns' if incoming else 'rows'} at a time"
+def in_blocks(lines: int, problem: Problem) -> str:
+    kind = "columns" if problem.variant.incoming else "rows"
+    return f"one operand whole, and the other {min(lines, problem.n)} {kind} at a time"
 
 
-def schedule(problem: Problem, bound: int, copies: int) -> str:
-    from trimul.bounded import buffer_sizes, divide  # Only now is Triton known to be there.
-
-    group, lines = divide(problem, bound, copies)
-    if lines:
-        how = in_blocks(lines, problem.n, problem.variant.incoming)
+def schedule(
+    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, bound: int
+) -> str:
+    problem = decision.problem
+    if decision.kernels is None:
+        return in_blocks(pytorch_lines(x, weights, problem.variant, bound), problem)
+    copies = copied_bytes(x, mask, weights)
+    division = divide(problem, bound, copies)
+    if division.lines:
+        how = in_blocks(division.lines, problem)
     else:
-        how = "everything at once" if group == problem.batch else f"{group} of the batch at a time"
-    return f"{how}, in at most {copies + sum(buffer_sizes(problem, group, lines))} bytes"
+        how = (
+            "everything at once"
+            if division.group == problem.batch
+            else f"{division.group} of the batch at a time"
+        )
+    return f"{how}, in at most {copies + workspace_bytes(problem, division)} bytes"
 
 
-def sharding(x: Any, weights: Weights) -> str:
-    from trimul.distributed import shares
-
-    ranks, rank = x.device_mesh.size(), x.device_mesh.get_local_rank()
-    n, hidden = x.shape[-2], weights.out.shape[1]
+def sharding(mesh: Any, problem: Problem) -> str:
+    ranks, rank, n, hidden = mesh.size(), mesh.get_local_rank(), problem.n, problem.hidden
     return (
         f"rank {rank} of {ranks} projects and finishes {shares(n, ranks)[rank]} of {n} rows, and between "
         f"all-to-alls contracts {shares(hidden, ranks)[rank]} of {hidden} channels"

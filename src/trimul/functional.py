@@ -1,11 +1,12 @@
 """The public function, with cuEquivariance's argument names and weight layout."""
 
 import enum
+from typing import Any
 
 import torch
 
-from trimul.op import model_variant, update
-from trimul.problem import Weights
+from trimul.dispatch.call import model_variant, update
+from trimul.problem.weights import Weights
 
 PRECISIONS = {"default": False, "tf32": False, "ieee": True, "tf32x3": True}
 """Whether each needs full float32. `default` and `tf32x3` are cuEquivariance's names."""
@@ -85,11 +86,21 @@ def triangle_multiplicative_update(
 
     Raises TypeError or ValueError for a bad argument, before any kernel is launched.
     """
-    weights = Weights(
-        norm_in_weight, norm_in_bias, p_in_weight, g_in_weight, None, None, g_out_weight,  # type: ignore[arg-type]
-        norm_out_weight, norm_out_bias, p_out_weight,  # type: ignore[arg-type]
-        p_in_bias, g_in_bias, None, None, g_out_bias, p_out_bias,
-    )  # fmt: skip
+    given: dict[str, Any] = {
+        "norm_weight": norm_in_weight,
+        "norm_bias": norm_in_bias,
+        "left": p_in_weight,
+        "left_bias": p_in_bias,
+        "left_gate": g_in_weight,
+        "left_gate_bias": g_in_bias,
+        "out_norm_weight": norm_out_weight,
+        "out_norm_bias": norm_out_bias,
+        "out": p_out_weight,
+        "out_bias": p_out_bias,
+        "out_gate": g_out_weight,
+        "out_gate_bias": g_out_bias,
+    }
+    weights = Weights(**given, right=None, right_gate=None)
     variant = model_variant(x, is_incoming(direction), checked_eps(eps), is_ieee(precision), add_to_input)
     check_memory_options(add_to_input, max_workspace_bytes)
     return update(x, mask, weights, variant, max_workspace_bytes)

@@ -1,47 +1,42 @@
 """The entry point of GPU MODE's `trimul` problem."""
 
-import functools
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
 
 import torch
 
+from trimul.dispatch.cache import MALFORMED, Plan, find_plan
+from trimul.dispatch.checks import check_floats, check_mask, check_sizes, check_weight
+from trimul.dispatch.decision import decide
+from trimul.dispatch.plans import announce, plan_forward
 from trimul.naive import naive_update
-from trimul.problem import Variant, Weights
-from trimul.route import (
-    MALFORMED,
-    TRANSFORMED,
-    Route,
-    choose_route,
-    find_route,
-    in_pytorch,
-    is_transformed,
-    unreadable,
-    wants_gradients,
-)
-from trimul.support import warn_once
-from trimul.validate import check_floats, check_mask, check_sizes, check_weight
+from trimul.problem.sizes import Variant
+from trimul.problem.weights import Weights
 
 Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
 
-SHAPES = {  # in the order of `Weights`
-    "norm.weight": ("dim",),
-    "norm.bias": ("dim",),
-    "left_proj.weight": ("hidden_dim", "dim"),
-    "left_gate.weight": ("hidden_dim", "dim"),
-    "right_proj.weight": ("hidden_dim", "dim"),
-    "right_gate.weight": ("hidden_dim", "dim"),
-    "out_gate.weight": ("hidden_dim", "dim"),
-    "to_out_norm.weight": ("hidden_dim",),
-    "to_out_norm.bias": ("hidden_dim",),
-    "to_out.weight": ("dim", "hidden_dim"),
+KEYS = {
+    "norm_weight": "norm.weight",
+    "norm_bias": "norm.bias",
+    "left": "left_proj.weight",
+    "left_gate": "left_gate.weight",
+    "right": "right_proj.weight",
+    "right_gate": "right_gate.weight",
+    "out_gate": "out_gate.weight",
+    "out_norm_weight": "to_out_norm.weight",
+    "out_norm_bias": "to_out_norm.bias",
+    "out": "to_out.weight",
 }
-NO_BIASES = (None,) * 6
-in_order = operator.itemgetter(*SHAPES)
+"""What the leaderboard calls each field of `Weights`. It has no linear biases."""
+SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(KEYS.values(), ("hidden_dim", "dim"))
+SHAPES |= {"norm.weight": ("dim",), "norm.bias": ("dim",), "to_out.weight": ("dim", "hidden_dim")}
+SHAPES |= {"to_out_norm.weight": ("hidden_dim",), "to_out_norm.bias": ("hidden_dim",)}
+NO_BIASES = tuple(Weights._field_defaults.values())
+in_order = operator.itemgetter(*(KEYS[field] for field in Weights._fields if field in KEYS))
 
 
-def custom_kernel(data: Data) -> torch.Tensor:
+def custom_kernel(data: "Data") -> torch.Tensor:
     """The outgoing triangle multiplicative update of `(x, mask, weights, config)`, as a new float32 tensor.
 
     x is [batch, N, N, dim]. The mask is None or broadcasts to [batch, N, N]. Raises TypeError or ValueError
@@ -51,24 +46,19 @@ def custom_kernel(data: Data) -> torch.Tensor:
         x, mask, named, config = data
         weights = in_order(named)
         sizes = operator.index(config["dim"]), operator.index(config["hidden_dim"])
-        route = find_route(sizes, (x, mask, *weights), leaderboard_route, data)
+        plan = find_plan(sizes, (x, mask, *weights), plan_leaderboard, data)
     except MALFORMED:
         check_data(data)  # It says what is wrong, if the data is to blame.
         raise
-    return route(x, mask, weights + NO_BIASES)
+    return plan(x, mask, weights + NO_BIASES)
 
 
-def leaderboard_route(data: Data) -> Route:
+def plan_leaderboard(data: "Data") -> "Plan":
+    """Run once for each signature of the tensors: check, decide which kernels, and list their launches."""
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
-    reason = TRANSFORMED if is_transformed() else unreadable((x, mask, *weights))
-    if wants_gradients((x, mask, *weights)):
-        reason = "custom_kernel was asked for gradients; without them, use torch.no_grad()"
-    if reason:
-        warn_once("plain PyTorch", reason)
-        return functools.partial(in_pytorch, Variant())
-    return choose_route(x, mask, weights, Variant())
+    return plan_forward(announce(decide(x, mask, weights, Variant())), x, mask, weights)
 
 
 def leaderboard_update(
@@ -78,7 +68,7 @@ def leaderboard_update(
     return naive_update(x, mask, Weights(*in_order(named)), Variant())
 
 
-def check_data(data: object) -> None:
+def check_data(data: Data) -> None:
     if not isinstance(data, Sequence) or len(data) != 4:
         got = f"has {len(data)} items" if isinstance(data, Sequence) else f"is {type(data).__name__}"
         raise TypeError(f"data {got}; expected the tuple (x, mask, weights, config)")

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from trimul.dispatch.call import model_variant, update
+from trimul.dispatch.checks import MAX_DIM, MAX_HIDDEN
 from trimul.functional import check_memory_options, checked_eps, is_ieee, is_incoming
-from trimul.op import model_variant, update
 from trimul.sublayers import read_eps, read_weights
-from trimul.validate import MAX_DIM, MAX_HIDDEN
 
 SUBLAYERS = "norm_in", "p_in", "g_in", None, None, "g_out", "norm_out", "p_out"
 

@@ -3,7 +3,8 @@
 import torch
 from torch.nn.functional import layer_norm, linear
 
-from trimul.problem import Variant, Weights
+from trimul.problem.sizes import Variant
+from trimul.problem.weights import Weights
 
 
 def naive_update(

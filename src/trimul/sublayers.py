@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from trimul.problem import Weights
+from trimul.problem.weights import Weights
 
 
 class Role(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 
 from trimul.hosts.layer import PatchedLayer
-from trimul.problem import Weights
+from trimul.problem.weights import Weights
 
 
 class EsmFold2Layer(PatchedLayer):

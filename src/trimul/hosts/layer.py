@@ -4,9 +4,9 @@ from typing import ClassVar
 
 import torch
 
-from trimul.op import model_variant, update
-from trimul.problem import Weights
-from trimul.route import wants_gradients
+from trimul.dispatch.call import model_variant, update
+from trimul.dispatch.decision import wants_gradients
+from trimul.problem.weights import Weights
 from trimul.sublayers import Names, read_eps, read_weights
 
 

@@ -1,1 +1,1 @@
-"""The Triton kernels, one file for each pass."""
+"""The kernels, one file for each pass; their configurations; and their launches."""

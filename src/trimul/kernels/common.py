@@ -3,21 +3,18 @@
 import triton
 import triton.language as tl
 
-from trimul.problem import TILE
-from trimul.support import interpreting
-from trimul.tables import MASK_SHARES
+from trimul.problem.constants import HALF_RANGE, MASK_SHARES, TILE
+from trimul.runtime.release import interpreting
 
 # Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
 constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
-PEAKS = constant(MASK_SHARES)
-HALF_RANGE = 2.0**15
-"""Scaled values stay under this: half of float16's range, which leaves room for rounding."""
+SHARES = constant(MASK_SHARES)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 
 
 @triton.jit
-def unit_above(magnitude: tl.tensor) -> tl.tensor:
+def scale_above(magnitude: tl.tensor) -> tl.tensor:
     """The least power of two that is at least `magnitude`, kept within 2^-100 and 2^100."""
     bits = magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     bits = tl.minimum(tl.maximum(bits, (127 - 100) << 23), (127 + 100) << 23)
@@ -25,9 +22,9 @@ def unit_above(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def invert_unit(unit: tl.tensor) -> tl.tensor:
+def reciprocal(scale: tl.tensor) -> tl.tensor:
     """The exact reciprocal of a power of two."""
-    return (0x7F000000 - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    return (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -42,14 +39,19 @@ def packed_row(channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def count_tiles(columns: tl.tensor) -> tl.tensor:
+    return (columns + (BLOCK - 1)) // BLOCK
+
+
+@triton.jit
 def padded(columns: tl.tensor) -> tl.tensor:
-    return (columns + (BLOCK - 1)) // BLOCK * BLOCK
+    return count_tiles(columns) * BLOCK
 
 
 @triton.jit
 def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
-    row_tiles = (columns + (BLOCK - 1)) // BLOCK
+    row_tiles = count_tiles(columns)
     line = tile // row_tiles
     column = (tile - line * row_tiles) * BLOCK
     element = line // rows
@@ -79,16 +81,16 @@ def normalise(
     for chunk in tl.static_range(1, CHUNKS):
         total += pieces[chunk]
         squares += pieces[chunk] * pieces[chunk]
-    scale, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
+    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
     normed: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
-        normed = normed + ((pieces[chunk] * scale[:, None] + shift[:, None]).to(dtype),)
+        normed = normed + ((pieces[chunk] * rstd[:, None] + shift[:, None]).to(dtype),)
     return normed
 
 
 @triton.jit
 def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The scale and shift that give values with these sums zero mean and unit variance."""
+    """The factor and shift that give values with these sums zero mean and scale variance."""
     mean = total * (1.0 / COUNT)
-    scale = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return scale, -mean * scale
+    rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
+    return rstd, -mean * rstd

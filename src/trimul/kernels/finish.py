@@ -4,10 +4,6 @@ import triton
 import triton.language as tl
 
 from trimul.kernels.common import BLOCK, locate
-from trimul.launch import Launch, Pointer
-from trimul.problem import TILE, Problem, power_of_two
-from trimul.tables import channel_of, corner_of, extents, lay_out_tables
-from trimul.tiles import FinishTiles
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns"])
@@ -18,7 +14,7 @@ def finish_kernel(
     weights: tl.tensor,
     output_affine: tl.tensor,
     product_affine: tl.tensor,
-    mask_unit: tl.tensor,
+    mask_scale: tl.tensor,
     n: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
@@ -50,8 +46,8 @@ def finish_kernel(
     z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
     if not GATE_LAST:
         opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
-    unit = tl.load(mask_unit)
-    z *= (tl.load(product_affine + hidden, used, 0.0) * unit * unit)[None, :]
+    scale = tl.load(mask_scale)
+    z *= (tl.load(product_affine + hidden, used, 0.0) * scale * scale)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if HIDDEN < HIDDEN_SPAN:
         z = tl.where(used[None, :], z, 0.0)
@@ -76,33 +72,3 @@ def finish_kernel(
             update += tl.load(y + outputs[None, :], real).to(tl.float32)
             tl.debug_barrier()  # Several threads may read an element that one of them writes.
         tl.store(y + outputs[None, :], update, real)
-
-
-def plan_finish(problem: Problem, tiles: FinishTiles) -> Launch:
-    """Called with (product, planes, tables, y). To add, y is x."""
-    tables = lay_out_tables(problem, 2)
-    return Launch(
-        finish_kernel,
-        programs=problem.tiles * TILE // tiles.positions,
-        pointers=(
-            *(Pointer(0, 0, problem.operand), channel_of(problem, 1, problem.operand_channels)),
-            corner_of(problem, 3, problem.variant.output),
-            *(tables.output, tables.output_affine, tables.product_affine, tables.mask_unit),
-        ),
-        constants={
-            **extents(problem),
-            "product_stride": problem.product.strides[0],
-            "gate_stride": problem.planes.strides[0],
-            "product_channel_stride": problem.product.strides[1],
-            "gate_channel_stride": problem.planes.strides[1],
-            "eps": problem.variant.eps,
-            "DIM": problem.dim,
-            "HIDDEN": problem.hidden,
-            "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
-            "GATE_LAST": problem.variant.gate_last,
-            "ADD": problem.variant.add,
-            "POSITIONS": tiles.positions,
-            "OUTPUTS": tiles.outputs,
-        },
-        options={"num_warps": tiles.warps, "num_stages": 1},
-    )

@@ -4,7 +4,6 @@ Every scale is a power of two, taken from a bound that holds for any x. docs/acc
 """
 
 import math
-from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -12,16 +11,14 @@ import triton.language as tl
 from trimul.kernels.common import (
     BLOCK,
     CEILING,
-    HALF_RANGE,
     constant,
     gated,
-    invert_unit,
     packed_row,
-    unit_above,
+    reciprocal,
+    scale_above,
 )
-from trimul.launch import Launch, Pointer
-from trimul.problem import TILE, Problem, Weights, ceil_div, power_of_two
-from trimul.tables import MASK_RUN, lay_out_tables, mask_shares
+from trimul.problem.constants import MASK_RUN
+from trimul.problem.weights import Weights
 
 RUN = constant(MASK_RUN)
 TO_LOGIT = constant(-1 / math.log(2))
@@ -57,19 +54,19 @@ def fold(
     weight = load_rows(matrix, rows, columns, ROWS, DIM)
     offset = load_vector(bias, rows, ROWS) + tl.sum(weight * beta[None, :], 1)
     weight *= gamma[None, :]
-    unit = unit_above(tl.max(tl.abs(weight), 1))
-    small = weight * invert_unit(unit)[:, None]  # The squares of the weights themselves could overflow.
-    return weight, offset, tl.sqrt(1.01 * DIM * tl.sum(small * small, 1)) * unit
+    scale = scale_above(tl.max(tl.abs(weight), 1))
+    small = weight * reciprocal(scale)[:, None]  # The squares of the weights themselves could overflow.
+    return weight, offset, tl.sqrt(1.01 * DIM * tl.sum(small * small, 1)) * scale
 
 
 @triton.jit
 def store_rows(
-    tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, scale: tl.tensor, PADDED_DIM: tl.constexpr
+    tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, factor: tl.tensor, PADDED_DIM: tl.constexpr
 ) -> None:
     projection, bias, columns = tables
     pointers = projection + rows[:, None] * PADDED_DIM + columns[None, :]
-    tl.store(pointers, folded[0] * scale[:, None], (columns < PADDED_DIM)[None, :])
-    tl.store(bias + rows, folded[1] * scale)
+    tl.store(pointers, folded[0] * factor[:, None], (columns < PADDED_DIM)[None, :])
+    tl.store(bias + rows, folded[1] * factor)
 
 
 @triton.jit
@@ -78,9 +75,9 @@ def store_gate(tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, PADDED_DIM: 
 
     A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
     """
-    scale = TO_LOGIT * tl.minimum(invert_unit(unit_above(tl.max(tl.abs(folded[0]), 1))) * CEILING, 1.0)
-    store_rows(tables, rows, folded, scale, PADDED_DIM)
-    return gated(1.0, (folded[1] + folded[2]) * scale)
+    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(folded[0]), 1))) * CEILING, 1.0)
+    store_rows(tables, rows, folded, factor, PADDED_DIM)
+    return gated(1.0, (folded[1] + folded[2]) * factor)
 
 
 @triton.jit
@@ -92,12 +89,12 @@ def store_operand(
     limit: tl.tensor,
     PADDED_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Pack left or right so that its planes stay within `limit`, and return the unit they are in."""
+    """Pack left or right so that its planes stay within `limit`, and return the scale they are in."""
     opening = store_gate(tables, rows + BLOCK, gate, PADDED_DIM)
     # The floor keeps the weights themselves in range when they make up for a gate that is nearly shut.
-    unit = unit_above((tl.abs(value[1]) + value[2]) * tl.maximum(opening / limit, 1.0 / CEILING))
-    store_rows(tables, rows, value, invert_unit(unit), PADDED_DIM)
-    return unit
+    scale = scale_above((tl.abs(value[1]) + value[2]) * tl.maximum(opening / limit, 1.0 / CEILING))
+    store_rows(tables, rows, value, reciprocal(scale), PADDED_DIM)
+    return scale
 
 
 @triton.jit
@@ -111,7 +108,7 @@ def pack_mask(
 ) -> tl.tensor:
     """Copy every `shares`-th run of tiles as float32, and return the largest finite magnitude in them."""
     n, height, row_tiles, tiles = sizes
-    peak = tl.zeros([RUN, BLOCK], tl.float32)
+    amax = tl.zeros([RUN, BLOCK], tl.float32)
     first = share * RUN
     while first < tiles:
         tile = first + tl.arange(0, RUN)[:, None]
@@ -124,9 +121,9 @@ def pack_mask(
             source = (row // height).to(tl.int64) * strides[0] + (row % height).to(tl.int64) * strides[1]
             values = tl.load(mask + source + column.to(tl.int64) * strides[2], real, 0).to(tl.float32)
         tl.store(packed + tile * BLOCK + tl.arange(0, BLOCK)[None, :], values, tile < tiles)
-        peak = tl.maximum(peak, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+        amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
         first += shares * RUN
-    return tl.max(peak)
+    return tl.max(amax)
 
 
 @triton.jit(
@@ -159,7 +156,7 @@ def pack_kernel(
     output_affine: tl.tensor,
     product_affine: tl.tensor,
     packed_mask: tl.tensor,
-    mask_peaks: tl.tensor,
+    mask_amax: tl.tensor,
     batch_stride: tl.int64,
     row_stride: tl.int64,
     column_stride: tl.int64,
@@ -191,9 +188,11 @@ def pack_kernel(
             a_gate = fold(left_gate, left_gate_bias, norm, channels, HIDDEN, DIM)
             b = fold(right, right_bias, norm, channels, HIDDEN, DIM)
             b_gate = fold(right_gate, right_gate_bias, norm, channels, HIDDEN, DIM)
-            a_unit = store_operand(tables, packed_row(channels), a, a_gate, limit, PADDED_DIM)
-            b_unit = store_operand(tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit, PADDED_DIM)
-            tl.store(product_affine + channels, a_unit * b_unit)
+            a_scale = store_operand(tables, packed_row(channels), a, a_gate, limit, PADDED_DIM)
+            b_scale = store_operand(
+                tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit, PADDED_DIM
+            )
+            tl.store(product_affine + channels, a_scale * b_scale)
         else:
             gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
             gate = fold(out_gate, out_gate_bias, norm, gates, GATES, DIM)
@@ -211,63 +210,20 @@ def pack_kernel(
             weight *= gamma[None, :]
         else:
             offset = tl.zeros([ROWS], tl.float32)
-            norm_unit = unit_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
-            weight *= norm_unit[None, :]
+            norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
+            weight *= norm_scale[None, :]
             if first == INPUT_ROWS:
-                scale = invert_unit(norm_unit) * (1.0 / CEILING)
-                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * scale, inside)
-                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * scale, inside)
-        unit = unit_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
+                factor = reciprocal(norm_scale) * (1.0 / CEILING)
+                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * factor, inside)
+                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * factor, inside)
+        scale = scale_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
         pointers = output + outputs[:, None] * PADDED_HIDDEN + hidden[None, :]
-        tl.store(pointers, weight * invert_unit(unit)[:, None], inside[None, :])
-        tl.store(output_affine + outputs, unit * (1.0 / CEILING if GATE_LAST else 1.0))
+        tl.store(pointers, weight * reciprocal(scale)[:, None], inside[None, :])
+        tl.store(output_affine + outputs, scale * (1.0 / CEILING if GATE_LAST else 1.0))
         tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
     else:
         share = tl.program_id(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
         shares = tl.num_programs(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
         strides = (batch_stride, row_stride, column_stride)
-        peak = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
-        tl.store(mask_peaks + share, peak)
-
-
-def point_at_weights(weights: Weights, swap: bool) -> list[Pointer]:
-    """The weights where they lie, when they are a launch's first tensors."""
-    pointers = {name: Pointer(index) for index, name in enumerate(Weights._fields)}
-    for part in ("", "_gate", "_bias", "_gate_bias"):
-        left, right = f"left{part}", f"right{part}"
-        if weights.right is None and (both := getattr(weights, left)) is not None:
-            pointers[right] = Pointer(pointers[left].tensor, both.nbytes // 2, both.dtype)
-        if swap:
-            pointers[left], pointers[right] = pointers[right], pointers[left]
-    return list(pointers.values())
-
-
-def plan_pack(
-    problem: Problem, weights: Weights, mask_strides: Sequence[int], rows: int, swap: bool = False
-) -> Launch:
-    """Called with (*weights, mask, tables), for weights stored as these are. The mask may be None.
-
-    With `swap`, right is packed first and left second.
-    """
-    tables = lay_out_tables(problem, len(weights) + 1)
-    weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    return Launch(
-        pack_kernel,
-        programs=weight_rows // rows + mask_shares(problem),
-        pointers=(*point_at_weights(weights, swap), Pointer(len(weights)), *tables[:7]),
-        constants={
-            **dict(zip(("batch_stride", "row_stride", "column_stride"), mask_strides, strict=True)),
-            "n": problem.n,
-            "height": problem.height,
-            "row_tiles": ceil_div(problem.n, TILE),
-            "tiles": problem.mask_tiles,
-            "limit": math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
-            "DIM": problem.dim,
-            "HIDDEN": problem.hidden,
-            "GATE_LAST": problem.variant.gate_last,
-            "DIM_SPAN": power_of_two(problem.padded_dim),
-            "HIDDEN_SPAN": power_of_two(problem.padded_hidden),
-            "ROWS": rows,
-        },
-        options={"num_warps": 4},
-    )
+        amax = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
+        tl.store(mask_amax + share, amax)

@@ -6,19 +6,15 @@ import triton.language as tl
 from trimul.kernels.common import (
     BLOCK,
     CEILING,
-    PEAKS,
+    SHARES,
     gated,
-    invert_unit,
     locate,
     normalise,
     packed_row,
     padded,
-    unit_above,
+    reciprocal,
+    scale_above,
 )
-from trimul.launch import Launch, Pointer
-from trimul.problem import TILE, Problem
-from trimul.tables import corner_of, extents, mask_shares, window_tables
-from trimul.tiles import ProjectTiles
 
 
 @triton.jit
@@ -40,8 +36,8 @@ def project_kernel(
     weights: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
-    mask_peaks: tl.tensor,
-    mask_unit: tl.tensor,
+    mask_amax: tl.tensor,
+    mask_scale: tl.tensor,
     next_tile: tl.tensor,
     n: tl.int32,
     rows: tl.int32,
@@ -62,11 +58,11 @@ def project_kernel(
     steps = start % BLOCK + tl.arange(0, POSITIONS)
     x += (line.to(tl.int64) * n + column + steps) * DIM
     normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
-    unit = unit_above(tl.max(tl.load(mask_peaks + tl.arange(0, PEAKS), tl.arange(0, PEAKS) < shares, 0.0)))
+    scale = scale_above(tl.max(tl.load(mask_amax + tl.arange(0, SHARES), tl.arange(0, SHARES) < shares, 0.0)))
     if tl.program_id(0) == 0:
-        tl.store(mask_unit, unit)
+        tl.store(mask_scale, scale)
         tl.store(next_tile, 0)
-    keep = tl.load(mask + line * padded(n) + column + steps) * invert_unit(unit)
+    keep = tl.load(mask + line * padded(n) + column + steps) * reciprocal(scale)
     planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
 
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
@@ -80,37 +76,3 @@ def project_kernel(
         channels = first + tl.arange(0, CHANNELS)
         logit = project_rows(normed, weights, bias, channels + OPERANDS)
         tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
-
-
-def plan_project(problem: Problem, tiles: ProjectTiles) -> Launch:
-    """Called with (x, tables, planes)."""
-    tables = window_tables(problem, 1)
-    return Launch(
-        project_kernel,
-        programs=problem.tiles * TILE // tiles.positions,
-        pointers=(
-            *(corner_of(problem, 0, problem.dtype), Pointer(2, 0, problem.operand)),
-            *(
-                tables.projection,
-                tables.bias,
-                tables.mask,
-                tables.mask_peaks,
-                tables.mask_unit,
-                tables.next_tile,
-            ),
-        ),
-        constants={
-            **extents(problem),
-            "row_stride": problem.planes.strides[0],
-            "channel_stride": problem.planes.strides[1],
-            "shares": mask_shares(problem),
-            "eps": problem.variant.eps,
-            "DIM": problem.dim,
-            "OPERANDS": problem.operand_channels,
-            "GATES": problem.stored_gates,
-            "CHUNK": tiles.chunk,
-            "POSITIONS": tiles.positions,
-            "CHANNELS": tiles.channels,
-        },
-        options={"num_warps": tiles.warps, "num_stages": tiles.stages},
-    )

@@ -52,7 +52,7 @@ def apply_layer(layer: tl.tuple, inputs: tl.tensor, PRECISION: tl.constexpr) -> 
 
 
 @triton.jit(do_not_specialize=["n", "splits", "steps"])
-def regate_kernel(
+def recompute_operands_kernel(
     normed: tl.tensor,
     logit_weights: tl.tensor,
     logit_bias: tl.tensor,
@@ -111,9 +111,9 @@ def gate_backward_kernel(
     value_bias: tl.tensor,
     mask: tl.tensor,
     normed_product: tl.tensor,
-    upstream: tl.tensor,
-    logit_slopes: tl.tensor,
-    value_slopes: tl.tensor,
+    dy: tl.tensor,
+    dlogits: tl.tensor,
+    dvalues: tl.tensor,
     logit_partials: tl.tensor,
     logit_bias_partials: tl.tensor,
     value_partials: tl.tensor,
@@ -141,7 +141,7 @@ def gate_backward_kernel(
 ) -> None:
     """The gradients of the logit and the value, and each split's share of those of the WEIGHTS and BIASES.
 
-    For the RESULT, `upstream` is laid out as x is, and `value_slopes` by position. For the operands both are
+    For the RESULT, `dy` is laid out as x is, and `dvalues` by position. For the operands both are
     planes, and may be the same ones.
     """
     CHUNKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
@@ -167,27 +167,27 @@ def gate_backward_kernel(
             value_inputs = load_inputs(normed_product, run, live, VALUE_INPUTS, VALUE_SPAN)
             row = tl.program_id(0) % CHUNKS * CHANNELS + tl.arange(0, CHANNELS)[None, :]
             used = live & real[:, None] & within(row, OUTPUTS, CHANNELS)
-            slope = tl.trans(tl.load(upstream + pairs[:, None] * OUTPUTS + row, used, 0.0)).to(tl.float32)
+            grad = tl.trans(tl.load(dy + pairs[:, None] * OUTPUTS + row, used, 0.0)).to(tl.float32)
         else:
             value_inputs = logit_inputs
             keep = tl.load(mask + run, live, 0.0)[None, :]
-            slope = tl.load(upstream + planes, live & exist, 0.0).to(tl.float32)
-            slope = tl.where(real[None, :], slope * keep, 0.0)  # The padding may hold anything.
+            grad = tl.load(dy + planes, live & exist, 0.0).to(tl.float32)
+            grad = tl.where(real[None, :], grad * keep, 0.0)  # The padding may hold anything.
 
         gate = sigmoid(apply_layer(logit_layer, logit_inputs, PRECISION))
-        value_slope = slope * gate
-        logit_slope = value_slope * (1.0 - gate) * apply_layer(value_layer, value_inputs, PRECISION)
-        logit_slope = narrow(logit_slope, logit_inputs.dtype, PRECISION)
-        value_slope = narrow(value_slope, logit_inputs.dtype, PRECISION)
-        if BIASES:  # As products, since a plain sum would take the slopes through shared memory.
-            logit_sums = tl.dot(logit_slope, ones, logit_sums, input_precision=PRECISION)
-            value_sums = tl.dot(value_slope, ones, value_sums, input_precision=PRECISION)
+        dvalue = grad * gate
+        dlogit = dvalue * (1.0 - gate) * apply_layer(value_layer, value_inputs, PRECISION)
+        dlogit = narrow(dlogit, logit_inputs.dtype, PRECISION)
+        dvalue = narrow(dvalue, logit_inputs.dtype, PRECISION)
+        if BIASES:  # As products, since a plain sum would take the grads through shared memory.
+            logit_sums = tl.dot(dlogit, ones, logit_sums, input_precision=PRECISION)
+            value_sums = tl.dot(dvalue, ones, value_sums, input_precision=PRECISION)
         if WEIGHTS:
-            logit_share = tl.dot(logit_slope, logit_inputs, logit_share, input_precision=PRECISION)
-            value_share = tl.dot(value_slope, value_inputs, value_share, input_precision=PRECISION)
-        tl.store(logit_slopes + planes, logit_slope, live & exist)
+            logit_share = tl.dot(dlogit, logit_inputs, logit_share, input_precision=PRECISION)
+            value_share = tl.dot(dvalue, value_inputs, value_share, input_precision=PRECISION)
+        tl.store(dlogits + planes, dlogit, live & exist)
         by_position = run.to(tl.int64)[None, :] * OUTPUTS + channels
-        tl.store(value_slopes + (by_position if RESULT else planes), value_slope, live & exist)
+        tl.store(dvalues + (by_position if RESULT else planes), dvalue, live & exist)
 
     if WEIGHTS or BIASES:
         start = split * (OUTPUTS * (DIM + VALUE_INPUTS + 2))

@@ -39,23 +39,23 @@ def load_row(vector: tl.tensor, WIDTH: tl.constexpr, SPAN: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def in_true_units(
+def unscale(
     product: tl.tensor,
-    units: tl.tensor,
-    mask_unit: tl.tensor,
+    scales: tl.tensor,
+    mask_scale: tl.tensor,
     real: tl.tensor,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    unit = tl.load(mask_unit)
-    return tl.where(real[:, None], product * (load_row(units, WIDTH, SPAN) * unit * unit), 0.0)
+    scale = tl.load(mask_scale)
+    return tl.where(real[:, None], product * (load_row(scales, WIDTH, SPAN) * scale * scale), 0.0)
 
 
 @triton.jit(do_not_specialize=["n"])
 def renormalise_kernel(
     values: tl.tensor,
-    units: tl.tensor,
-    mask_unit: tl.tensor,
+    scales: tl.tensor,
+    mask_scale: tl.tensor,
     norm: tl.tensor,
     moments: tl.tensor,
     normed: tl.tensor,
@@ -80,16 +80,16 @@ def renormalise_kernel(
     rows = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN, PRODUCT).to(tl.float32)
     if PRODUCT:
         origin = 0.0
-        rows = in_true_units(rows, units, mask_unit, real, WIDTH, SPAN)
+        rows = unscale(rows, scales, mask_scale, real, WIDTH, SPAN)
     else:  # as in the forward pass
         origin = tl.load(values + pairs * WIDTH, real, 0.0).to(tl.float32)
         rows = tl.where(used, rows - origin[:, None], 0.0)
     mean = tl.sum(rows, 1) * (1.0 / WIDTH)
     rows = tl.where(used, rows - mean[:, None], 0.0)
-    factor = tl.rsqrt(tl.sum(rows * rows, 1) * (1.0 / WIDTH) + eps)
+    rstd = tl.rsqrt(tl.sum(rows * rows, 1) * (1.0 / WIDTH) + eps)
     tl.store(moments + steps, origin + mean)
-    tl.store(moments + positions + steps, factor)
-    rows *= factor[:, None] * load_row(norm, WIDTH, SPAN)
+    tl.store(moments + positions + steps, rstd)
+    rows *= rstd[:, None] * load_row(norm, WIDTH, SPAN)
     rows += load_row(norm + WIDTH, WIDTH, SPAN)
     normed += steps.to(tl.int64)[:, None] * WIDTH + channels
     tl.store(normed, narrow(rows, normed.dtype.element_ty, PRECISION), used)
@@ -98,12 +98,12 @@ def renormalise_kernel(
 @triton.jit(do_not_specialize=["n"])
 def norm_backward_kernel(
     values: tl.tensor,
-    units: tl.tensor,
-    mask_unit: tl.tensor,
+    scales: tl.tensor,
+    mask_scale: tl.tensor,
     norm: tl.tensor,
     moments: tl.tensor,
     weights: tl.tensor,
-    slopes: tl.tensor,
+    grads: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     n: tl.int32,
@@ -122,9 +122,9 @@ def norm_backward_kernel(
     PRECISION: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    """`slopes` are the gradients of the linear layer's OUTPUTS, and `weights` is its [OUTPUTS, WIDTH].
+    """`grads` are the gradients of the linear layer's OUTPUTS, and `weights` is its [OUTPUTS, WIDTH].
 
-    For x the slopes are planes, and for the PRODUCT they are by position. `out` gets the gradient of the
+    For x the grads are planes, and for the PRODUCT they are by position. `out` gets the gradient of the
     source, as x or as planes. `partials` gets this program's share of the gradients of the norm's weight and
     bias. Either of those may be None.
     """
@@ -139,39 +139,39 @@ def norm_backward_kernel(
     source = (values, source_stride, source_channel_stride)
     stored = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN, PRODUCT)
     mean = tl.load(moments + steps, steps < positions, 0.0)[:, None]
-    factor = tl.load(moments + positions + steps, steps < positions, 0.0)[:, None]
+    rstd = tl.load(moments + positions + steps, steps < positions, 0.0)[:, None]
 
-    slope = tl.zeros([POSITIONS, SPAN], tl.float32)
+    grad = tl.zeros([POSITIONS, SPAN], tl.float32)
     for start in range(0, OUTPUTS, DEPTH):
         outputs = start + tl.arange(0, DEPTH)
         exist = within(outputs, OUTPUTS, DEPTH)
         if PRODUCT:
-            block = slopes + steps.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
+            block = grads + steps.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
         else:
             block = (
-                slopes
+                grads
                 + places[:, None]
                 + find_channels(outputs, (slot_stride, channel_stride), HIDDEN)[None, :]
             )
         weight = tl.load(weights + outputs[:, None] * WIDTH + channels, exist[:, None] & used, 0.0)
         weight = narrow(weight, weight.dtype, PRECISION)
-        slope = tl.dot(tl.load(block, live & exist[None, :], 0.0), weight, slope, input_precision=PRECISION)
+        grad = tl.dot(tl.load(block, live & exist[None, :], 0.0), weight, grad, input_precision=PRECISION)
 
     rows = stored.to(tl.float32)
     if PRODUCT:
-        rows = in_true_units(rows, units, mask_unit, real, WIDTH, SPAN)
-    rows = tl.where(used, (rows - mean) * factor, 0.0)
+        rows = unscale(rows, scales, mask_scale, real, WIDTH, SPAN)
+    rows = tl.where(used, (rows - mean) * rstd, 0.0)
     if partials is not None:
         partials += tl.program_id(0).to(tl.int64) * (2 * WIDTH) + channels
-        tl.store(partials, tl.sum(slope * rows, 0)[None, :], used)
-        tl.store(partials + WIDTH, tl.sum(slope, 0)[None, :], used)
+        tl.store(partials, tl.sum(grad * rows, 0)[None, :], used)
+        tl.store(partials + WIDTH, tl.sum(grad, 0)[None, :], used)
     if out is not None:
-        slope *= load_row(norm, WIDTH, SPAN)
-        common = tl.sum(slope, 1)[:, None] * (1.0 / WIDTH)
-        along = tl.sum(slope * rows, 1)[:, None] * (1.0 / WIDTH)
-        slope = (slope - common - rows * along) * factor
+        grad *= load_row(norm, WIDTH, SPAN)
+        common = tl.sum(grad, 1)[:, None] * (1.0 / WIDTH)
+        along = tl.sum(grad * rows, 1)[:, None] * (1.0 / WIDTH)
+        grad = (grad - common - rows * along) * rstd
         if not PRODUCT:
-            tl.store(out + pairs[:, None] * WIDTH + channels, slope, live & real[:, None] & used)
+            tl.store(out + pairs[:, None] * WIDTH + channels, grad, live & real[:, None] & used)
         else:
             out += places[:, None] + channels.to(tl.int64) * channel_stride
-            tl.store(out, narrow(slope, out.dtype.element_ty, PRECISION), live & used)
+            tl.store(out, narrow(grad, out.dtype.element_ty, PRECISION), live & used)

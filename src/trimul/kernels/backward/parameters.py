@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from trimul.kernels.common import constant
-from trimul.parameters import ORDER
+from trimul.problem.parameters import ORDER
 
 JOIN_RUN = 1024
 JOINED = constant(JOIN_RUN)

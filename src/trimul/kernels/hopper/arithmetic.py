@@ -41,8 +41,8 @@ def normalise_chunks(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
             products += centred[chunk] * centred[chunk]
         total = gl.sum(sums, 1)
         squares = gl.sum(products, 1)
-    scale, shift = standardise(total, squares, eps, 64 * len(chunks))
+    rstd, shift = standardise(total, squares, eps, 64 * len(chunks))
     normed: gl.tuple = ()
     for chunk in gl.static_range(len(chunks)):
-        normed = normed + (centred[chunk] * scale[:, None] + shift[:, None],)
+        normed = normed + (centred[chunk] * rstd[:, None] + shift[:, None],)
     return normed

@@ -3,7 +3,7 @@
 The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
 and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
 draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
-tells each warpgroup its tile in a mailbox.
+tells each warpgroup its tile in a tile_queue.
 """
 
 from trimul.kernels.common import CEILING, locate
@@ -14,8 +14,6 @@ from trimul.kernels.hopper.memory import (
     await_empty,
     await_last_kernel,
     await_ready,
-    describe,
-    describe_planes,
     fill,
     load_vectors,
     make_barriers,
@@ -23,23 +21,19 @@ from trimul.kernels.hopper.memory import (
     signal,
     store_block,
 )
-from trimul.launch import Launch, Pointer
-from trimul.problem import Problem, ceil_div
-from trimul.tables import channel_of, corner_of, extents, lay_out_tables
-from trimul.tiles import FinishRings
 
 
 @gluon.jit
-def post(mailbox: gl.tuple, lap: gl.tensor, tile: gl.tensor) -> None:
-    slot, ready = await_empty(mailbox, lap)
-    slot.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+def push(tile_queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
+    stage, ready = await_empty(tile_queue, iteration)
+    stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     signal(ready)
 
 
 @gluon.jit
-def collect(mailbox: gl.tuple, lap: gl.tensor) -> gl.tensor:
-    slot, empty = await_ready(mailbox, lap)
-    tile = gl.max(slot.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+def pop(tile_queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
+    stage, empty = await_ready(tile_queue, iteration)
+    tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
     signal(empty)
     return tile
 
@@ -65,10 +59,10 @@ def feed(
 @gluon.jit
 def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
     """A ring's `use`-th block, as float32 [positions, channels]."""
-    slot, empty = await_ready(ring, use)
-    block = slot.reshape([64, 64])
+    stage, empty = await_ready(ring, use)
+    block = stage.reshape([64, 64])
     values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
-    hopper.fence_async_shared()  # Otherwise the copy engine can refill the slot before a slow read of it.
+    hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
     signal(empty)
     return values.to(gl.float32)
 
@@ -81,31 +75,33 @@ def load_role(
     sizes: gl.tuple,
     BLOCKS: gl.constexpr,
     GATE_BLOCKS: gl.constexpr,
-    REGATE: gl.constexpr,
+    RECOMPUTE_GATE: gl.constexpr,
 ) -> None:
     product, gate_source = sources
-    plane_rings, x_rings, mailboxes = rings
+    plane_rings, x_rings, tile_queues = rings
     _, rows, columns, tiles = sizes
-    WARPGROUPS: gl.constexpr = len(mailboxes)
-    lap = 0
+    WARPGROUPS: gl.constexpr = len(tile_queues)
+    iteration = 0
     first = WARPGROUPS * gl.program_id(0)
     while first < tiles:
         places: gl.tuple = ()
         for group in gl.static_range(WARPGROUPS):
-            post(mailboxes[group], lap, first + group)  # A tile past the end tells the warpgroup to stop.
+            push(
+                tile_queues[group], iteration, first + group
+            )  # A tile past the end tells the warpgroup to stop.
             line, column, row, offset = locate(first + group, rows, columns)
             places = places + ((line, column, row, offset, first + group < tiles),)
-        if REGATE:
-            feed(gate_source, x_rings, places, lap * GATE_BLOCKS, GATE_BLOCKS, False)
-            feed(product, plane_rings, places, lap * BLOCKS, BLOCKS, True)
+        if RECOMPUTE_GATE:
+            feed(gate_source, x_rings, places, iteration * GATE_BLOCKS, GATE_BLOCKS, False)
+            feed(product, plane_rings, places, iteration * BLOCKS, BLOCKS, True)
         else:
-            use = lap * (BLOCKS + GATE_BLOCKS)
+            use = iteration * (BLOCKS + GATE_BLOCKS)
             feed(product, plane_rings, places, use, BLOCKS, True)
             feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
-        lap += 1
+        iteration += 1
         first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
     for group in gl.static_range(WARPGROUPS):
-        post(mailboxes[group], lap, tiles)
+        push(tile_queues[group], iteration, tiles)
 
 
 @gluon.jit
@@ -135,7 +131,7 @@ def start_product(
 
 @gluon.jit
 def compute_gates(
-    ring: gl.tuple, gating: gl.tuple, lap: gl.tensor, eps: gl.tensor, mma: gl.constexpr
+    ring: gl.tuple, gating: gl.tuple, iteration: gl.tensor, eps: gl.tensor, mma: gl.constexpr
 ) -> gl.tuple:
     """The output gate from x, as float16 blocks."""
     weights, bias = gating
@@ -143,7 +139,7 @@ def compute_gates(
     CHUNKS: gl.constexpr = weights.shape[0] // GATES
     x: gl.tuple = ()
     for chunk in gl.static_range(CHUNKS):
-        x = x + (take(ring, lap * CHUNKS + chunk, mma, False),)
+        x = x + (take(ring, iteration * CHUNKS + chunk, mma, False),)
     x = normalise_chunks(x, eps)
     operands: gl.tuple = ()
     for chunk in gl.static_range(CHUNKS):
@@ -192,7 +188,7 @@ def finish_role(
     ADD: gl.constexpr,
 ) -> None:
     weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
-    ring, mailbox = rings[0][GROUP], rings[2][GROUP]
+    ring, tile_queue = rings[0][GROUP], rings[2][GROUP]
     _, rows, columns, tiles = sizes
     BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
     CHUNKS: gl.constexpr = output_affine.shape[0] // 2
@@ -200,20 +196,20 @@ def finish_role(
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
     hopper.mbarrier.wait(weights_ready, 0)
     stored = 0
-    lap = 0
-    tile = collect(mailbox, lap)
+    iteration = 0
+    tile = pop(tile_queue, iteration)
     while tile < tiles:
         gates: gl.tuple = ()
         if len(gating) > 0:
-            gates = compute_gates(rings[1][GROUP], gating, lap, eps, mma)
-        use = lap * (BLOCKS + STORED_GATES)
+            gates = compute_gates(rings[1][GROUP], gating, iteration, eps, mma)
+        use = iteration * (BLOCKS + STORED_GATES)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
         scaled: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
             scaled = scaled + (take(ring, use + block, mma, True),)
         z: gl.tuple = ()
-        for block in gl.static_range(BLOCKS):  # Within the loop above, the units would crowd the registers.
+        for block in gl.static_range(BLOCKS):  # Within the loop above, the scales would crowd the registers.
             z = z + (scaled[block] * across(product_affine, block, mma),)
         z = normalise_chunks(z, eps)
         operands: gl.tuple = ()
@@ -231,16 +227,16 @@ def finish_role(
             if ADD:
                 residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
             total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
-            unit = across(output_affine, chunk, mma)
-            update = hopper.warpgroup_mma_wait(0, (total,)) * unit
+            scale = across(output_affine, chunk, mma)
+            update = hopper.warpgroup_mma_wait(0, (total,)) * scale
             if GATE_LAST:
                 update += across(output_affine, CHUNKS + chunk, mma)
                 update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
             if ADD:
                 update += residual.to(gl.float32)
             stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
-        lap += 1
-        tile = collect(mailbox, lap)
+        iteration += 1
+        tile = pop(tile_queue, iteration)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
@@ -269,7 +265,7 @@ def finish_hopper_kernel(
     gate_bias: gl.tensor,
     output_affine: gl.tensor,
     product_affine: gl.tensor,
-    mask_unit: gl.tensor,
+    mask_scale: gl.tensor,
     next_tile: gl.tensor,
     n: gl.int32,
     rows: gl.int32,
@@ -279,95 +275,51 @@ def finish_hopper_kernel(
     CHUNKS: gl.constexpr,
     BLOCKS: gl.constexpr,
     GATE_LAST: gl.constexpr,
-    REGATE: gl.constexpr,
+    RECOMPUTE_GATE: gl.constexpr,
     ADD: gl.constexpr,
-    PLANE_SLOTS: gl.constexpr,
-    X_SLOTS: gl.constexpr,
+    PLANE_STAGES: gl.constexpr,
+    X_STAGES: gl.constexpr,
     STAGING: gl.constexpr,
 ) -> None:
     GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
-    ready = make_barriers(1, 2 if REGATE else 1).index(0)
+    ready = make_barriers(1, 2 if RECOMPUTE_GATE else 1).index(0)
     resident = load_resident(weights, ready, CHUNKS, BLOCKS)
     gating: gl.tuple = ()
-    if REGATE:
+    if RECOMPUTE_GATE:
         gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
     product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
     output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
     plane_rings: gl.tuple = ()
     x_rings: gl.tuple = ()
-    mailboxes: gl.tuple = ()
+    tile_queues: gl.tuple = ()
     staging: gl.tuple = ()
     for _ in gl.static_range(2):
-        plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_SLOTS), 1),)
-        if REGATE:
-            x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_SLOTS), 1),)
+        plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_STAGES), 1),)
+        if RECOMPUTE_GATE:
+            x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_STAGES), 1),)
         letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        mailboxes = mailboxes + (make_ring(letters, 1),)
+        tile_queues = tile_queues + (make_ring(letters, 1),)
         staging = staging + (allocate_blocks(y, STAGING),)
     # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
     await_last_kernel()
-    unit = gl.load(mask_unit)
+    scale = gl.load(mask_scale)
     for block in gl.static_range(BLOCKS):
-        units = product_table.index(block)
-        units.store(units.load(gl.BlockedLayout([1], [32], [4], [0])) * unit * unit)
+        scales = product_table.index(block)
+        scales.store(scales.load(gl.BlockedLayout([1], [32], [4], [0])) * scale * scale)
 
     sizes = (n, rows, columns, tiles)
-    rings = (plane_rings, x_rings, mailboxes)
+    rings = (plane_rings, x_rings, tile_queues)
     inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
-    GATE_BLOCKS: gl.constexpr = CHUNKS if REGATE else GATES
+    GATE_BLOCKS: gl.constexpr = CHUNKS if RECOMPUTE_GATE else GATES
     gl.warp_specialize(
         [
             (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
             (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
-            (load_role, ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, REGATE)),
+            (
+                load_role,
+                ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, RECOMPUTE_GATE),
+            ),
         ],
         [4, 1],
         [232, 40],  # registers; the first role gets the rest
-    )
-
-
-def plan_hopper_finish(problem: Problem, rings: FinishRings, processors: int) -> Launch:
-    """Called with (product, gate_source, tables, y), where the gate's source is x or else the planes.
-
-    To add, y is x.
-    """
-    tables = lay_out_tables(problem, 2)
-    shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
-    pairs = shape, (1, 64, 64), (problem.n * problem.dim, problem.dim, 1)
-    y = corner_of(problem, 3, problem.variant.output)
-    gate_row = 4 * problem.hidden
-    if problem.regate:
-        gate_source = describe(corner_of(problem, 1, problem.dtype), *pairs)
-    else:
-        rows, _, width = problem.planes.shape
-        stored = problem.planes._replace(shape=(rows, problem.gates, width))
-        gate_source = describe_planes(channel_of(problem, 1, problem.operand_channels), stored)
-    return Launch(
-        finish_hopper_kernel,
-        programs=min(processors, ceil_div(problem.tiles, 2)),
-        descriptors=(
-            describe_planes(Pointer(0, 0, problem.operand), problem.product),
-            gate_source,
-            describe(y, *pairs),
-            describe(tables.output, (problem.dim, problem.hidden), (64, 64)),
-            describe(tables.projection.plus(gate_row * problem.dim), (problem.gates, problem.dim), (64, 64)),
-        ),
-        pointers=(
-            *(y, tables.bias.plus(gate_row), tables.output_affine, tables.product_affine),
-            *(tables.mask_unit, tables.next_tile),
-        ),
-        constants={
-            **extents(problem),
-            "tiles": problem.tiles,
-            "eps": problem.variant.eps,
-            "CHUNKS": problem.dim // 64,
-            "BLOCKS": problem.hidden // 64,
-            "GATE_LAST": problem.variant.gate_last,
-            "REGATE": problem.regate,
-            "ADD": problem.variant.add,
-            "PLANE_SLOTS": rings.plane_slots,
-            "X_SLOTS": rings.x_slots,
-            "STAGING": rings.staging,
-        },
-        options={"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
     )

@@ -1,13 +1,6 @@
-"""How the Hopper kernels move blocks through shared memory: barriers, rings and descriptors."""
+"""How the Hopper kernels move blocks through shared memory: barriers and rings."""
 
-import math
-from collections.abc import Sequence
-
-import torch
-
-from trimul.kernels.hopper.gluon import TensorDescriptor, gl, gluon, hopper, sync_warps, tma_load, tma_store
-from trimul.launch import Descriptor, Pointer
-from trimul.problem import Planes
+from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps, tma_load, tma_store
 
 
 @gluon.jit
@@ -18,7 +11,7 @@ def await_last_kernel() -> None:
 
 @gluon.jit
 def admit_next_kernel() -> None:
-    """Let such a kernel have each processor as soon as this one leaves it."""
+    """Let such a kernel have each SM as soon as this one leaves it."""
     text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
     gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
@@ -38,40 +31,40 @@ def signal(barrier: gl.shared_memory_descriptor) -> None:
 
 
 @gluon.jit
-def make_ring(slots: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
-    """(slots, ready, empty). Every reader must wait for every use of the ring, in order."""
-    return slots, make_barriers(slots.shape[0], 1), make_barriers(slots.shape[0], READERS)
+def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
+    """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
+    return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
 
 
 @gluon.jit
-def place_in_ring(use: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple:
+def place_in_ring(use: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
-    return use % SLOTS, use // SLOTS & 1
+    return use % STAGES, use // STAGES & 1
 
 
 @gluon.jit
 def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-    """The slot for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
-    slots, ready, empty = ring
-    slot, phase = place_in_ring(use, slots.shape[0])
-    hopper.mbarrier.wait(empty.index(slot), phase ^ 1)
-    return slots.index(slot), ready.index(slot)
+    """The stage for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
+    stages, ready, empty = ring
+    stage, phase = place_in_ring(use, stages.shape[0])
+    hopper.mbarrier.wait(empty.index(stage), phase ^ 1)
+    return stages.index(stage), ready.index(stage)
 
 
 @gluon.jit
 def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-    """The slot of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
-    slots, ready, empty = ring
-    slot, phase = place_in_ring(use, slots.shape[0])
-    hopper.mbarrier.wait(ready.index(slot), phase)
-    return slots.index(slot), empty.index(slot)
+    """The stage of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
+    stages, ready, empty = ring
+    stage, phase = place_in_ring(use, stages.shape[0])
+    hopper.mbarrier.wait(ready.index(stage), phase)
+    return stages.index(stage), empty.index(stage)
 
 
 @gluon.jit
 def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
-    slot, ready = await_empty(ring, use)
+    stage, ready = await_empty(ring, use)
     hopper.mbarrier.expect(ready, source.block_type.nbytes)
-    tma_load(source, corner, ready, slot)
+    tma_load(source, corner, ready, stage)
 
 
 @gluon.jit
@@ -114,20 +107,3 @@ def store_block(
     sync_warps()
     tma_store(target, corner, block)
     return stored + 1
-
-
-def describe(
-    start: Pointer, shape: Sequence[int], block: Sequence[int], strides: Sequence[int] | None = None
-) -> Descriptor:
-    """The array at `start`, contiguous unless it has `strides`, moved in swizzled blocks."""
-    steps = list(strides or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-
-    def build(base: torch.Tensor) -> TensorDescriptor:
-        layout = gl.NVMMASharedLayout(128, 8 * base.element_size(), len(shape))
-        return TensorDescriptor(base, list(shape), steps, list(block), layout)
-
-    return Descriptor(start, build)
-
-
-def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
-    return describe(start, planes.shape, (1, 64, 64), planes.strides)

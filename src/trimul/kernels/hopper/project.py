@@ -5,7 +5,7 @@ in registers and multiplies it by every block of 128 packed rows, one *step* a b
 stores a step, another has the tensor cores. A last warp loads the weights.
 """
 
-from trimul.kernels.common import CEILING, PEAKS, invert_unit, locate, padded, unit_above
+from trimul.kernels.common import CEILING, SHARES, locate, padded, reciprocal, scale_above
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
 from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
@@ -13,8 +13,6 @@ from trimul.kernels.hopper.memory import (
     allocate_blocks,
     await_last_kernel,
     await_ready,
-    describe,
-    describe_planes,
     fill,
     load_vectors,
     make_barriers,
@@ -22,26 +20,22 @@ from trimul.kernels.hopper.memory import (
     signal,
     store_block,
 )
-from trimul.launch import Launch, Pointer
-from trimul.problem import Problem, round_up
-from trimul.tables import corner_of, extents, mask_shares, window_tables
-from trimul.tiles import ProjectRings
 
 
 @gluon.jit
-def count_turns(tiles: gl.tensor) -> gl.tensor:
+def count_iterations(tiles: gl.tensor) -> gl.tensor:
     return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
-def tile_of(turn: gl.tensor) -> gl.tensor:
-    return turn * gl.num_programs(0) + gl.program_id(0)
+def tile_of(iteration: gl.tensor) -> gl.tensor:
+    return iteration * gl.num_programs(0) + gl.program_id(0)
 
 
 @gluon.jit
-def first_step(turn: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
+def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
     """The weights pass by in a cycle, which a tile may join anywhere: the warpgroups join evenly apart."""
-    return turn // WARPGROUPS * STEPS + turn % WARPGROUPS * (STEPS // WARPGROUPS)
+    return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
 
 @gluon.constexpr_function
@@ -65,8 +59,8 @@ def request_piece(
     starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
     x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
     for chunk in gl.static_range(CHUNKS):
-        slot = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
-        async_load(slot, x + chunk * 64, real)
+        stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
+        async_load(stage, x + chunk * 64, real)
     hopper.async_copy.commit_group()
 
 
@@ -80,9 +74,9 @@ def normalise_role(
     ROWS: gl.constexpr = pieces.shape[1]
     AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
     layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-    for turn in range(count_turns(sizes[3])):
+    for iteration in range(count_iterations(sizes[3])):
         for part in gl.static_range(64 // ROWS):
-            piece = turn * (64 // ROWS) + part
+            piece = iteration * (64 // ROWS) + part
             hopper.async_copy.wait_group(AHEAD - 1)
             chunks: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
@@ -90,11 +84,11 @@ def normalise_role(
             request_piece(x, pieces, piece + AHEAD, sizes, CHUNKS)
             chunks = normalise_chunks(chunks, eps)
             if part == 0:
-                hopper.mbarrier.wait(empty, (turn & 1) ^ 1)
+                hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             for chunk in gl.static_range(CHUNKS):
                 normed.index(chunk).slice(part * ROWS, ROWS).store(chunks[chunk].to(gl.float16))
         # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
-        signal(ready.index(turn % ready.shape[0]))
+        signal(ready.index(iteration % ready.shape[0]))
     hopper.async_copy.wait_group(0)
 
 
@@ -113,7 +107,7 @@ def load_weights_role(
 
 @gluon.jit
 def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
-    """Let slots go by that only other warpgroups need."""
+    """Let stages go by that only other warpgroups need."""
     for use in range(first, last):
         signal(await_ready(ring, use)[1])
 
@@ -152,7 +146,7 @@ def multiply_role(
     PAIRS: gl.constexpr,
     GATES: gl.constexpr,
 ) -> None:
-    handover, weight_ring, biases, mask, mask_scale, sizes, steps = inputs
+    handover, weight_ring, biases, mask, mask_factor, sizes, steps = inputs
     normed, ready, empty = handover
     n, rows, columns, tiles = sizes
     CHUNKS: gl.constexpr = normed.shape[0]
@@ -169,10 +163,10 @@ def multiply_role(
         for use in range(STEPS * CHUNKS):
             await_ready(weight_ring, use)
     stored = 0
-    for turn in range(WARPGROUP, count_turns(tiles), WARPGROUPS):
-        line, column, row, offset = locate(tile_of(turn), rows, columns)
+    for iteration in range(WARPGROUP, count_iterations(tiles), WARPGROUPS):
+        line, column, row, offset = locate(tile_of(iteration), rows, columns)
         keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
-        hopper.mbarrier.wait(ready.index(WARPGROUP), turn // WARPGROUPS & 1)
+        hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
         operands: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
             operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma, 2)),)
@@ -186,7 +180,7 @@ def multiply_role(
             first = gl.convert_layout(first, half, assert_trivial=True)
             second = gl.convert_layout(second, half, assert_trivial=True)
             if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
-                values = first * (keep * mask_scale)[:, None] * fast_sigmoid(second, 1.0)
+                values = first * (keep * mask_factor)[:, None] * fast_sigmoid(second, 1.0)
                 stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
             else:  # 128 output gates
                 channel = (2 * block - PAIRS) * 64
@@ -209,8 +203,8 @@ def project_hopper_kernel(
     x: gl.tensor,
     bias: gl.tensor,
     mask: gl.tensor,
-    mask_peaks: gl.tensor,
-    mask_unit: gl.tensor,
+    mask_amax: gl.tensor,
+    mask_scale: gl.tensor,
     next_tile: gl.tensor,
     n: gl.int32,
     rows: gl.int32,
@@ -223,38 +217,38 @@ def project_hopper_kernel(
     GATES: gl.constexpr,
     WARPGROUPS: gl.constexpr,
     PIECE_ROWS: gl.constexpr,
-    PIECES: gl.constexpr,
-    WEIGHT_SLOTS: gl.constexpr,
+    X_STAGES: gl.constexpr,
+    WEIGHT_STAGES: gl.constexpr,
     STAGING: gl.constexpr,
 ) -> None:
     """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
     STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
     sizes = (n, rows, columns, tiles)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    pieces = gl.allocate_shared_memory(x.dtype.element_ty, [PIECES * CHUNKS, PIECE_ROWS, 64], plain)
-    for piece in range(PIECES):  # Before anything else, since these take longest to arrive.
+    pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
+    for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
         request_piece(x, pieces, piece, sizes, CHUNKS)
     await_last_kernel()  # It does not write these positions of x.
     admit_next_kernel()
 
-    share = gl.arange(0, PEAKS, gl.BlockedLayout([4], [32], [4], [0]))
-    peaks = gl.load(mask_peaks + share, share < shares, 0.0)
+    share = gl.arange(0, SHARES, gl.BlockedLayout([4], [32], [4], [0]))
+    amax = gl.load(mask_amax + share, share < shares, 0.0)
     biases = load_vectors(bias, STEPS, 128)
-    unit = unit_above(gl.max(peaks, 0))
+    scale = scale_above(gl.max(amax, 0))
     if gl.program_id(0) == 0:
-        gl.store(mask_unit, unit)
+        gl.store(mask_scale, scale)
         gl.store(next_tile, 0)
 
     normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
     handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
-    weight_slots = gl.allocate_shared_memory(gl.float16, [WEIGHT_SLOTS, 128, 64], weights.layout)
-    weight_ring = make_ring(weight_slots, WARPGROUPS)
+    weight_stages = gl.allocate_shared_memory(gl.float16, [WEIGHT_STAGES, 128, 64], weights.layout)
+    weight_ring = make_ring(weight_stages, WARPGROUPS)
     staging: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
         staging = staging + (allocate_blocks(planes, STAGING),)
 
-    steps = first_step(count_turns(tiles) - 1, WARPGROUPS, STEPS) + STEPS
-    inputs = (handover, weight_ring, biases, mask, invert_unit(unit), sizes, steps)
+    steps = first_step(count_iterations(tiles) - 1, WARPGROUPS, STEPS) + STEPS
+    inputs = (handover, weight_ring, biases, mask, reciprocal(scale), sizes, steps)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
@@ -278,36 +272,3 @@ def project_hopper_kernel(
             [4, 4, 4, 1],
             [128, 128, 128, 24],
         )
-
-
-def plan_hopper_project(problem: Problem, rings: ProjectRings, processors: int) -> Launch:
-    """Called with (x, tables, planes)."""
-    tables = window_tables(problem, 1)
-    weight_rows = 2 * problem.operand_channels + round_up(problem.stored_gates, 128)
-    return Launch(
-        project_hopper_kernel,
-        programs=min(processors, problem.tiles),
-        descriptors=(
-            describe(tables.projection, (weight_rows, problem.dim), (128, 64)),
-            describe_planes(Pointer(2, 0, problem.operand), problem.planes),
-        ),
-        pointers=(
-            corner_of(problem, 0, problem.dtype),
-            *(tables.bias, tables.mask, tables.mask_peaks, tables.mask_unit, tables.next_tile),
-        ),
-        constants={
-            **extents(problem),
-            "tiles": problem.tiles,
-            "shares": mask_shares(problem),
-            "eps": problem.variant.eps,
-            "CHUNKS": problem.dim // 64,
-            "PAIRS": problem.operand_channels // 64,
-            "GATES": problem.stored_gates // 64,
-            "WARPGROUPS": rings.warpgroups,
-            "PIECE_ROWS": rings.piece_rows,
-            "PIECES": rings.pieces,
-            "WEIGHT_SLOTS": rings.weight_slots,
-            "STAGING": rings.staging,
-        },
-        options={"num_warps": 4, "maxnreg": 128 if rings.warpgroups == 2 else 96, "launch_pdl": True},
-    )

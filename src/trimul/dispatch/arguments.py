@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from trimul.problem import Weights
-from trimul.validate import check_floats, check_mask, check_sizes, check_weight
+from trimul.dispatch.checks import check_floats, check_mask, check_sizes, check_weight
+from trimul.dispatch.decision import wants_gradients
+from trimul.problem.weights import Weights
+from trimul.runtime.compat import is_transformed
 
 NAMES = {
     "norm_weight": "norm_in_weight",
@@ -24,7 +26,7 @@ NAMES = {
 }
 """What the public function calls each field of `Weights`."""
 WEIGHT_NAMES = tuple(NAMES.get(field, field) for field in Weights._fields)
-REQUIRED = tuple(NAMES)[:8]
+REQUIRED = tuple(field for field in NAMES if field not in Weights._field_defaults)
 
 
 def weights_by_name(arguments: Mapping[str, Any]) -> Weights:
@@ -48,16 +50,14 @@ def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, lim
         check_sizes(x, hidden, "norm_out_weight")
     check_mask(mask, x)
     rows = 2 * hidden if weights.right is None else hidden
-    shapes = (
-        *[(dim,)] * 2,
-        *[(rows, dim)] * 4,
-        *((dim, dim), (hidden,), (hidden,), (dim, hidden)),
-        *[(rows,)] * 4,
-        *[(dim,)] * 2,
-    )
-    for name, weight, shape in zip(WEIGHT_NAMES, weights, shapes, strict=True):
+    shapes: dict[str, tuple[int, ...]] = {"out_gate": (dim, dim), "out": (dim, hidden)}
+    shapes |= dict.fromkeys(("left", "left_gate", "right", "right_gate"), (rows, dim))
+    shapes |= {f"{field}_bias": shape[:1] for field, shape in shapes.items()}
+    shapes |= dict.fromkeys(("norm_weight", "norm_bias"), (dim,))
+    shapes |= dict.fromkeys(("out_norm_weight", "out_norm_bias"), (hidden,))
+    for field, name, weight in zip(Weights._fields, WEIGHT_NAMES, weights, strict=True):
         if weight is not None:
-            check_weight(name, weight, shape, x.device)
+            check_weight(name, weight, shapes[field], x.device)
     if not is_sharded(x):
         for name, tensor in zip(("mask", *WEIGHT_NAMES), (mask, *weights), strict=True):
             if is_sharded(tensor):
@@ -67,3 +67,24 @@ def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, lim
 def is_sharded(tensor: object) -> bool:
     """Whether it is a DTensor, without the slow import."""
     return hasattr(tensor, "device_mesh")
+
+
+def check_options(
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, add: bool, bound: int | None
+) -> None:
+    if (add or bound is not None) and wants_gradients((x, mask, *weights)):
+        raise ValueError(
+            f"{'add_to_input overwrites x' if add else 'max_workspace_bytes drops intermediates'}, which "
+            "autograd needs; expected torch.no_grad(), or no tensor that requires a gradient"
+        )
+    if bound is not None and is_transformed((x, mask, *weights)):
+        raise ValueError(
+            "max_workspace_bytes is given under torch.func or forward-mode differentiation; expected None"
+        )
+    if add and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError("add_to_input writes to x, whose elements share memory; expected x.clone()")
+
+
+def check_writable(x: torch.Tensor) -> None:
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("add_to_input writes to x, an inference tensor; expected torch.inference_mode()")

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from trimul.problem import Weights
+from trimul.problem.weights import Weights
 
 GROUPS = {
     "operands": (

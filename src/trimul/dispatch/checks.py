@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from trimul.problem import TILE, round_up
+from trimul.problem.constants import TILE
+from trimul.problem.sizes import round_up
 
 MAX_DIM = 1024
 MAX_HIDDEN = 512

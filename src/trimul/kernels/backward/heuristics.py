@@ -5,12 +5,10 @@ from typing import Literal
 
 import torch
 
-from trimul.problem import Problem
-from trimul.support import Support
-from trimul.tiles import CUBLAS_ABOVE, KIB, ContractTiles, contract_tiles
-
-WIDEST = 256
-"""A program holds the gradients of whole rows of the weights in registers."""
+from trimul.kernels.configs import Contract, CublasContract
+from trimul.kernels.heuristics import KIB, choose_contract
+from trimul.problem.sizes import Problem
+from trimul.runtime.support import Support
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class GateTiles:
     positions: int
     warps: int
     stages: int
-    per_processor: int  # programs
+    per_sm: int  # programs
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,12 @@ class BackwardChoice:
     precision: Literal["ieee", "tf32"]  # of products in float32
     renormalise: NormTiles
     renormalise_product: NormTiles
-    regate: GateTiles
+    recompute_operands: GateTiles
     result: GateTiles
     operands: GateTiles
     norm: NormTiles
     out_norm: NormTiles
-    contract: ContractTiles
-    cublas: bool
+    contract: Contract | CublasContract
 
 
 def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
@@ -51,34 +48,36 @@ def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
     interpreted = support.family == "interpreter"  # It cannot multiply in bfloat16.
     wide = ieee or problem.variant.output == torch.float32 or interpreted
     if interpreted:
-        gate = GateTiles(128, 64, warps=4, stages=1, per_processor=2)
+        gate = GateTiles(128, 64, warps=4, stages=1, per_sm=2)
     elif wide:
-        gate = GateTiles(32 if narrow else 16, 32 if narrow else 16, warps=4, stages=1, per_processor=2)
+        gate = GateTiles(32 if narrow else 16, 32 if narrow else 16, warps=4, stages=1, per_sm=2)
     else:
-        gate = GateTiles(32, 32, warps=4 if narrow else 8, stages=2 if narrow else 1, per_processor=2)
+        gate = GateTiles(32, 32, warps=4 if narrow else 8, stages=2 if narrow else 1, per_sm=2)
     norm = NormTiles(64 if narrow else 32, warps=4, depth=32, stages=2)
+    dtype = torch.float32 if wide else torch.bfloat16
+    precision: Literal["ieee", "tf32"] = "tf32" if wide and not ieee and not torch.version.hip else "ieee"
+    contract = choose_contract(problem, support, dtype)
     modest = BackwardChoice(
-        torch.float32 if wide else torch.bfloat16,
-        "tf32" if wide and not ieee and not torch.version.hip else "ieee",
+        dtype,
+        precision,
         renormalise=NormTiles(64 if narrow else 32, warps=8),
         renormalise_product=NormTiles(64, warps=4)
         if interpreted
         else NormTiles(32, warps=1 if narrow else 2),
-        regate=gate,
+        recompute_operands=gate,
         result=gate,
         operands=gate,
         norm=norm,
         out_norm=norm,
-        contract=ContractTiles(64, 64, 32, warps=4, stages=2) if wide else contract_tiles(problem),
-        cublas=problem.n > CUBLAS_ABOVE and not wide,  # In float32 its precision depends on a global setting.
+        contract=replace(contract, precision=precision) if isinstance(contract, Contract) else contract,
     )
-    if wide or not narrow or support.shared_memory < 200 * KIB:
+    if wide or not narrow or support.smem_bytes < 200 * KIB:
         return modest
     return replace(
         modest,
-        regate=GateTiles(64, 64, warps=4, stages=4, per_processor=2),
-        result=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
-        operands=GateTiles(128, 32, warps=8, stages=4, per_processor=1),
+        recompute_operands=GateTiles(64, 64, warps=4, stages=4, per_sm=2),
+        result=GateTiles(128, 32, warps=8, stages=4, per_sm=1),
+        operands=GateTiles(128, 32, warps=8, stages=4, per_sm=1),
         norm=NormTiles(64, warps=4, depth=64, stages=4),
         out_norm=NormTiles(64, warps=4, depth=128, registers=168),
     )

@@ -3,42 +3,23 @@
 import functools
 import os
 import shutil
-import warnings
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-HOPPER_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
-"""The Triton releases on which the Hopper kernels are known to compile. Gluon is still changing."""
+from trimul.runtime.release import has_gluon, interpreting, triton_release
+
 OLDEST_RELEASE = (3, 3)
+Family = Literal["hopper", "portable", "interpreter", "pytorch"]
 
 
 @dataclass(frozen=True)
 class Support:
-    family: Literal["hopper", "portable", "interpreter", "pytorch"]
+    family: Family
     reason: str = ""  # why it is not the fastest family
-    processors: int = 1
-    shared_memory: int = 0  # bytes that one program may have
-
-
-def triton_release() -> tuple[int, ...] | None:
-    try:
-        import triton
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise  # It is installed, and broken.
-        return None
-    return tuple(int(part) for part in triton.__version__.split(".")[:2])
-
-
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
-
-
-def has_gluon() -> bool:
-    """Whether the Hopper kernels can be imported."""
-    return triton_release() in HOPPER_RELEASES and not interpreting()
+    num_sms: int = 1
+    smem_bytes: int = 0  # that one program may have
 
 
 @functools.cache
@@ -64,8 +45,3 @@ def find_support(device: torch.device) -> Support:
     if not has_gluon():
         return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
     return Support("hopper", "", *resources)
-
-
-@functools.cache
-def warn_once(path: str, reason: str) -> None:
-    warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, stacklevel=2)

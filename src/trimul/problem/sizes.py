@@ -1,12 +1,11 @@
-"""What a call asks for, apart from the values in its tensors."""
+"""A call's formula and sizes, and the layout of its planes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-TILE = 64
-"""Rows of the planes, and their channels, are padded to a multiple of this."""
+from trimul.problem.constants import TILE
 
 
 def ceil_div(value: int, step: int) -> int:
@@ -20,30 +19,6 @@ def round_up(value: int, step: int) -> int:
 def power_of_two(value: int) -> int:
     """The least power of two that is at least `value`."""
     return 1 << (value - 1).bit_length()
-
-
-class Weights(NamedTuple):
-    """Every parameter, as the caller stores it.
-
-    Without `right` and `right_gate`, the four tensors for left hold right's rows too, in their second halves.
-    """
-
-    norm_weight: torch.Tensor
-    norm_bias: torch.Tensor
-    left: torch.Tensor
-    left_gate: torch.Tensor
-    right: torch.Tensor | None
-    right_gate: torch.Tensor | None
-    out_gate: torch.Tensor
-    out_norm_weight: torch.Tensor
-    out_norm_bias: torch.Tensor
-    out: torch.Tensor
-    left_bias: torch.Tensor | None = None
-    left_gate_bias: torch.Tensor | None = None
-    right_bias: torch.Tensor | None = None
-    right_gate_bias: torch.Tensor | None = None
-    out_gate_bias: torch.Tensor | None = None
-    out_bias: torch.Tensor | None = None
 
 
 class Variant(NamedTuple):
@@ -87,7 +62,7 @@ class Problem:
     hidden: int
     dtype: torch.dtype
     variant: Variant
-    regate: bool = False  # The last pass computes the output gate from x, and the first does not store it.
+    recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
@@ -133,7 +108,7 @@ class Problem:
 
     @property
     def stored_gates(self) -> int:
-        return 0 if self.regate or 1 not in self.sides else round_up(self.gates, TILE)
+        return 0 if self.recompute_gate or 1 not in self.sides else round_up(self.gates, TILE)
 
     @property
     def operand_channels(self) -> int:
@@ -154,14 +129,14 @@ class Problem:
         return self.lay_out(self.hidden)
 
     @property
-    def plane_elements(self) -> int:
-        """In one channel, padding included."""
-        return round_up(self.window.rows, 8) * self.batch * self.row_tiles * TILE
-
-    def lay_out(self, channels: int) -> Planes:
+    def plane_shape(self) -> tuple[int, int]:
+        """The rows and the width of one channel, padding included."""
         # cuBLAS is several times slower unless sizes are multiples of 8, so there are spare rows. They are
         # never written, and what is computed from them lands in padding.
-        rows, width = round_up(self.window.rows, 8), self.batch * self.row_tiles * TILE
+        return round_up(self.window.rows, 8), self.batch * self.row_tiles * TILE
+
+    def lay_out(self, channels: int) -> Planes:
+        rows, width = self.plane_shape
         # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
         # each over the whole buffer costs the contraction more than that gains.
         together = rows <= 2048 or self.batch > 1

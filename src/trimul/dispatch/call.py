@@ -1,0 +1,55 @@
+"""The model variant as one call on `Weights`: directly when eager, and as custom ops under tracing."""
+
+import torch
+
+from trimul.dispatch.arguments import check_call, check_options, is_sharded
+from trimul.dispatch.checks import check_floats
+from trimul.dispatch.decision import formula_obstacle, machine_obstacle, wants_gradients
+from trimul.dispatch.eager import run_eagerly
+from trimul.dispatch.ops import add_update_op, options_of, saving_op, update_op
+from trimul.dispatch.pytorch import in_pytorch
+from trimul.problem.sizes import Variant
+from trimul.problem.weights import Weights
+from trimul.runtime.compat import is_transformed, may_be_watched
+
+
+def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: bool = False) -> Variant:
+    """The result has x's dtype, or under autocast, unless it is x, the one that a linear layer would give."""
+    if not isinstance(x, torch.Tensor):
+        check_floats("x", x)
+    device = "cuda" if x.is_cuda else x.device.type
+    casting = not add and device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return Variant(incoming, True, eps, ieee, torch.get_autocast_dtype(device) if casting else x.dtype, add)
+
+
+def update(
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None = None
+) -> torch.Tensor:
+    # The dispatcher costs more than all our launches, so it is used only where something is watching.
+    if not (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or may_be_watched()
+        or torch.jit.is_tracing()
+        or is_transformed((x, mask, *weights))
+    ):
+        return run_eagerly(x, mask, weights, variant, bound)
+    # The limits on size would constrain a graph's dynamic shapes, and the ops check them when they run.
+    check_call(x, mask, weights, limits=is_sharded(x) or not torch.compiler.is_compiling())
+    if is_sharded(x):
+        from trimul.dispatch.dtensor import sharded_update
+
+        return sharded_update(x, mask, weights, variant, bound)
+    check_options(x, mask, weights, variant.add, bound)
+    # An op makes the decision when it runs. Only what no op can serve goes into the graph as plain PyTorch.
+    gradients = wants_gradients((x, *weights))
+    no_backward = gradients and (x.numel() == 0 or machine_obstacle(x.device))
+    if bound is None and (formula_obstacle(x, mask, weights, variant) or no_backward):
+        y = in_pytorch(variant, x, mask, weights)
+        return x.copy_(y) if variant.add else y
+    if gradients:
+        return saving_op(x, mask, *weights, *options_of(variant))[0]
+    if not variant.add:
+        return update_op(x, mask, list(weights), *options_of(variant), bound)
+    add_update_op(x, mask, list(weights), *options_of(variant), bound)
+    return x

@@ -1,0 +1,110 @@
+"""The one decision: which path a checked call takes, with which kernels, and why."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from trimul.kernels.configs import Kernels
+from trimul.kernels.heuristics import choose_kernels, hopper_obstacle
+from trimul.problem.sizes import Problem, Variant
+from trimul.problem.weights import Weights
+from trimul.runtime.compat import constant_when_traced, is_transformed
+from trimul.runtime.support import Family, Support, find_support
+
+PATHS = {
+    "hopper": "its Hopper kernels",
+    "portable": "its portable kernels",
+    "interpreter": "Triton's interpreter",
+    "pytorch": "plain PyTorch",
+}
+WIDEST_GRADIENTS = 256
+
+
+class Decision(NamedTuple):
+    path: Family
+    reason: str  # why it is not the fastest path
+    surprising: bool  # The caller did not ask for that, and is warned.
+    problem: Problem
+    support: Support
+    kernels: Kernels | None  # None for plain PyTorch
+    gradients: bool
+
+
+def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Decision:
+    """It depends on the tensors' signatures, the machine and TRIMUL_KERNELS, and changes nothing."""
+    tensors = (x, mask, *weights)
+    problem, support = describe_problem(x, weights, variant), allowed_support(x.device)
+    gradients, empty = wants_gradients(tensors), not problem.batch * problem.n
+    reason = formula_obstacle(x, mask, weights, variant) or ("x is empty" if empty else "")
+    if reason := reason or machine_obstacle(x.device) or memory_obstacle(tensors):
+        return Decision("pytorch", reason, not empty, problem, support, None, gradients)
+    problem, kernels = choose_kernels(problem, support)
+    reason = support.reason or hopper_obstacle(problem)
+    path = "portable" if reason and support.family == "hopper" else support.family
+    surprising = bool(support.reason or (reason and not variant.ieee))
+    return Decision(path, reason, surprising, problem, support, kernels, gradients)
+
+
+def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
+    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant)
+
+
+def allowed_support(device: torch.device) -> Support:
+    """What the device can run, unless TRIMUL_KERNELS asks for less."""
+    asked = os.environ.get("TRIMUL_KERNELS", "")
+    if asked not in ("", "portable", "pytorch"):
+        raise ValueError(f"TRIMUL_KERNELS is {asked!r}; expected 'portable', 'pytorch' or nothing")
+    if asked == "pytorch":
+        return Support("pytorch", "TRIMUL_KERNELS is pytorch")
+    support = find_support(device)
+    if asked and support.family == "hopper":
+        return replace(support, family="portable", reason="TRIMUL_KERNELS is portable")
+    return support
+
+
+# Each of these says why a call needs plain PyTorch, if it does. A tracer can follow the first two.
+
+
+def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> str:
+    if variant.gate_last and x.dtype == torch.float64:
+        return "x is float64, and the kernels compute in float32"
+    if is_transformed((x, mask, *weights)):
+        return "the kernels cannot serve torch.func or forward-mode differentiation"
+    if not wants_gradients((x, mask, *weights)):
+        return ""
+    if not variant.gate_last:
+        return "custom_kernel was asked for gradients; without them, use torch.no_grad()"
+    if wants_gradients((mask,)):
+        return "the mask needs a gradient"
+    if x.shape[-1] > WIDEST_GRADIENTS or weights.out.shape[1] > WIDEST_GRADIENTS:
+        return f"the kernels for gradients take a dim and a hidden width of up to {WIDEST_GRADIENTS}"
+    return ""
+
+
+@constant_when_traced
+def machine_obstacle(device: torch.device) -> str:
+    support = allowed_support(device)
+    return support.reason if support.family == "pytorch" else ""
+
+
+def memory_obstacle(tensors: Iterable[torch.Tensor | None]) -> str:
+    kinds = [type(tensor).__name__ for tensor in tensors if tensor is not None and is_virtual(tensor)]
+    return f"a {kinds[0]} among the arguments does not hold its values in plain memory" if kinds else ""
+
+
+def is_virtual(tensor: torch.Tensor) -> bool:
+    """Whether its values are other than those at its address, as for a wrapper or a lazy negation."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
+        return True
+    try:
+        return tensor.numel() > 0 and not tensor.data_ptr()  # as for a tensor that only stands for zeros
+    except RuntimeError:  # It has no storage.
+        return True
+
+
+def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

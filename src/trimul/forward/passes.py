@@ -1,0 +1,77 @@
+"""The passes, in order. The whole, chunked and sharded schedules all run them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from trimul.kernels.configs import Kernels
+from trimul.problem.gemm import Gemm
+from trimul.problem.sizes import Problem
+from trimul.problem.tables import tables_buffer
+from trimul.problem.weights import Weights
+from trimul.runtime.launch import Buffer, Step
+
+INPUTS = ("x", "mask", *Weights._fields)
+
+
+class Block(NamedTuple):
+    """A part of the result, and what it takes."""
+
+    projections: Mapping[str, Problem]  # by the name of their planes; the last one covers the block
+    gemm: Gemm
+
+
+class Schedule(NamedTuple):
+    problem: Problem
+    blocks: Sequence[Block]
+    swap: bool = False  # Right is packed first, and left second.
+    after: Mapping[str, Sequence[Step]] = {}  # what follows the pass that writes a buffer
+
+
+def passes(
+    schedule: "Schedule", kernels: "Kernels", weights: "Weights", mask_strides: Sequence[int]
+) -> "Iterator[Step]":
+    """The launches of a call. Planes are [row, channel, column], so each channel is a matrix."""
+    from trimul.kernels.planner import plan_pass
+
+    # Pack: weights, mask -> tables. Folds the norms in, and scales so that float16 cannot overflow.
+    yield plan_pass(kernels.pack, schedule.problem, weights, mask_strides, schedule.swap)
+    yield from schedule.after.get("tables", ())
+    for block in schedule.blocks:
+        # Project: x -> planes of left and right. LayerNorm, projections, gates and mask.
+        for planes, part in block.projections.items():
+            if part.tiles:
+                yield plan_pass(kernels.project, part, planes)
+            yield from schedule.after.get(planes, ())
+
+        # Contract: left, right -> product. One matrix product for each channel.
+        if block.gemm.channels:
+            yield plan_pass(kernels.contract, block.gemm)
+        yield from schedule.after.get(block.gemm.out.start.tensor, ())
+
+        # Finish: product, and x or the stored gate -> y. LayerNorm, output gate and output projection.
+        if part.tiles:
+            yield plan_pass(kernels.finish, part, planes)
+
+
+def pass_buffers(problem: Problem) -> dict[str, Buffer]:
+    """What the passes write for a problem, apart from the result."""
+    return {
+        "tables": tables_buffer(problem),
+        "planes": Buffer((problem.planes.elements,), problem.operand),
+        "product": Buffer((problem.product.elements,), problem.operand),
+    }
+
+
+def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:
+    return {} if problem.variant.add else {"y": Buffer(tuple(x.shape), problem.variant.output)}
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether the kernels can read x where it lies."""
+    return x.is_contiguous() and not x.data_ptr() % 16
+
+
+def packed_densely(x: torch.Tensor) -> torch.Tensor:
+    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,31 @@
+"""The ordinary schedule: all of x at once."""
+
+from collections.abc import Sequence
+
+import torch
+
+from trimul.forward.passes import INPUTS, Block, Schedule, pass_buffers, passes, result_buffer
+from trimul.kernels.configs import Kernels
+from trimul.problem.gemm import operand_in, product_gemm
+from trimul.problem.sizes import Problem
+from trimul.problem.weights import Weights
+from trimul.runtime.launch import LaunchList
+
+
+def whole_schedule(problem: Problem) -> Schedule:
+    left, right = operand_in("planes", problem), operand_in("planes", problem, problem.padded_hidden)
+    return Schedule(problem, [Block({"planes": problem}, product_gemm(problem, left, right))])
+
+
+def plan_whole(
+    problem: Problem,
+    kernels: Kernels,
+    x: torch.Tensor,
+    weights: Weights,
+    mask_strides: Sequence[int],
+    saved: Sequence[str] = (),
+) -> LaunchList:
+    """Called with INPUTS. It returns the result, and then the `saved` buffers."""
+    steps = passes(whole_schedule(problem), kernels, weights, mask_strides)
+    buffers = pass_buffers(problem) | result_buffer(problem, x)
+    return LaunchList(steps, INPUTS, buffers, ("x" if problem.variant.add else "y", *saved), x.device)

@@ -1,0 +1,1 @@
+"""Sizes, weights and layouts: what a call asks for, apart from the values in its tensors."""

@@ -1,0 +1,68 @@
+"""The scratch tables that the packing kernel fills on every call, and that the passes read."""
+
+from typing import NamedTuple
+
+import torch
+
+from trimul.problem.constants import MASK_RUN, MASK_SHARES, TILE
+from trimul.problem.sizes import Problem, ceil_div, round_up
+from trimul.runtime.launch import Buffer, Pointer
+
+
+class Tables(NamedTuple):
+    """Where each table lies in their buffer."""
+
+    # [projection_rows, padded_dim]. Runs of TILE value rows and their TILE gate rows, for left and then for
+    # right; after them the output gate. The first LayerNorm's weight is folded in.
+    projection: Pointer
+    bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
+    output: Pointer  # [padded_dim, padded_hidden]: the output projection
+    output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
+    # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias. If the output gate
+    # comes last, those two are folded into the output projection instead.
+    product_affine: Pointer
+    mask: Pointer  # [mask_tiles, TILE]
+    mask_amax: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
+    mask_scale: Pointer  # [1]. The projection writes this and the next.
+    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
+    end: Pointer
+
+
+def mask_shares(problem: Problem) -> int:
+    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+
+
+def lay_out_tables(problem: Problem) -> Tables:
+    rows, dim, hidden = problem.projection_rows, problem.padded_dim, problem.padded_hidden
+    contents = {
+        "projection": (rows * dim, problem.operand),
+        "bias": (rows, torch.float32),
+        "output": (dim * hidden, problem.operand),
+        "output_affine": (2 * dim, torch.float32),
+        "product_affine": (3 * hidden, torch.float32),
+        "mask": (problem.mask_tiles * TILE, torch.float32),
+        "mask_amax": (MASK_SHARES, torch.float32),
+        "mask_scale": (1, torch.float32),
+        "next_tile": (1, torch.int32),
+        "end": (0, torch.uint8),
+    }
+    pointers, offset = {}, 0
+    for name, (count, dtype) in contents.items():
+        pointers[name] = Pointer("tables", offset, dtype)
+        offset = offset + round_up(count * dtype.itemsize, 1024)
+    return Tables(**pointers)
+
+
+def tables_buffer(problem: Problem) -> Buffer:
+    return Buffer((lay_out_tables(problem).end.offset,), torch.uint8)
+
+
+def window_tables(problem: Problem) -> Tables:
+    """The tables from the problem's first side and from the corner of its window."""
+    tables, window = lay_out_tables(problem), problem.window
+    row = 2 * problem.padded_hidden * problem.sides.start
+    return tables._replace(
+        projection=tables.projection.plus(row * problem.padded_dim),
+        bias=tables.bias.plus(row),
+        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
+    )

@@ -1,0 +1,1 @@
+"""What a machine can run, and how kernels are launched on it."""

@@ -1,0 +1,122 @@
+"""Every private name of torch and Triton that trimul uses. Each has a public way to fall back on.
+
+They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from trimul.runtime.release import triton_release
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+"""What torch.compile's own generated code uses to check its inputs and to allocate."""
+FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
+DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
+LAST_KNOWN_TORCH = "2.15"
+DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
+"""The Triton releases whose C launcher has been called directly on a GPU."""
+
+
+def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether these are under torch.func or forward-mode differentiation."""
+    if FUNCTORCH_ACTIVE is not None and hasattr(forward_ad, "_current_level"):
+        return FUNCTORCH_ACTIVE() or forward_ad._current_level >= 0
+    given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    return any(torch.func.debug_unwrap(t) is not t or forward_ad.unpack_dual(t)[1] is not None for t in given)
+
+
+def may_be_watched() -> bool:
+    """Whether a dispatch mode, such as a tracer's, may be waiting to see each op."""
+    return DISPATCH_MODES is None or DISPATCH_MODES() > 0
+
+
+def constant_when_traced(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the seconds that importing the compiler takes."""
+    if torch.__version__ >= LAST_KNOWN_TORCH:
+        return torch.compiler.assume_constant_result(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[..., bool]:
+    """A quick test that other tensors have the signature of these. It may say no when they do."""
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards"):
+        return lambda *others: False
+    is_given = partial(operator.is_not, None)
+    given = list(map(is_given, tensors))
+    guards = GUARDS.TensorGuards(
+        *filter(is_given, tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    if all(given):
+        return guards.check
+    return lambda *others: list(map(is_given, others)) == given and guards.check(*filter(is_given, others))
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised tensor. `device` must be the current one when it is called."""
+    if device.type == "cuda" and GUARDS is not None and hasattr(GUARDS, "_empty_strided_cuda"):
+        strides = torch.empty(shape, device="meta").stride()
+        return partial(GUARDS._empty_strided_cuda, tuple(shape), strides, dtype)
+    return partial(torch.empty, shape, dtype=dtype, device=device)
+
+
+def launches_directly() -> bool:
+    return triton_release() in DIRECT_RELEASES and not torch.version.hip
+
+
+def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], None]:
+    """Call `function(queue, argument)` from Triton's own runner, which says where all its launches go.
+
+    The queue is None if a profiler has set launch hooks, which only an ordinary launch would call.
+    """
+    if not launches_directly():
+        return partial(function, 0)  # Each launch will enter the runner for itself.
+    from triton.compiler import CompiledKernel
+
+    def run(*given: Any) -> None:
+        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        function(None if hooked else queue, argument)
+
+    nothing = dict.fromkeys(("launch_metadata", "_init_handles"), lambda *_: None)
+    stand_in = SimpleNamespace(run=run, function=None, packed_metadata=None, **nothing)
+    return CompiledKernel.__getitem__(stand_in, (1, 1, 1))
+
+
+class Launcher(NamedTuple):
+    start: Callable[[int, tuple[Any, ...]], None]  # takes the queue and the kernel's arguments
+    encode: Callable[[int, Any], list[Any]]  # the arguments that stand for the kernel's i-th descriptor
+
+
+def make_launcher(binary: Any, programs: int) -> Launcher:
+    ordinary, launcher, release = binary[programs, 1, 1], binary.run, triton_release()
+    if not launches_directly() or launcher.global_scratch_size or binary.metadata.instrumentation_mode:
+        return Launcher(lambda _, arguments: ordinary(*arguments), lambda _, descriptor: [descriptor])
+
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    def encode(index: int, descriptor: Any) -> list[Any]:
+        unused = () if release in ((3, 6), (3, 7)) else (None,)
+        return make_tensordesc_arg(descriptor, binary.metadata.tensordesc_meta[index], *unused)
+
+    in_c = launcher.launch
+    if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
+        in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
+    kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    fixed: tuple[Any, ...]
+    if release == (3, 6):
+        fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
+        return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, *arguments), encode)
+    types = launcher.arg_annotations, launcher.kernel_signature
+    fixed = (*kernel, binary.packed_metadata, *no_hooks, *no_scratch, *types)
+    return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, arguments), encode)

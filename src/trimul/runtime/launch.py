@@ -1,0 +1,183 @@
+"""Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running."""
+
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from trimul.runtime.compat import allocator, make_launcher, with_queue
+
+Tensors = Sequence[torch.Tensor | None]
+Lowered = Callable[[int, list[int]], None]
+"""Called with the queue and the address in each slot."""
+
+ORDINARY_LAUNCH = threading.Lock()
+"""Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
+
+
+class Pointer(NamedTuple):
+    """A pointer into one of a launch list's tensors."""
+
+    tensor: str
+    offset: int = 0  # in bytes
+    dtype: torch.dtype | None = None  # None for the tensor as it is
+
+    @property
+    def element(self) -> int:
+        assert self.dtype is not None
+        return self.offset // self.dtype.itemsize
+
+    def plus(self, elements: int) -> "Pointer":
+        assert self.dtype is not None
+        return self._replace(offset=self.offset + elements * self.dtype.itemsize)
+
+    def view(self, whole: torch.Tensor | None) -> Any:
+        if whole is None or self.dtype is None:
+            return whole
+        return whole.detach().view(-1).view(self.dtype)[self.element :]
+
+
+NOTHING = Pointer("nothing")
+"""The kernel gets None."""
+
+
+class Descriptor(NamedTuple):
+    """A TMA descriptor of the array at `start`."""
+
+    start: Pointer
+    build: Callable[[torch.Tensor], Any]
+
+
+class Address(int):
+    """All that a checked descriptor needs of its tensor."""
+
+    data_ptr = int.__int__
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class HostStep(NamedTuple):
+    """Work that is not a kernel of ours, called with the tensors that it names."""
+
+    function: Callable[..., object]
+    tensors: Sequence[str]
+
+
+@dataclass
+class Launch:
+    """A kernel whose parameters are descriptors, then pointers, then scalars."""
+
+    kernel: Any
+    programs: int
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    lowered: Lowered | None = None
+
+    def __post_init__(self) -> None:
+        names = self.kernel.arg_names
+        if wrong := sorted(self.arguments.keys() ^ set(names)):
+            raise TypeError(f"{self.kernel.fn.__name__} lacks or does not take {', '.join(wrong)}")
+        values = [self.arguments[name] for name in names]
+        self.descriptors = [value for value in values if isinstance(value, Descriptor)]
+        self.pointers = [value for value in values if isinstance(value, Pointer)]
+        self.scalars = [value for value in values if not isinstance(value, Descriptor | Pointer)]
+        if not all(map(operator.is_, values, self.descriptors + self.pointers + self.scalars)):
+            raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
+        self.tensors = [pointer.tensor for pointer in (*(d.start for d in self.descriptors), *self.pointers)]
+
+    def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
+        """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
+        descriptors = [build(start.view(tensors[slots[start.tensor]])) for start, build in self.descriptors]
+        pointers = [pointer.view(tensors[slots[pointer.tensor]]) for pointer in self.pointers]
+        with ORDINARY_LAUNCH:
+            # Triton's default for fusing multiplies and adds differs between releases.
+            binary = self.kernel[(self.programs,)](
+                *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
+            )
+            if binary is not None and self.lowered is None:  # The interpreter compiles nothing.
+                self.lowered = self.lower(binary, slots, descriptors)
+
+    def lower(self, binary: Any, slots: Mapping[str, int], descriptors: Sequence[Any]) -> Lowered:
+        """A function that runs `binary` at other addresses. It keeps no tensor alive."""
+        start, encode = make_launcher(binary, self.programs)
+        starts, fields = [d.start for d in self.descriptors], [vars(d) | {"base": None} for d in descriptors]
+        offsets, scalars = [pointer.offset for pointer in self.pointers], self.scalars
+        arrays, bases = (  # With two more, so that an itemgetter always gives a tuple.
+            operator.itemgetter(*(slots[pointer.tensor] for pointer in (*pointers, NOTHING, NOTHING)))
+            for pointers in (starts, self.pointers)
+        )
+
+        @functools.lru_cache(maxsize=32)  # The allocator keeps handing out the same few addresses.
+        def encoded(addresses: tuple[int, ...]) -> list[Any]:
+            flat = []
+            for index, pointer in enumerate(starts):
+                base = Address(addresses[index] + pointer.offset)
+                flat += encode(index, SimpleNamespace(**fields[index] | {"base": base}))
+            return flat
+
+        return lambda queue, at: start(
+            queue, (*encoded(arrays(at)), *map(operator.add, bases(at), offsets), *scalars)
+        )
+
+
+Step = Launch | HostStep
+
+
+class LaunchList:
+    """Steps in order, called with `inputs`. It holds sizes and compiled code, and nothing of a call's values.
+
+    A buffer is allocated for its first step, so that the GPU is already at work, and is freed after its last
+    unless it is an output. Every call must bring tensors of the same dtypes and on the current device,
+    aligned to 16 bytes unless a kernel lists them in `do_not_specialize`. A None must stay None.
+    """
+
+    def __init__(
+        self,
+        steps: Iterable[Step],
+        inputs: Sequence[str],
+        buffers: Mapping[str, Buffer],
+        outputs: Sequence[str],
+        device: torch.device,
+    ) -> None:
+        self.steps = list(steps)
+        self.slots = {name: slot for slot, name in enumerate((*inputs, *buffers, NOTHING.tensor))}
+        last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
+        if unknown := sorted({*last, *outputs} - self.slots.keys()):
+            raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
+        self.blanks, self.outputs = [None] * (len(buffers) + 1), [self.slots[name] for name in outputs]
+        self.stages, waiting = [], dict(buffers)
+        for index, step in enumerate(self.steps):
+            due = [name for name in waiting if name in step.tensors or name not in last]
+            fresh = [(self.slots[name], allocator(*waiting.pop(name), device)) for name in due]
+            spent = [self.slots[name] for name in buffers if last.get(name) == index and name not in outputs]
+            self.stages.append((fresh, step, spent))
+        compiled = device.type == "cuda"
+        self.enter = with_queue(self.run) if compiled else functools.partial(self.run, None)
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        tensors: list[Any] = [*inputs, *self.blanks]
+        self.enter(tensors)
+        return [tensors[slot] for slot in self.outputs]
+
+    def run(self, queue: int | None, tensors: list[Any]) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        for fresh, step, spent in self.stages:
+            for slot, allocate in fresh:
+                tensors[slot] = allocate()
+                addresses[slot] = tensors[slot].data_ptr()
+            if not isinstance(step, Launch):
+                step.function(*[tensors[self.slots[name]] for name in step.tensors])
+            elif step.lowered is None or queue is None:
+                step.run(self.slots, tensors)
+            else:
+                step.lowered(queue, addresses)
+            for slot in spent:
+                tensors[slot] = None
