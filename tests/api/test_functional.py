@@ -8,20 +8,8 @@ import re
 
 import pytest
 import torch
-from model_helpers import (
-    BOUNDS,
-    DIM,
-    DIRECTIONS,
-    HIDDEN,
-    IEEE_BOUND,
-    formula,
-    normal,
-    random_mask,
-    random_weights,
-    randomise,
-    relative_error,
-    weights_of,
-)
+from inputs import DIM, HIDDEN, normal, random_mask, random_weights, randomise
+from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error, weights_of
 
 from trimul import TriangleMultiplication, explain, route, triangle_multiplicative_update
 from trimul.launch import Launch

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import assert_accurate, draw, need_memory, setting
+from helpers import assert_accurate, need_memory, setting
+from inputs import draw
 
 from reference import check_implementation, generate_input, ref_kernel
 from trimul import custom_kernel

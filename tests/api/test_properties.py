@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import LAYOUTS, assert_accurate, draw, pick, seeded
+from helpers import assert_accurate
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from inputs import LAYOUTS, Source, draw, pick
 
 # Kernels compile for each (dim, hidden, dtype of x), so those are fixed and the rest is drawn.
 POOL = pick(
@@ -38,11 +39,11 @@ def masks(choose, batch, n):
     if kind == "none":
         return None
     shape = [1 if choose(st.integers(0, 3)) == 3 else size for size in (batch, n, n)]
-    generator = seeded(choose(st.integers(0, 2**16)))
-    keep = torch.rand(shape, generator=generator) < choose(st.sampled_from([0.5, 0.9, 0.05, 1.0]))
+    source = Source(choose(st.integers(0, 2**16)))
+    keep = source.uniform(*shape) < choose(st.sampled_from([0.5, 0.9, 0.05, 1.0]))
     if kind == "bool":
         return keep
-    levels = keep * torch.randint(1, 8, shape, generator=generator)
+    levels = keep * source.integers(1, 8, *shape)
     return levels if kind == "integer" else levels / 7 * choose(powers_of_ten(-3, 2))
 
 

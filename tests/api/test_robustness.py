@@ -6,22 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import (
-    LAYOUTS,
-    NARROW,
-    N,
-    assert_accurate,
-    draw,
-    each_width,
-    in_float64,
-    need_memory,
-    pick,
-    seeded,
-    setting,
-)
+from allocations import fresh_memory_holding, on_allocation
+from helpers import assert_accurate, in_float64, need_memory, setting
+from inputs import LAYOUTS, NARROW, N, Source, draw, each_width, pick
 from torch.nn.functional import layer_norm, linear
 
-from trimul import custom_kernel, route, shortcuts
+from trimul import custom_kernel
 from trimul.harness.measure import tolerance_used
 from trimul.launch import Launch
 
@@ -171,11 +161,8 @@ def test_the_reference_for_sampled_rows_agrees_with_the_whole(device):
 @pytest.mark.xdist_group("large")
 def test_huge_length_whose_offsets_pass_32_bits(families, use_family, device):
     need_memory(40)
-    n, generator = 4133, torch.Generator(device).manual_seed(0)
-    data = draw(device, 1)._replace(
-        x=torch.randn(1, n, n, NARROW[0], generator=generator, device=device),
-        mask=torch.randint(2, (1, n, n), generator=generator, device=device),
-    )
+    n, source = 4133, Source(device=device, drawn_on=device)
+    data = draw(device, 1)._replace(x=source.normal(1, n, n, NARROW[0]), mask=source.integers(0, 2, 1, n, n))
     # The ends; and where offsets in x and y pass 2^31 and 2^32 bytes, then 2^31 elements.
     rows = [0, 1014, 1015, 2029, 2030, 4059, 4060, n - 1]
     want = rows_in_float64(data, rows)
@@ -192,11 +179,11 @@ def test_huge_length_whose_offsets_pass_32_bits(families, use_family, device):
 
 
 def fractions(mask):
-    return mask * torch.rand(mask.shape, generator=seeded(1)).to(mask.device)
+    return mask * Source(1, mask.device).uniform(*mask.shape)
 
 
 def counts(mask):
-    return mask.long() * torch.randint(1, 6, mask.shape, generator=seeded(1)).to(mask.device)
+    return mask.long() * Source(1, mask.device).integers(1, 6, *mask.shape)
 
 
 def prefixes(mask):
@@ -330,7 +317,7 @@ def test_scaled_weights(kind, family, device):
 
 def spread(count, device):
     """Factors from 1e-6 to 1e6: more than any one scale could fit into float16."""
-    return torch.logspace(-6, 6, count)[torch.randperm(count, generator=seeded())].to(device)
+    return torch.logspace(-6, 6, count)[Source().permutation(count)].to(device)
 
 
 @pytest.mark.parametrize("where", ["norm", "projections", "out-norm"])
@@ -441,38 +428,16 @@ def test_nan_in_a_weight_shows(name, family, device):
 # Circumstances
 
 
-@pytest.fixture
-def on_allocation(monkeypatch):
-    """A function that has its argument called with each uninitialised tensor that is made from then on."""
-    sources = ((torch, "empty"), (torch, "empty_like"), (shortcuts.GUARDS, "_empty_strided_cuda"))
-    originals = {(owner, name): getattr(owner, name) for owner, name in sources}
-
-    def install(hook):
-        route.ROUTES.clear()  # They hold on to their allocators.
-        for (owner, name), original in originals.items():
-
-            def allocate(*arguments, original=original, **options):
-                tensor = original(*arguments, **options)
-                if tensor.numel():  # The interpreter makes empty ones of its own.
-                    hook(tensor)
-                return tensor
-
-            monkeypatch.setattr(owner, name, allocate)
-
-    return install
-
-
 @each_contraction
 @pytest.mark.parametrize(
     "widths", pick(gpu=[NARROW, (384, 128), (128, 100), (100, 40)], interpreter=[NARROW]), ids=str
 )
-def test_nothing_depends_on_fresh_memory(widths, n, family, device, on_allocation):
+def test_nothing_depends_on_fresh_memory(widths, n, family, device):
     data = draw(device, n, pick(gpu=2, interpreter=1), widths)
     results = []
     for byte in (0x00, 0xFF, 0x7B):  # in any float: zero, NaN, and huge
-        poisoned = []
-        on_allocation(lambda new, b=byte, log=poisoned: log.append(new.view(-1).view(torch.uint8).fill_(b)))
-        results.append(custom_kernel(data))
+        with fresh_memory_holding(byte) as poisoned:
+            results.append(custom_kernel(data))
         assert len(poisoned) >= 4  # the tables, the planes, the product and the result
     assert_accurate(data, results[0])
     assert torch.equal(results[1], results[0]) and torch.equal(results[2], results[0])
@@ -594,20 +559,20 @@ def assert_whole_and_working(data, original):
 
 
 @pytest.mark.parametrize("failing", range(4), ids=["tables", "planes", "product", "result"])
-def test_allocation_that_fails_in_the_first_call(failing, family, device, on_allocation):
+def test_allocation_that_fails_in_the_first_call(failing, family, device):
     data = draw(device, pick(gpu=N, interpreter=2))
     original = data.map(torch.clone)
     allocations = []
 
-    def fail_once(tensor):
+    def fail_once(tensor, allocator):
         allocations.append(tensor.shape)
         if len(allocations) == failing + 1:
             raise torch.OutOfMemoryError("no room")
 
-    on_allocation(fail_once)
-    with pytest.raises(torch.OutOfMemoryError, match="no room"):
-        custom_kernel(data)
-    assert_whole_and_working(data, original)
+    with on_allocation(fail_once):
+        with pytest.raises(torch.OutOfMemoryError, match="no room"):
+            custom_kernel(data)
+        assert_whole_and_working(data, original)
 
 
 @gpu

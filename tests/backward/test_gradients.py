@@ -15,23 +15,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import need_memory, need_transformers, pick, strided, transposed, unaligned
-from model_helpers import (
-    DIRECTIONS,
-    IEEE_BOUND,
-    formula,
-    normal,
-    random_mask,
-    random_weights,
-    randomise,
-    relative_error,
-    weights_of,
-)
+from allocations import fresh_memory_holding
+from helpers import need_memory, need_transformers
+from inputs import normal, pick, random_mask, random_weights, randomise, strided, transposed, unaligned
+from model_helpers import DIRECTIONS, IEEE_BOUND, formula, relative_error, weights_of
 from torch import distributed
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from trimul import TriangleMultiplication, autograd, patch, route, shortcuts
+from trimul import TriangleMultiplication, autograd, patch, route
 from trimul import triangle_multiplicative_update as update
 from trimul.launch import Launch
 from trimul.naive import naive_update
@@ -344,29 +336,6 @@ def test_an_input_overwritten_before_the_backward_pass_is_refused(device, name):
     call[name].detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward(draw_upstream(call))
-
-
-@contextlib.contextmanager
-def fresh_memory_holding(byte):
-    """Yields the names of the functions whose uninitialised tensors it has filled."""
-    filled = set()
-
-    def filling(name, allocate):
-        def fill(*arguments, **options):
-            tensor = allocate(*arguments, **options)
-            if tensor.numel():  # The interpreter makes empty ones of its own.
-                tensor.view(-1).view(torch.uint8).fill_(byte)
-                filled.add(name)
-            return tensor
-
-        return fill
-
-    sources = [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]
-    with contextlib.ExitStack() as stack:
-        for owner, name in [*sources, (shortcuts.GUARDS, "_empty_strided_cuda")]:
-            stack.enter_context(mock.patch.object(owner, name, filling(name, getattr(owner, name))))
-        stack.enter_context(mock.patch.dict(route.ROUTES, clear=True))  # They hold on to their allocators.
-        yield filled
 
 
 @pytest.mark.parametrize(

@@ -3,20 +3,8 @@
 import pytest
 import torch
 import torch._inductor.config
-from model_helpers import (
-    BOUNDS,
-    DIM,
-    DIRECTIONS,
-    HIDDEN,
-    IEEE_BOUND,
-    Recorder,
-    formula,
-    normal,
-    random_mask,
-    random_weights,
-    randomise,
-    relative_error,
-)
+from inputs import DIM, HIDDEN, normal, random_mask, random_weights, randomise
+from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, Recorder, formula, relative_error
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import draw, pick
+from inputs import draw, pick
 
 from trimul import custom_kernel
 from trimul.leaderboard import SHAPES

@@ -2,17 +2,9 @@
 
 import pytest
 import torch
-from helpers import assert_accurate, draw, transposed, unaligned
-from model_helpers import (
-    DIM,
-    IEEE_BOUND,
-    formula,
-    normal,
-    random_mask,
-    random_weights,
-    relative_error,
-    weights_of,
-)
+from helpers import assert_accurate
+from inputs import DIM, draw, normal, random_mask, random_weights, transposed, unaligned
+from model_helpers import IEEE_BOUND, formula, relative_error, weights_of
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 

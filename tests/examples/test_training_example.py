@@ -4,7 +4,8 @@ import importlib
 import math
 
 import pytest
-from helpers import need_transformers, pick
+from helpers import need_transformers
+from inputs import pick
 
 from trimul import route
 

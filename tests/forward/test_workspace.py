@@ -9,17 +9,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import LAYOUTS, pick, strided
-from model_helpers import (
-    BOUNDS,
-    DIRECTIONS,
-    IEEE_BOUND,
-    formula,
-    normal,
-    random_mask,
-    random_weights,
-    relative_error,
-)
+from inputs import LAYOUTS, normal, pick, random_mask, random_weights, strided
+from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error
 
 from trimul import forward, route, shortcuts, triangle_multiplicative_update, workspace
 from trimul.problem import TILE, Problem, Variant

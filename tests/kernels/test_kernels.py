@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import pick, seeded
+from inputs import Source, draw_fields, pick
 from torch.nn.functional import layer_norm, linear, pad
 
 from trimul import route
@@ -41,14 +41,6 @@ CASES = pick(
 def assert_close(got, want):
     """Within a few roundings to float16 of the largest value."""
     torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=2**-9 * want.abs().max().item())
-
-
-def draw_weights(problem, normal):
-    dim, hidden, gates = problem.dim, problem.hidden, problem.gates
-    projections = [normal(rows, dim) / math.sqrt(dim) for rows in (*[hidden] * 4, gates)]
-    out = normal(dim, hidden) / math.sqrt(hidden)
-    biases = [normal(rows) for rows in (*[hidden] * 4, gates, dim)] if problem.variant.gate_last else []
-    return Weights(normal(dim), normal(dim), *projections, normal(hidden), normal(hidden), out, *biases)
 
 
 def read_tables(problem, buffer):
@@ -105,18 +97,15 @@ def finish_twin(problem, weights, z, gate):
 def call(request, family, device):
     """A planned call whose weights have been packed."""
     dim, hidden, variant = CASES[request.param]
-    generator = seeded()
-
-    def normal(*shape):
-        return torch.randn(shape, generator=generator).to(device)
-
+    source = Source(device=device)
     support = route.find_support(device)
     choice = choose(Problem(BATCH, N, dim, hidden, torch.float32, variant), support)
     assert isinstance(choice.project, ProjectRings) == (family == "hopper")
     assert isinstance(choice.finish, FinishRings) == (family == "hopper")
     problem = choice.problem
-    x, weights = normal(BATCH, N, N, dim), draw_weights(problem, normal)
-    mask = normal(BATCH, N, N).clamp(0, 1)
+    x = source.normal(BATCH, N, N, dim)
+    weights = Weights(**draw_fields(source, dim, hidden, problem.gates, biases=variant.gate_last))
+    mask = source.normal(BATCH, N, N).clamp(0, 1)
     mask[-1, -1, -1] = -3  # Its unit is then 4, which only the last share of the mask can tell.
     forward = plan_forward(choice, support, weights, mask.stride())
     buffer = forward.new_tables().fill_(0xFF)
@@ -129,7 +118,7 @@ def call(request, family, device):
         weights=weights,
         buffer=buffer,
         tables=read_tables(problem, buffer),
-        normal=normal,
+        normal=source.normal,
     )
 
 
@@ -256,7 +245,7 @@ def test_contract(batch, n, library, incoming, device):
     # With regate there are no planes for the gate, which saves memory.
     problem = Problem(batch, n, 64, hidden, torch.float32, Variant(incoming), regate=True)
     buffer, planes = new_planes(problem, problem.planes, device)
-    left, right = torch.randn(2, batch, n, n, hidden, generator=seeded()).half().to(device)
+    left, right = Source().normal(2, batch, n, n, hidden).half().to(device)
     for first, operand in ((0, left), (problem.padded_hidden, right)):
         planes[..., first : first + hidden] = pad(operand, (0, 0, 0, -n % TILE))
     product_buffer, product = new_planes(problem, problem.product, device)

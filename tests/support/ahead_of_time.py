@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from inputs import Source, draw_fields
 
 from trimul.autograd import plan_gradients
 from trimul.problem import Problem, Variant, Weights
@@ -72,20 +73,10 @@ class Call(NamedTuple):
 
     def tensors(self):
         """(x, mask, weights), with values that nothing will read."""
-        dim, hidden = self.dim, self.hidden
-        sides = {"left": 2 * hidden} if self.model else {"left": hidden, "right": hidden}
-        rows = {name + part: count for name, count in sides.items() for part in ("", "_gate")}
-        rows["out_gate"] = self.problem.gates
-        shapes = {name: (count, dim) for name, count in rows.items()} | {"out": (dim, hidden)}
-        if self.biases:
-            shapes |= {f"{name}_bias": shape[:1] for name, shape in shapes.items()}
-        shapes |= dict(norm_weight=dim, norm_bias=dim, out_norm_weight=hidden, out_norm_bias=hidden)
-        weights = Weights._make(
-            torch.empty(shapes[name], dtype=self.dtype) if name in shapes else None
-            for name in Weights._fields
-        )
+        widths = self.dim, self.hidden, self.problem.gates
+        fields = draw_fields(Source(), *widths, biases=self.biases, joined=self.model, dtype=self.dtype)
         mask = None if self.mask is None else torch.empty(1, self.n, self.n, dtype=self.mask)
-        return torch.empty(1, self.n, self.n, dim, dtype=self.dtype), mask, weights
+        return torch.empty(1, self.n, self.n, self.dim, dtype=self.dtype), mask, Weights(**fields)
 
 
 class Binary(NamedTuple):

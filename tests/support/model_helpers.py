@@ -1,56 +1,12 @@
-"""The model variant's formula in float64, and random arguments for it. None of it comes from trimul."""
+"""The model variant's formula in float64, and its bounds. None of it comes from trimul."""
 
 import torch
+from inputs import normal, random_mask, randomise  # noqa: F401 (the host tests import them from here)
 
 DIRECTIONS = ("outgoing", "incoming")
 BOUNDS = {torch.float32: 9e-4, torch.float16: 9e-4, torch.bfloat16: 4.3e-3}
 """The most relative error that a result of each dtype may have."""
 IEEE_BOUND = 1e-5
-DIM, HIDDEN = (64, 128) if torch.cuda.is_available() else (48, 32)
-"""Most tests share these, since each new pair is compiled anew. The interpreter's time grows with HIDDEN."""
-
-
-def normal(*shape, seed=0, device="cpu", dtype=torch.float32):
-    generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
-
-def random_mask(*shape, seed=1, device="cpu", dtype=torch.float32):
-    """Three quarters ones, and neither symmetric nor an outer product."""
-    return (normal(*shape, seed=seed, device=device) > -0.67).to(dtype)
-
-
-def random_parameter(name, shape, seed):
-    values = normal(*shape, seed=seed)
-    if len(shape) > 1:
-        return values / shape[-1] ** 0.5
-    return 0.2 * values + name.endswith("weight")
-
-
-def random_weights(dim=DIM, hidden=HIDDEN, *, bias=False, seed=0, device="cpu", dtype=torch.float32):
-    """Keyword arguments for `triangle_multiplicative_update`."""
-    layers = {
-        "norm_in": (dim,),
-        "p_in": (2 * hidden, dim),
-        "g_in": (2 * hidden, dim),
-        "norm_out": (hidden,),
-        "p_out": (dim, hidden),
-        "g_out": (dim, dim),
-    }
-    shapes = {f"{name}_weight": shape for name, shape in layers.items()}
-    shapes |= {f"{name}_bias": shape[:1] for name, shape in layers.items() if bias or len(shape) == 1}
-    return {
-        name: random_parameter(name, shape, 100 * (seed + 1) + index).to(device, dtype)
-        for index, (name, shape) in enumerate(shapes.items())
-    }
-
-
-@torch.no_grad()
-def randomise(model, seed=0):
-    """Fresh layers of most hosts output exactly zero, which any code would match."""
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        parameter.copy_(random_parameter(name, parameter.shape, 1000 * (seed + 1) + index))
-    return model.eval()
 
 
 def weights_of(layer):

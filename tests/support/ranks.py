@@ -18,8 +18,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import strided
-from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, normal, random_mask, random_weights
+from inputs import normal, random_mask, random_weights, strided
+from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -1,0 +1,48 @@
+"""Watching, spoiling or refusing the uninitialised memory that a call asks for."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from trimul import route, shortcuts
+
+ALLOCATORS = (
+    (torch, "empty"),
+    (torch, "empty_like"),
+    (torch.Tensor, "new_empty"),
+    (shortcuts.GUARDS, "_empty_strided_cuda"),
+)
+
+
+@contextlib.contextmanager
+def on_allocation(hook):
+    """Within it, `hook` is called with each new uninitialised tensor and the name of its allocator."""
+
+    def hooked(name, allocate):
+        def allocate_and_tell(*arguments, **options):
+            tensor = allocate(*arguments, **options)
+            if tensor.numel():  # The interpreter makes empty ones of its own.
+                hook(tensor, name)
+            return tensor
+
+        return allocate_and_tell
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in ALLOCATORS:
+            stack.enter_context(mock.patch.object(owner, name, hooked(name, getattr(owner, name))))
+        stack.enter_context(mock.patch.dict(route.ROUTES, clear=True))  # They hold on to their allocators.
+        yield
+
+
+@contextlib.contextmanager
+def fresh_memory_holding(byte):
+    """Yields a list with the allocator's name for each tensor that it has filled."""
+    filled = []
+
+    def fill(tensor, name):
+        tensor.view(-1).view(torch.uint8).fill_(byte)
+        filled.append(name)
+
+    with on_allocation(fill):
+        yield filled
