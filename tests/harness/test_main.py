@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 from reference import generate_input, ref_kernel
 from trimul.harness import check as cli
-from trimul.harness import measure
+from trimul.harness import measure, upload
 from trimul.harness.cases import BENCHMARKS, TESTS, Case, draw
 
 SOURCE = Path(__file__).parents[2] / "src"
@@ -42,11 +43,13 @@ def clock(monkeypatch):
     return clock
 
 
-def run_without_gpu(*arguments):
+def run_without_gpu(*arguments, folder=SOURCE.parent):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(SOURCE), *sys.path])}
     environment["CUDA_VISIBLE_DEVICES"] = ""
     environment.pop("TRITON_INTERPRET", None)
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
 
 
 def test_without_a_gpu_it_checks_the_kernels_in_the_interpreter():
@@ -56,6 +59,7 @@ def test_without_a_gpu_it_checks_the_kernels_in_the_interpreter():
     assert "No GPU found" in run.stdout
     assert "Triton's interpreter" in run.stdout
     assert "masked: correct" in run.stdout
+    assert f"Using {SOURCE.parent.resolve() / 'submission.py'}," in run.stdout
 
 
 def test_without_triton_it_says_that_pytorch_ran():
@@ -64,11 +68,65 @@ def test_without_triton_it_says_that_pytorch_ran():
     assert run.returncode == 0, run.stdout + run.stderr
     assert "plain PyTorch" in run.stdout
     assert "interpreter" not in run.stdout
+    assert "because submission.py needs Triton" in run.stdout
 
 
-def test_the_small_case_catches_an_ignored_mask(monkeypatch, capsys):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder, on a machine that times nothing."""
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(cli, "versions", lambda: {"triton": "any"})  # Leaves Triton unimported.
+    return tmp_path
+
+
+@pytest.fixture
+def clone(folder):
+    (folder / "src" / "trimul").mkdir(parents=True)
+    shutil.copy(SOURCE.parent / "pyproject.toml", folder)
+    return folder
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(
+    ("result", "code"), [("ref_kernel(data)", 0), ("data[0] * 0", 1), ("data[0].zero_()", 1)]
+)
+def test_in_a_clone_it_judges_the_upload(result, code, on_gpu, clone, clock, monkeypatch, capsys):
+    path = clone / "submission.py"
+    path.write_text(f"from reference import ref_kernel\ndef custom_kernel(data):\n    return {result}")
+    monkeypatch.setattr(cli, "custom_kernel", ref_kernel)
+    if on_gpu:
+        monkeypatch.delenv("TRITON_INTERPRET")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Pretend GPU")
+        monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 1.0)
+        monkeypatch.setattr(measure, "draw", lambda case, device: draw(case, "cpu"))
+        monkeypatch.setattr(cli, "BENCHMARKS", TINY)
+    assert cli.main([]) == code
+    printed = capsys.readouterr().out
+    assert f"Using {path}," in printed
+    assert ("WRONG" in printed, "Ranked clock" in printed) == (bool(code), on_gpu)
+
+
+def test_a_clone_without_the_upload_fails(clone):
+    with pytest.raises(SystemExit, match=r"submission\.py is missing"):
+        cli.main([])
+
+
+def test_outside_a_clone_it_uses_the_package_and_runs_no_other_file(folder, monkeypatch, capsys):
+    (folder / "submission.py").write_text("raise AssertionError")
+    monkeypatch.setattr(cli, "custom_kernel", ref_kernel)
+    assert cli.main([]) == 0
+    assert f"Using the package in {upload.PACKAGE}, because this folder" in capsys.readouterr().out
+
+
+def test_only_the_packages_own_clone_is_found_from_below(clone, monkeypatch):
+    assert upload.find_upload(clone / "src") is None
+    monkeypatch.setattr(upload, "PACKAGE", clone / "src" / "trimul")
+    assert upload.find_upload(clone / "src") == clone / "submission.py"
+
+
+def test_the_small_case_catches_an_ignored_mask(folder, monkeypatch, capsys):
     monkeypatch.setattr(cli, "custom_kernel", lambda data: ref_kernel((data[0], data[1] * 0 + 1, *data[2:])))
     assert cli.main([]) == 1
     assert "WRONG" in capsys.readouterr().out
@@ -78,7 +136,7 @@ def test_the_small_case_catches_an_ignored_mask(monkeypatch, capsys):
     ("fault", "text"),
     [(None, "geometric mean"), ("wrong", "WRONG"), ("memory", "too little free GPU memory")],
 )
-def test_one_bad_shape_fails_the_run_but_does_not_stop_it(fault, text, clock, monkeypatch, capsys):
+def test_one_bad_shape_fails_the_run_but_does_not_stop_it(fault, text, clock, capsys):
     def kernel(data):
         is_first = data[0].shape[0] == 1
         clock.ms += 100 if is_first else 400
@@ -86,8 +144,7 @@ def test_one_bad_shape_fails_the_run_but_does_not_stop_it(fault, text, clock, mo
             raise torch.cuda.OutOfMemoryError
         return ref_kernel(data) + (is_first and fault == "wrong")
 
-    monkeypatch.setattr(cli, "custom_kernel", kernel)
-    assert cli.check_and_time(TINY, "cpu") is (fault is None)
+    assert cli.check_and_time(kernel, TINY, "cpu") is (fault is None)
     *_, second, last = lines = capsys.readouterr().out.splitlines()
     assert any(text in line for line in lines)
     assert second.split()[:4] == [TINY[1].label, "400000", "400000", "correct"]
@@ -109,6 +166,51 @@ def test_every_timed_call_gets_new_weights_drawn_before_the_clock_starts(clock, 
     assert measure.time_kernel(kernel, draw(TINY[0], "cpu")) == measure.Timing(2000, 1000, 100)
     assert len(set(seen)) == len(seen)
     assert clock.log == ["draw", "synchronize", "record", "call", "record", "synchronize"] * len(seen)
+
+
+def test_each_ranked_repeat_draws_clones_times_one_call_and_checks_it(clock, monkeypatch):
+    drawn, seen = [], set()
+
+    def logged(name, function):
+        return lambda *args, **kwargs: clock.log.append(name) or function(*args, **kwargs)
+
+    def kernel(data):
+        assert data is drawn[-1]
+        x, mask, weights, _ = data
+        seen.update(str(tensor.tolist()) for tensor in (x, mask, weights["norm.bias"]))
+        clock.ms += {1: 60_000, 50: 101}.get(len(drawn), 1)  # A compilation, and later one slow call.
+        result = ref_kernel(data)
+        for tensor in (x, mask, *weights.values()):
+            tensor.zero_()
+        return result
+
+    monkeypatch.setattr(measure, "draw", logged("draw", lambda *args: drawn.append(draw(*args)) or drawn[-1]))
+    monkeypatch.setattr(measure, "clone", logged("clone", measure.clone))
+    monkeypatch.setattr(torch.cuda, "Event", logged("event", torch.cuda.Event))
+    found = measure.time_ranked(logged("call", kernel), logged("reference", ref_kernel), TINY[1], "cpu")
+    assert found == (measure.Timing(2000, 1000, 100), 0)
+    assert len(seen) == 3 * len(drawn)
+    timed = ["synchronize", "event", "event", "record", "call", "record", "synchronize"]
+    assert clock.log == ["draw", "clone", *timed, "reference"] * len(drawn)
+
+
+@pytest.mark.parametrize("bad_call", [1, 40, 102])
+def test_one_wrong_ranked_call_is_enough(bad_call, clock):
+    def kernel(data):
+        clock.ms += 1
+        return ref_kernel(data) + (clock.ms == bad_call)
+
+    assert measure.time_ranked(kernel, ref_kernel, TINY[0], "cpu")[1] > 1
+
+
+def test_the_references_time_uses_up_the_ranked_budget_and_is_not_counted(clock):
+    def reference(data):
+        clock.ms += 125
+        return ref_kernel(data)
+
+    assert measure.time_ranked(ref_kernel, reference, TINY[0], "cpu", budget_s=1)[0] == measure.Timing(
+        0, 0, 8
+    )
 
 
 @pytest.mark.parametrize(("call_ms", "repeats"), [(125, 8), (5000, 3)])

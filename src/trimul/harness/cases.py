@@ -102,3 +102,8 @@ def draw(case: Case, device: torch.device | str) -> Input:
         mask = torch.randint(2, positions, generator=generator, device=device)
     weights = draw_weights(case.dim, case.hiddendim, device, generator)
     return x, mask, weights, {"dim": case.dim, "hidden_dim": case.hiddendim}
+
+
+def clone(data: Input) -> Input:
+    x, mask, weights, config = data
+    return x.clone(), mask.clone(), {name: weight.clone() for name, weight in weights.items()}, dict(config)
