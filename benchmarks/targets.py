@@ -22,11 +22,9 @@ from benchmarks.tables import table  # noqa: E402
 from trimul import custom_kernel  # noqa: E402
 from trimul.harness.cases import TESTS, Case, draw  # noqa: E402
 from trimul.harness.measure import time_kernel, versions  # noqa: E402
-from trimul.launch import Launch  # noqa: E402
-from trimul.route import ROUTES  # noqa: E402
 from trimul.support import find_support  # noqa: E402
 
-NEW_LENGTHS = range(100, 140)  # Among these, cuBLAS takes over the contraction.
+NEW_LENGTHS = range(100, 140)
 ROUNDS = 3
 Result = TypeVar("Result")
 
@@ -59,18 +57,22 @@ def seconds_for_the_tests() -> float:
 
 
 def count_compilations(lengths: Sequence[int], device: str) -> int:
-    """The binaries that these lengths need and the one before them did not, whatever is in any cache."""
-    ROUTES.clear()
-    # A launch is bound to its binary on first use, and Triton keeps one binary for each specialisation.
-    with mock.patch.object(Launch, "bind", autospec=True, side_effect=Launch.bind) as bind:
+    """The binaries that these lengths need and the one before them did not, whatever is cached on disk.
 
-        def binaries_after(some_lengths: Sequence[int]) -> int:
-            for n in some_lengths:
-                custom_kernel(draw(Case(n, 1, 128), device))
-            return len({id(call.args[1]) for call in bind.call_args_list})
+    These must be the process's first calls, since Triton makes each binary's object only once.
+    """
+    from triton.compiler import CompiledKernel
 
-        before = binaries_after([lengths[0] - 1])
-        return binaries_after(lengths) - before
+    with mock.patch.object(
+        CompiledKernel, "__init__", autospec=True, side_effect=CompiledKernel.__init__
+    ) as made:
+        custom_kernel(draw(Case(lengths[0] - 1, 1, 128), device))
+        before = made.call_count
+        if not before:
+            raise RuntimeError("the first call made no binary, so later ones cannot be counted")
+        for n in lengths:
+            custom_kernel(draw(Case(n, 1, 128), device))
+        return int(made.call_count - before)
 
 
 def time_ratio(above: Case, below: Case, device: str) -> float:
@@ -92,7 +94,7 @@ def measure(device: str) -> Iterator[Figure]:
         yield Figure(name, count_compilations(NEW_LENGTHS, device), 2)
         for dim in (128, 384):
             ratio = time_ratio(Case(1001, 1, dim), Case(1024, 1, dim), device)
-            yield Figure(f"Time at N = 1001 over N = 1024, dim {dim}", ratio, 1.1)
+            yield Figure(f"Warm time at N = 1001 over N = 1024, dim {dim}", ratio, 1.1)
 
 
 def with_progress(results: Iterable[Result]) -> list[Result]:

@@ -16,6 +16,40 @@ def test_without_a_gpu_it_says_so(tmp_path):
         run_outside(tmp_path, ROOT / "benchmarks" / "targets.py")
 
 
+COUNT = """
+import sys
+sys.path[:0] = sys.argv[1:]
+import triton
+from triton.backends.compiler import GPUTarget
+from benchmarks import targets
+
+@triton.jit
+def kernel(x):
+    triton.language.store(x, 1)
+
+binaries = {}
+
+def custom_kernel(case):
+    if (key := case.seqlen // 10) not in binaries:
+        source = triton.compiler.ASTSource(kernel, {"x": "*i32"})
+        binaries[key] = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+
+targets.draw, targets.custom_kernel = (lambda case, device: case), custom_kernel
+print(targets.count_compilations(range(5, 25), "cpu"))
+try:
+    targets.count_compilations(range(5, 25), "cpu")
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_it_counts_binaries_even_if_they_come_from_the_disk(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "count.py").write_text(COUNT)
+    run = run_outside(tmp_path, "count.py", ROOT, ROOT / "src", TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    assert run.stdout.startswith("2\nthe first call made no binary")
+
+
 @pytest.mark.parametrize(
     ("seconds", "compilations", "awkward_us", "missed"),
     [(120, 2, 110, 0), (121, 2, 110, 1), (120, 3, 110, 1), (120, 2, 111, 2)],
