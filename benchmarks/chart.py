@@ -62,7 +62,7 @@ def draw(results: Results, path: Path) -> None:
         for axes in (left, right):
             axes.invert_yaxis()
             axes.spines[["top", "right"]].set_visible(False)
-        figure.suptitle(f"{results.card}: time for one call, lower is better")
+        figure.suptitle(f"{results.card}: time for one call on the {results.clock} clock, lower is better")
         figure.legend(loc="outside lower center", ncols=6, frameon=False)
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=120, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,32 +1,32 @@
 """What gets timed: our submission, other submissions, and the built-in baselines."""
 
-import importlib.util
 import itertools
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 
 import reference
-from benchmarks.saved import OURS, Outcome
+from benchmarks.saved import OUR_NAMES, OURS, Outcome
 from benchmarks.settings import PrivateSettings
 from trimul.harness.cases import Input
 from trimul.harness.measure import Kernel
+from trimul.harness.upload import load_submission
 
 Function = TypeVar("Function")
 
-_module_numbers = itertools.count()
+SLOW_SHARE = 0.2  # For PyTorch, whose calls are long and steady enough that a few will do.
 
 
 @dataclass
 class Contender(Generic[Function]):
     load: Callable[[], Function]
+    budget_share: float = 1.0  # Of the time that each clock allows a contender.
     settings: PrivateSettings = field(default_factory=PrivateSettings)
 
     @cached_property
@@ -41,24 +41,12 @@ def progress(text: str, end: str = "\n") -> None:
 
 def report_failure(name: str, error: BaseException) -> Outcome:
     """The outcome of a contender that raised, for use in the handler. Only a GPU fault ends the run."""
-    progress(traceback.format_exc() if name == OURS else f"raised {type(error).__name__}: {error}")
+    progress(traceback.format_exc() if name in OUR_NAMES else f"raised {type(error).__name__}: {error}")
     try:
         torch.cuda.synchronize()
     except RuntimeError:
         sys.exit(f"{name} caused a GPU fault, after which this process can run nothing. Leave it out.")
     return Outcome("error", error=type(error).__name__)
-
-
-def load_submission(path: Path) -> Kernel:
-    # A module name of its own, since many peers are called submission.py.
-    loader = SourceFileLoader(f"contender_{next(_module_numbers)}", str(path.resolve()))
-    spec = importlib.util.spec_from_loader(loader.name, loader)
-    assert spec is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[loader.name] = module  # dataclasses and torch.compile look the module up there.
-    loader.exec_module(module)
-    kernel: Kernel = module.custom_kernel
-    return kernel
 
 
 def load_compiled() -> Kernel:
@@ -78,9 +66,9 @@ def gather(ours: Path, peers: Sequence[Path], baselines: Sequence[str]) -> dict[
     """The contenders by name, ours first. A peer is named after its file, with a number if that is taken."""
     built_in = {}
     if "compile" in baselines:
-        built_in["torch.compile fp16"] = Contender(load_compiled)
+        built_in["torch.compile fp16"] = Contender(load_compiled, SLOW_SHARE)
     if "reference" in baselines:
-        built_in["PyTorch reference"] = Contender(lambda: reference.ref_kernel)
+        built_in["PyTorch reference"] = Contender(lambda: reference.ref_kernel, SLOW_SHARE)
 
     files = {OURS: Contender(partial(load_submission, ours))}
     for path in peers:

@@ -3,30 +3,47 @@
 import contextlib
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 
 import reference
 from benchmarks import floor, passes
 from benchmarks.contenders import Contender, progress, report_failure
-from benchmarks.saved import OURS, Ceilings, Outcome, Results, Shape, now
-from trimul.harness.cases import Case, Input, draw
-from trimul.harness.measure import Kernel, time_kernel, tolerance_used, versions
+from benchmarks.saved import OURS, RANKED, Ceilings, Outcome, Results, Shape, now
+from trimul.harness.cases import Case, Input, clone, draw
+from trimul.harness.measure import Kernel, Timing, time_kernel, time_ranked, tolerance_used, versions
+
+BUDGET_S = 1.0  # For one contender on one shape.
+
+Trial = Callable[[Kernel, float], tuple[Timing, float]]
+"""From a kernel and a budget in seconds to its times and the fraction of the tolerance that it used."""
 
 
-def try_contender(name: str, contender: Contender[Kernel], data: Input, want: torch.Tensor) -> Outcome:
+def ranked_trial(case: Case, device: str, kernel: Kernel, budget_s: float) -> tuple[Timing, float]:
+    return time_ranked(kernel, reference.ref_kernel, case, device, budget_s)
+
+
+def warm_trial(data: Input, want: torch.Tensor, kernel: Kernel, budget_s: float) -> tuple[Timing, float]:
+    timing = time_kernel(kernel, clone(data), budget_s)  # A contender may write to its input.
+    # Checked after calls with other weights, so that a stale cache shows.
+    return timing, tolerance_used(kernel(clone(data)), want)
+
+
+def choose_trial(clock: str, case: Case, device: str) -> Trial:
+    if clock == RANKED:
+        return partial(ranked_trial, case, device)
+    data = draw(case, device)
+    return partial(warm_trial, data, reference.ref_kernel(data))
+
+
+def try_contender(name: str, contender: Contender[Kernel], trial: Trial) -> Outcome:
     progress(f"  {name}: ", end="")
-    # Copies, because a contender may write to its input.
-    x, mask, weights, config = data
-    weights = {key: weight.clone() for key, weight in weights.items()}
     try:
         with contender.settings.applied():
-            timing = time_kernel(contender.kernel, (x.clone(), mask.clone(), weights, dict(config)))
-            # Checked after calls with other weights, so that a stale cache shows.
-            got = contender.kernel((x.clone(), mask.clone(), weights, dict(config)))
-        used = tolerance_used(got, want)
+            timing, used = trial(contender.kernel, BUDGET_S * contender.budget_share)
     except (Exception, SystemExit) as error:
         return report_failure(name, error)
 
@@ -39,10 +56,11 @@ def try_contender(name: str, contender: Contender[Kernel], data: Input, want: to
     return outcome
 
 
-def time_shape(field: Mapping[str, Contender[Kernel]], case: Case, device: str, ceilings: Ceilings) -> Shape:
-    data = draw(case, device)
-    want = reference.ref_kernel(data)
-    outcomes = {name: try_contender(name, contender, data, want) for name, contender in field.items()}
+def time_shape(
+    field: Mapping[str, Contender[Kernel]], case: Case, device: str, clock: str, ceilings: Ceilings
+) -> Shape:
+    trial = choose_trial(clock, case, device)
+    outcomes = {name: try_contender(name, contender, trial) for name, contender in field.items()}
     return Shape(case.label, asdict(case), floor.floor_us(case, ceilings), outcomes)
 
 
@@ -58,7 +76,7 @@ def profile_shape(ours: Contender[Kernel], case: Case, device: str, shape: Shape
 
 
 def measure(
-    field: Mapping[str, Contender[Kernel]], cases: Sequence[Case], device: str, command: str
+    field: Mapping[str, Contender[Kernel]], cases: Sequence[Case], device: str, clock: str, command: str
 ) -> Results:
     # Standard output is for the tables, whatever a peer prints.
     with contextlib.redirect_stdout(sys.stderr):
@@ -67,8 +85,8 @@ def measure(
         ceilings = floor.measure_ceilings(device)
         shapes = []
         for number, case in enumerate(cases, start=1):
-            progress(f"[{number}/{len(cases)}] {case.label}")
-            shapes.append(time_shape(field, case, device, ceilings))
+            progress(f"[{number}/{len(cases)}] {case.label}, {clock}")
+            shapes.append(time_shape(field, case, device, clock, ceilings))
         progress("Profiling the passes")
         shapes = [profile_shape(field[OURS], c, device, s) for c, s in zip(cases, shapes, strict=True)]
-    return Results(now(), command, card, versions(), ceilings, shapes)
+    return Results(now(), command, card, versions(), ceilings, shapes, clock)

@@ -14,14 +14,12 @@ ROOT = Path(__file__).resolve().parent.parent
 if __name__ == "__main__":
     sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
 
+from benchmarks import formula  # noqa: E402
+from benchmarks.model_cases import DIRECTIONS  # noqa: E402
 from benchmarks.targets import Figure, describe_machine, render, require_kernels, with_progress  # noqa: E402
 from trimul import triangle_multiplicative_update  # noqa: E402
-from trimul.arguments import weights_by_name  # noqa: E402
 from trimul.harness.measure import relative_error, time_once  # noqa: E402
-from trimul.naive import naive_contract, naive_finish, naive_project, weights_as  # noqa: E402
-from trimul.problem import Variant  # noqa: E402
 
-DIRECTIONS = ("outgoing", "incoming")
 CARD_GB = 80
 ROUNDS = 9
 SAMPLED_ROWS = 16
@@ -61,19 +59,19 @@ class Case:
 
     def in_float32(self, rows: torch.Tensor, piece: int) -> torch.Tensor:
         """Some rows of the update, by plain PyTorch, a piece of its columns at a time."""
-        variant = Variant(incoming=self.direction == "incoming", gate_last=True)
-        w = weights_as(weights_by_name(self.weights), torch.float32)
+        incoming = self.direction == "incoming"
+        w = {name: weight.float() for name, weight in self.weights.items()}
 
         def project(lines: torch.Tensor | slice, columns: bool) -> tuple[torch.Tensor, ...]:
             index = (slice(None), lines) if columns else (lines,)
-            return naive_project(self.x[index].float(), self.mask[index], w, variant)
+            return formula.project(self.x[index].float(), self.mask[index], w)
 
-        left = project(rows, variant.incoming)[1]
+        left = project(rows, incoming)[1]
         pieces = [
-            naive_contract(left, project(slice(first, first + piece), variant.incoming)[2], variant)
+            formula.contract(left, project(slice(first, first + piece), incoming)[2], self.direction)
             for first in range(0, len(self.x), piece)
         ]
-        return naive_finish(torch.cat(pieces, 1), project(rows, False)[0], w, variant)
+        return formula.finish(torch.cat(pieces, 1), project(rows, False)[0], w)
 
 
 def peak_bytes(call: Callable[[], object]) -> int:

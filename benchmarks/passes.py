@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
@@ -11,22 +12,50 @@ from trimul.harness.cases import Input
 from trimul.harness.measure import Kernel
 
 PASSES = ("pack", "project", "contract", "finish")
+OTHER = "other"
+CUBLAS_WORDS = ("nvjet", "gemm", "cutlass", "xmma")
 CALLS = 10
 
 
-def add_up(launches: Iterable[tuple[str, float]], calls: int) -> dict[str, float] | None:
-    """Each pass's microseconds in one call, from every launch's kernel name and microseconds."""
-    by_kernel = defaultdict(list)
-    for kernel, duration in launches:
-        by_kernel[kernel].append(duration)
-    if not by_kernel:
+class Span(NamedTuple):
+    """When a kernel ran, in microseconds."""
+
+    kernel: str
+    start: float
+    end: float
+
+
+def is_cublas(kernel: str) -> bool:
+    return any(word in kernel.lower() for word in CUBLAS_WORDS)
+
+
+def pass_of(kernel: str, next_kernel: str) -> str:
+    for name in PASSES:
+        if kernel.startswith(f"{name}_"):
+            return name
+    # cuBLAS clears its workspace just before some of its kernels.
+    return "contract" if is_cublas(next_kernel if kernel.startswith("Memset") else kernel) else OTHER
+
+
+def add_up(spans: Iterable[Span], calls: int) -> dict[str, float] | None:
+    """Each pass's microseconds in one call.
+
+    With dependent launch a kernel starts early and waits, so its time counts from when those before it end.
+    """
+    ordered = sorted(spans, key=lambda span: span.start)
+    if not ordered:
         return None
-    totals = dict.fromkeys(PASSES, 0.0)
-    for kernel, durations in by_kernel.items():
-        # Our kernels are named after their pass. Any other is cuBLAS, doing the contraction.
-        name = next((name for name in PASSES if kernel.startswith(name)), "contract")
+    by_kernel = defaultdict(list)
+    busy_until = ordered[0].start
+    for span, next_kernel in zip(ordered, [*(span.kernel for span in ordered[1:]), ""], strict=True):
+        duration = max(0.0, span.end - max(span.start, busy_until))
+        by_kernel[pass_of(span.kernel, next_kernel), span.kernel].append(duration)
+        busy_until = max(busy_until, span.end)
+    totals = dict.fromkeys((*PASSES, OTHER), 0.0)
+    for (name, _), durations in by_kernel.items():
         # Counting whole launches keeps the figure right if the profiler drops a record.
-        totals[name] += statistics.fmean(durations) * round(len(durations) / calls)
+        launches = len(durations) / calls
+        totals[name] += statistics.fmean(durations) * (round(launches) or launches)
     return totals
 
 
@@ -39,4 +68,4 @@ def profile_passes(kernel: Kernel, data: Input) -> dict[str, float] | None:
             kernel(data)
             torch.cuda.synchronize()
     on_gpu = [event for event in profiler.events() or () if event.device_type == DeviceType.CUDA]
-    return add_up([(event.name, event.time_range.elapsed_us()) for event in on_gpu], CALLS)
+    return add_up([Span(event.name, event.time_range.start, event.time_range.end) for event in on_gpu], CALLS)

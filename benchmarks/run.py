@@ -3,17 +3,19 @@
 import argparse
 import importlib.util
 import os
+import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 if __name__ == "__main__":
     # Use the checkout's code, installed or not, and let peers import task, utils and reference.
     sys.path[:0] = [str(ROOT), str(ROOT / "src")]
 
-from benchmarks import model_tables, saved, tables  # noqa: E402
+from benchmarks import model_cases, model_tables, saved, tables  # noqa: E402
 
 BASELINES = {
     saved.LEADERBOARD: ("reference", "compile"),
@@ -21,6 +23,8 @@ BASELINES = {
     "training": ("pytorch", "cuequivariance"),
 }
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
+
+Case = TypeVar("Case")
 
 
 def existing_file(text: str) -> Path:
@@ -46,6 +50,12 @@ def chart_file(text: str) -> Path:
     return writable_file(text)
 
 
+def size(text: str) -> str:
+    if not re.fullmatch(r"\d+/\d+", text):
+        raise argparse.ArgumentTypeError(f"expected N/C, such as 512/128; got {text}")
+    return text
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks/run.py", description=__doc__, allow_abbrev=False)
     parser.add_argument(
@@ -54,6 +64,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=saved.LEADERBOARD,
         help="leaderboard (the default): submission.py on the leaderboard's 7 shapes; "
         "model: triangle_multiplicative_update without gradients; training: the same, forward plus backward",
+    )
+    parser.add_argument(
+        "--clock",
+        choices=(saved.RANKED, saved.WARM),
+        help=f"for the leaderboard. ranked (the default): {saved.CLOCKS[saved.RANKED]}; "
+        f"warm: {saved.CLOCKS[saved.WARM]}. The other modes report both queued and isolated time",
+    )
+    parser.add_argument(
+        "--sizes", type=size, nargs="+", metavar="N/C", help="only these of the mode's sizes, such as 512/128"
+    )
+    parser.add_argument(
+        "--precisions",
+        nargs="+",
+        choices=model_cases.PRECISIONS,
+        help="only these of a model or training run's precisions. autocast is float32 x and weights under "
+        'bfloat16 autocast, and ieee is float32 with precision="ieee"',
+    )
+    parser.add_argument(
+        "--directions",
+        nargs="+",
+        choices=model_cases.DIRECTIONS,
+        help="only these of a model or training run's directions",
     )
     parser.add_argument(
         "--peer",
@@ -80,8 +112,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--chart",
         type=chart_file,
+        nargs="?",
+        const=ROOT / "docs" / "benchmark.svg",
         metavar="FILE",
-        help="where to draw the chart, as .svg, .png or .pdf (default: docs/benchmark.svg; none with --show)",
+        help="draw the chart, as .svg, .png or .pdf; with no FILE, over the README's docs/benchmark.svg",
     )
     parser.add_argument(
         "--show",
@@ -91,14 +125,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     args = parser.parse_args(argv)
     leaderboard = args.mode == saved.LEADERBOARD
-    if args.show and (args.peer or args.output or args.baselines is not None or not leaderboard):
-        parser.error("--show measures nothing, so it takes no --mode, --peer, --baselines or --output")
-    if not leaderboard and (args.peer or args.chart):
-        parser.error(f"--peer and --chart are for the leaderboard mode, not for --mode {args.mode}")
+    model_only = args.precisions or args.directions
+    choices = args.peer or args.output or args.clock or args.sizes or model_only
+    if args.show and (choices or args.baselines is not None or not leaderboard):
+        parser.error("--show measures nothing, so it takes no option but --chart")
+    if not leaderboard and (args.peer or args.chart or args.clock):
+        parser.error(f"--peer, --clock and --chart are for the leaderboard mode, not for --mode {args.mode}")
+    if leaderboard and model_only:
+        parser.error("--precisions and --directions are for the model and training modes")
     for name in args.baselines or ():
         if name not in BASELINES[args.mode]:
-            choices = ", ".join(BASELINES[args.mode])
-            parser.error(f"--baselines: invalid choice: {name!r} (the {args.mode} mode has {choices})")
+            offered = ", ".join(BASELINES[args.mode])
+            parser.error(f"--baselines: invalid choice: {name!r} (the {args.mode} mode has {offered})")
     return args
 
 
@@ -107,11 +145,28 @@ def command_line(args: argparse.Namespace) -> str:
     words = ["python", "benchmarks/run.py"]
     if args.mode != saved.LEADERBOARD:
         words += ["--mode", args.mode]
+    if args.clock:
+        words += ["--clock", args.clock]
+    for option in ("sizes", "precisions", "directions"):
+        if values := getattr(args, option):
+            words += [f"--{option}", *values]
     for peer in args.peer:
         words += ["--peer", peer.name]
     if args.baselines is not None:
         words += ["--baselines", *args.baselines]
     return shlex.join(words)
+
+
+def only(
+    cases: Sequence[Case], option: str, wanted: Sequence[str] | None, key: Callable[[Case], str]
+) -> Sequence[Case]:
+    """The cases that an option asks for. Each of its values must match one."""
+    if wanted is None:
+        return cases
+    offered = dict.fromkeys(map(key, cases))
+    if unknown := [value for value in wanted if value not in offered]:
+        sys.exit(f"{option}: no case of this run has {', '.join(unknown)}. Choose from {', '.join(offered)}.")
+    return [case for case in cases if key(case) in wanted]
 
 
 def measure(args: argparse.Namespace) -> saved.Results:
@@ -126,15 +181,22 @@ def measure(args: argparse.Namespace) -> saved.Results:
     if os.environ.get("TRITON_INTERPRET") == "1":
         sys.exit("TRITON_INTERPRET is set, so this would time Triton's interpreter. Unset it.")
     if args.mode != saved.LEADERBOARD:
-        return model.measure(model.gather(args.baselines), args.mode, "cuda", command_line(args))
+        cases = only(model_cases.CASES[args.mode], "--sizes", args.sizes, lambda case: f"{case.n}/{case.dim}")
+        cases = only(cases, "--precisions", args.precisions, lambda case: case.precision)
+        cases = only(cases, "--directions", args.directions, lambda case: case.direction)
+        return model.measure(model.gather(args.baselines), cases, "cuda", args.mode, command_line(args))
+    shapes = only(BENCHMARKS, "--sizes", args.sizes, lambda case: f"{case.seqlen}/{case.dim}")
     baselines = BASELINES[args.mode] if args.baselines is None else args.baselines
     field = contenders.gather(ROOT / "submission.py", args.peer, baselines)
-    return leaderboard.measure(field, BENCHMARKS, "cuda", command_line(args))
+    return leaderboard.measure(field, shapes, "cuda", args.clock or saved.RANKED, command_line(args))
 
 
 def draw_chart(results: saved.Results, path: Path) -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        print("No chart: matplotlib is not installed. Install it, then use --show.", file=sys.stderr)
+        print(
+            "No chart: matplotlib is not installed. Install it, then use --show FILE --chart.",
+            file=sys.stderr,
+        )
         return
     from benchmarks import chart
 
@@ -155,7 +217,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         saved.save(results, output)
         print(f"Saved {output}", file=sys.stderr)
 
-    correct = results.status(saved.OURS) == "correct"
+    correct = all(results.status(name) == "correct" for name in saved.OUR_NAMES)
     if results.mode != saved.LEADERBOARD:
         print(model_tables.render(results), flush=True)
         if args.chart:
@@ -164,10 +226,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(tables.render(results), flush=True)
     if not correct:
-        print("No chart: trimul was not correct on every shape.", file=sys.stderr)
+        print(f"{'No chart: ' if args.chart else ''}trimul was not correct on every shape.", file=sys.stderr)
         return 1
-    if args.chart or not args.show:
-        draw_chart(results, args.chart or ROOT / "docs" / "benchmark.svg")
+    if args.chart:
+        draw_chart(results, args.chart)
     return 0
 
 

@@ -1,7 +1,7 @@
 """The results of a run, and their JSON file.
 
-Every later release must read format 1: give a new field a default, and never rename one or change its
-meaning. A file holds its own floors and labels, so it reads the same when the code that made them changes.
+Every later release must read every earlier format: give a new field a default, or raise FORMAT and migrate.
+A file holds its own floors and labels, so it reads the same when the code that made them changes.
 """
 
 import json
@@ -12,10 +12,20 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
-FORMAT = 1
+FORMAT = 2
 LEADERBOARD = "leaderboard"
 MODES = (LEADERBOARD, "model", "training")
 OURS = "trimul"
+OURS_IN_PLACE = "trimul add_to_input"
+OUR_NAMES = (OURS, OURS_IN_PLACE)
+
+RANKED, WARM, ISOLATED, QUEUED = "ranked", "warm", "isolated", "queued"
+CLOCKS = {
+    RANKED: "one call on an idle GPU, with new inputs before it and the reference after it",
+    WARM: "one warm call on an idle GPU, which is not how the leaderboard ranks",
+    ISOLATED: "one warm call on an idle GPU, the host's time included",
+    QUEUED: "calls that wait in line on the GPU, so without the host's time",
+}
 
 Status = Literal["correct", "wrong", "error"]
 
@@ -33,6 +43,8 @@ class Outcome:
     # The model and training modes have these instead of `tolerance_used`.
     relative_error: float | None = None  # In training, the worst gradient's. None also stands for infinity.
     extra_memory: float | None = None  # The peak above what was held before the call, as a multiple of x.
+    queued_us: float | None = None  # For one call; the median of the rounds.
+    queued_calls: int | None = None  # In a round. 0 if the host never got ahead; None if not tried.
 
 
 @dataclass(frozen=True)
@@ -62,18 +74,20 @@ class Results:
     versions: dict[str, str | None]
     ceilings: Ceilings | None
     shapes: list[Shape]
+    clock: str  # That of every `mean_us` and `median_us`.
     mode: str = LEADERBOARD
 
     @property
     def contenders(self) -> list[str]:
-        return list(self.shapes[0].outcomes)
+        return list(dict.fromkeys(name for shape in self.shapes for name in shape.outcomes))
 
     @property
     def floor_us(self) -> float:
         return statistics.geometric_mean(shape.total_floor_us for shape in self.shapes)
 
     def outcomes(self, name: str) -> list[Outcome]:
-        return [shape.outcomes[name] for shape in self.shapes]
+        """On the shapes that the contender ran: in the model mode, some run only in one precision."""
+        return [shape.outcomes[name] for shape in self.shapes if name in shape.outcomes]
 
     def status(self, name: str) -> Status:
         """The contender's worst status over the shapes."""
@@ -101,6 +115,25 @@ def save(results: Results, path: Path) -> None:
     path.write_text(text + "\n", encoding="utf-8")
 
 
+def migrate_format_1(fields: dict[str, Any]) -> None:
+    """Format 1 timed only warm calls on an idle GPU, and a model case's dtype was also its precision."""
+    if fields["mode"] == LEADERBOARD:
+        fields["clock"] = WARM
+        return
+    fields["clock"] = ISOLATED
+    for shape in fields["shapes"]:
+        shape["case"]["precision"] = shape["case"]["dtype"]
+
+
+def is_complete(results: Results) -> bool:
+    """Whether we ran on every shape, and the shapes that share a table have the same contenders."""
+    fields: dict[str | None, set[str]] = {}
+    return bool(results.shapes) and all(
+        set(shape.outcomes) == fields.setdefault(shape.case.get("precision"), {OURS, *shape.outcomes})
+        for shape in results.shapes
+    )
+
+
 def load(path: Path) -> Results:
     """Read a saved run, or raise a ValueError that says why it cannot be read."""
     try:
@@ -110,18 +143,23 @@ def load(path: Path) -> Results:
     if not isinstance(fields, dict) or "format" not in fields:
         raise ValueError("it is not a file of benchmark results")
     version, mode = fields.pop("format"), fields.get("mode")
-    if version != FORMAT or mode not in MODES:
+    if version not in (1, FORMAT) or mode not in MODES:
         raise ValueError(
-            f"it has format {version} and mode {mode!r}; this release reads format {FORMAT} in {MODES}"
+            f"it has format {version} and mode {mode!r}; this release reads formats 1 to {FORMAT} in {MODES}"
         )
     try:
+        if version == 1:
+            migrate_format_1(fields)
         for shape in fields["shapes"]:
             shape["outcomes"] = {name: Outcome(**outcome) for name, outcome in shape["outcomes"].items()}
         fields["shapes"] = [Shape(**shape) for shape in fields["shapes"]]
         fields["ceilings"] = Ceilings(**fields["ceilings"]) if mode == LEADERBOARD else None
         results = Results(**fields)
+        complete, known_clock = is_complete(results), results.clock in CLOCKS
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"it is damaged, or from a later release ({error!r})") from error
-    if not results.shapes or any(set(s.outcomes) != {OURS, *results.contenders} for s in results.shapes):
+    if not known_clock:
+        raise ValueError(f"it has the clock {results.clock!r}; this release reads {', '.join(CLOCKS)}")
+    if not complete:
         raise ValueError("it lacks some contender's results")
     return results

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from benchmarks.saved import OURS, Outcome, Results, Shape
+from benchmarks.saved import CLOCKS, OURS, Outcome, Results, Shape
 
 MISSING = "-"
 
@@ -33,7 +33,7 @@ def time_cell(outcome: Outcome, time_us: float | None) -> str:
 
 def times(results: Results) -> str:
     names = results.contenders
-    rows = [["Mean time, us", *names, "floor", f"{OURS} / floor"]]
+    rows = [[f"Mean {results.clock} time, us", *names, "floor", f"{OURS} / floor"]]
     for shape in results.shapes:
         cells = [time_cell(shape.outcomes[name], shape.outcomes[name].mean_us) for name in names]
         floor = shape.total_floor_us
@@ -57,7 +57,9 @@ def verdict(outcomes: Sequence[Outcome]) -> str:
 
 
 def summary(results: Results) -> str:
-    rows = [["Contender", "geometric mean, us", f"{OURS}'s speed-up", "tolerance used", "result"]]
+    rows = [
+        ["Contender", f"{results.clock} geometric mean, us", f"{OURS}'s speed-up", "tolerance used", "result"]
+    ]
     for name in results.contenders:
         score, outcomes = results.score_us(name), results.outcomes(name)
         speed_up = MISSING if name == OURS else ratio(score, results.score_us(OURS))
@@ -83,7 +85,11 @@ def passes(results: Results) -> str:
     if not profiled:
         return "The passes were not profiled."
     rows = [["Shape", *profiled[0][1]], *([label, *cells.values()] for label, cells in profiled)]
-    return f"{OURS}'s passes, in us (share of the call, ratio to the pass's floor):\n\n{table(rows)}"
+    caption = (
+        f"{OURS}'s passes, profiled in warm calls, in us "
+        f"(share of the {results.clock} time, ratio to the pass's floor):"
+    )
+    return f"{caption}\n\n{table(rows)}"
 
 
 def heading(results: Results) -> str:
@@ -94,6 +100,7 @@ def heading(results: Results) -> str:
             f"Ceilings: {results.ceilings.copy_bytes_per_s / 1e12:.2f} TB/s copy, "
             f"{results.ceilings.fp16_flop_per_s / 1e12:.0f} TFLOP/s fp16."
         )
+    lines.append(f"{results.clock.capitalize()} clock: {CLOCKS[results.clock]}.")
     return "\n".join([*lines, f"Command: `{results.command}`"])
 
 

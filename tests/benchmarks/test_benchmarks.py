@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from torch.autograd.profiler_util import Interval
 
 from benchmarks import contenders, floor, leaderboard, passes, run, saved, settings, tables
 from trimul.harness import cases, measure
@@ -105,7 +108,7 @@ def test_floor_of_an_h100():
 
 
 def test_a_run_prints_saves_and_draws(bench, tmp_path, capsys):
-    done = bench(CORRECT + "\nprint('chatter')", baselines=["reference"])
+    done = bench(CORRECT + "\nprint('chatter')", baselines=["reference"], arguments=["--chart"])
     assert done.code == 0
     assert done.path.parent == tmp_path / "benchmarks" / "results"
     assert str(tmp_path) not in done.path.read_text()
@@ -118,9 +121,33 @@ def test_a_run_prints_saves_and_draws(bench, tmp_path, capsys):
     printed = capsys.readouterr()
     assert printed.out == tables.render(done.results) + "\n"
     assert "[2/2]" in printed.err
+    assert done.results.clock == "ranked"
+    assert "Mean ranked time" in printed.out
+    assert "on the ranked clock" in (tmp_path / "docs" / "benchmark.svg").read_text(encoding="utf-8")
 
 
-def test_bad_peers_are_reported_and_disturb_nobody(bench, tmp_path, capsys):
+@pytest.mark.parametrize(("clock", "inputs"), [("ranked", 5), ("warm", 1)])
+def test_every_contender_is_on_the_chosen_clock_and_no_chart_is_drawn(clock, inputs, bench, tmp_path, capsys):
+    tells = "import reference\ndef custom_kernel(data):\n    print('x is', data[0].sum())\n"
+    tells += "    return reference.ref_kernel(data)"
+    done = bench(tells.replace("x is", "y is"), ours=tells, arguments=["--clock", clock, "--sizes", "5/8"])
+    assert (done.code, done.results.clock) == (0, clock)
+    assert done.results.command.startswith(f"python benchmarks/run.py --clock {clock} --sizes 5/8 --peer")
+    assert [shape.label for shape in done.results.shapes] == [TINY[1].label]
+    printed = capsys.readouterr()
+    assert f"{clock.capitalize()} clock: " in printed.out
+    for name in "xy":
+        assert len(set(re.findall(f"{name} is (.*)", printed.err))) == inputs
+    assert not (tmp_path / "docs").exists()
+
+
+def test_a_size_that_the_leaderboard_lacks_is_refused(bench):
+    with pytest.raises(SystemExit, match=r"no case of this run has 6/8\. Choose from 4/8, 5/8"):
+        bench(arguments=["--sizes", "4/8", "6/8"])
+
+
+@pytest.mark.parametrize("clock", ["ranked", "warm"])
+def test_bad_peers_are_reported_and_disturb_nobody(clock, bench, tmp_path, capsys):
     start = (
         "from reference import ref_kernel\ndef custom_kernel(data):\n    x, mask, weights, config = data\n"
     )
@@ -136,7 +163,8 @@ def test_bad_peers_are_reported_and_disturb_nobody(bench, tmp_path, capsys):
         (CORRECT, ["correct", "correct"]),
     ]  # fmt: skip
     output, chart = tmp_path / "mine.json", tmp_path / "mine.png"
-    done = bench(*(source for source, _ in peers), arguments=["--output", str(output), "--chart", str(chart)])
+    arguments = ["--clock", clock, "--output", str(output), "--chart", str(chart)]
+    done = bench(*(source for source, _ in peers), arguments=arguments)
     assert (done.code, done.path) == (0, output)
     assert str(tmp_path) not in output.read_text()
     assert chart.read_bytes().startswith(b"\x89PNG")
@@ -147,7 +175,7 @@ def test_bad_peers_are_reported_and_disturb_nobody(bench, tmp_path, capsys):
 
 @pytest.mark.parametrize("ours", ["custom_kernel = lambda data: data[0]", "import no_such_module"])
 def test_our_own_failure_fails_the_run_and_spares_the_chart(ours, bench, tmp_path):
-    assert bench(CORRECT, ours=ours).code == 1
+    assert bench(CORRECT, ours=ours, arguments=["--chart"]).code == 1
     assert not (tmp_path / "docs").exists()
 
 
@@ -197,13 +225,67 @@ def test_timings_survive_a_profiler_that_fails(bench, monkeypatch, capsys):
     assert "not profiled" in capsys.readouterr().out
 
 
+def in_a_row(launches):
+    return [passes.Span(name, 100 * place, 100 * place + us) for place, (name, us) in enumerate(launches)]
+
+
 def test_kernels_are_added_up_by_pass():
-    call = [("pack_weights", 4), ("project_hopper", 50), ("Memset", 1), ("nvjet", 20), ("finish", 30)]
-    launches = [*call, ("pack_weights", 2)] * 10
-    expected = {"pack": 6, "project": 50, "contract": 21, "finish": 30}
+    call = [("pack_weights", 4), ("project_hopper", 50), ("Memset", 1), ("nvjet", 20), ("finish_kernel", 30)]
+    launches = in_a_row([*call, ("pack_weights", 2)] * 10)
+    expected = {"pack": 6, "project": 50, "contract": 21, "finish": 30, "other": 0}
     assert passes.add_up(launches, 10) == expected
     assert passes.add_up(launches[2:], 10) == pytest.approx(expected, rel=0.02)  # Dropped records.
     assert passes.add_up([], 10) is None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        ("contract_hopper_kernel", "contract"),
+        ("nvjet_hsh_256x128_64x4_1x2_h_bz_coopA_TNT", "contract"),
+        ("ampere_fp16_s16816gemm_fp16_128x128_tn", "contract"),
+        ("void cutlass::Kernel2<Params>", "contract"),
+        ("sm90_xmma_f16f16", "contract"),
+        ("void at::native::vectorized_elementwise_kernel<4>", "other"),
+        ("packed_copy", "other"),
+        ("Memcpy DtoD (Device -> Device)", "other"),
+    ],
+)
+def test_only_known_kernels_and_cublas_memset_count_as_a_pass(kernel, name):
+    found = passes.add_up(in_a_row([("Memset (Device)", 1), (kernel, 10)]), 1)
+    expected = {"contract": 10, "other": 1} if kernel.startswith("contract_") else {name: 11}
+    assert {name: us for name, us in found.items() if us} == expected
+
+
+def test_a_rare_unknown_kernel_still_shows():
+    assert passes.add_up(in_a_row([("surprise", 50)]), 10)["other"] == 5
+
+
+def test_overlapping_kernels_count_from_the_end_of_those_before():
+    spans = [
+        ("finish_a", 60, 130),
+        ("pack_a", 0, 5),
+        ("project_a", 2, 70),
+        ("b", 3, 4),
+        ("contract_a", 10, 100),
+    ]
+    found = passes.add_up([passes.Span(*span) for span in spans], 1)
+    assert found == {"pack": 5, "project": 65, "contract": 30, "finish": 30, "other": 0}
+
+
+def test_the_profile_takes_the_gpus_events_with_their_times(monkeypatch):
+    def event(name, device_type, *times):
+        return SimpleNamespace(name=name, device_type=device_type, time_range=Interval(*times))
+
+    gpu, cpu = passes.DeviceType.CUDA, passes.DeviceType.CPU
+    events = [event("cuLaunch", cpu, 0, 9), event("project_a", gpu, 5, 25), event("finish_a", gpu, 10, 55)]
+    monkeypatch.setattr(
+        passes, "profile", lambda activities: nullcontext(SimpleNamespace(events=lambda: events))
+    )
+    monkeypatch.setattr(passes, "CALLS", 1)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    found = passes.profile_passes(lambda data: None, None)
+    assert found == {"pack": 0, "project": 20, "contract": 0, "finish": 30, "other": 0}
 
 
 @pytest.mark.gpu
@@ -211,6 +293,7 @@ def test_the_profiler_finds_our_passes():
     kernel = contenders.load_submission(run.ROOT / "submission.py")
     found = passes.profile_passes(kernel, cases.draw(BENCHMARKS[0], "cuda"))
     assert min(found["project"], found["contract"], found["finish"]) > 0
+    assert found["other"] == 0
 
 
 def test_show_reads_format_1(tmp_path, capsys):
@@ -222,6 +305,54 @@ def test_show_reads_format_1(tmp_path, capsys):
     assert ["geometric mean", "200", "600", "100", "2.00x"] in printed
     assert ["small", "5 (5%)", "40 (40%, 2.00x)", "15 (15%, 1.50x)", "25 (25%, 1.25x)", "15 (15%)"] in printed
     assert ["other", "600", "3.00x", "inf", "wrong on 1 of 2"] in printed
+
+
+def holds(whole, part):
+    """Whether every value of `part` is at the same place in `whole`."""
+    if isinstance(part, dict):
+        return all(holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize(
+    ("mode", "clock", "row"),
+    [
+        ("leaderboard", "warm", ["N256-B2-D128", "221", "395", "622", "2274", "134", "1.65x"]),
+        ("model", "isolated", ["cuEquivariance, outgoing", "1213", "1213", "7.63x", "7.63x"]),
+        ("training", "isolated", ["trimul, outgoing, biases", "3257", "3257", "-", "-"]),
+    ],
+)
+def test_format_1_files_open_whole_and_name_their_clock(mode, clock, row, tmp_path, capsys):
+    """These files are a few shapes of real runs. Never update them."""
+    path = Path(__file__).parent / "format_1" / f"{mode}.json"
+    old, results = json.loads(path.read_text()), saved.load(path)
+    assert (old["format"], results.clock) == (1, clock)
+    saved.save(results, tmp_path / "new.json")
+    assert holds(json.loads((tmp_path / "new.json").read_text()), old | {"format": 2})
+    assert saved.load(tmp_path / "new.json") == results
+
+    assert run.main(["--show", str(path)]) == 0
+    printed = capsys.readouterr().out
+    assert row in rows(printed)
+    assert {name for name in saved.CLOCKS if f"{name} clock" in printed.lower()} == {clock}
+    assert "queued" not in printed
+
+
+@pytest.mark.parametrize(
+    "path", sorted((run.ROOT / "benchmarks" / "results").glob("*.json")), ids=lambda p: p.stem
+)
+def test_the_published_results_open(path):
+    assert run.main(["--show", str(path)]) == 0
+
+
+def test_show_draws_the_readmes_chart_when_asked_and_needs_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "ROOT", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (tmp_path / "old.json").write_text(FORMAT_1)
+    assert run.main(["--show", str(tmp_path / "old.json"), "--chart"]) == 0
+    assert "on the warm clock" in (tmp_path / "docs" / "benchmark.svg").read_text(encoding="utf-8")
 
 
 def test_show_leaves_the_readmes_chart_alone(tmp_path, monkeypatch):
@@ -236,12 +367,25 @@ def test_show_leaves_the_readmes_chart_alone(tmp_path, monkeypatch):
     [
         ("", "not readable as JSON"),
         ("[]", "not a file of benchmark results"),
-        (json.dumps(json.loads(FORMAT_1) | {"format": 2}), "this release reads"),
+        (json.dumps(json.loads(FORMAT_1) | {"format": 3}), "this release reads"),
+        (json.dumps(json.loads(FORMAT_1) | {"format": 2}), "damaged"),
+        (json.dumps(json.loads(FORMAT_1) | {"format": 2, "clock": "sundial"}), "this release reads"),
+        (FORMAT_1.replace('"other":', '"another":', 1), "lacks"),
         (json.dumps(json.loads(FORMAT_1) | {"mode": "other"}), "this release reads"),
         (json.dumps(json.loads(FORMAT_1) | {"shapes": [{}]}), "damaged"),
         (json.dumps(json.loads(FORMAT_1) | {"shapes": []}), "lacks"),
     ],
-    ids=["empty", "other JSON", "later format", "later mode", "missing field", "no shapes"],
+    ids=[
+        "empty",
+        "other JSON",
+        "later format",
+        "no clock",
+        "later clock",
+        "uneven",
+        "later mode",
+        "missing field",
+        "no shapes",
+    ],
 )
 def test_show_says_why_it_cannot_read_a_file(text, reason, tmp_path):
     (tmp_path / "bad.json").write_text(text)
@@ -258,6 +402,13 @@ def test_show_says_why_it_cannot_read_a_file(text, reason, tmp_path):
         ("--mode model --baselines compile", "the model mode has pytorch, cuequivariance"),
         ("--mode model --peer present", "for the leaderboard mode"),
         ("--mode training --chart chart.svg", "for the leaderboard mode"),
+        ("--mode model --clock warm", "for the leaderboard mode"),
+        ("--precisions bfloat16", "for the model and training modes"),
+        ("--directions incoming", "for the model and training modes"),
+        ("--mode model --precisions float16", "invalid choice"),
+        ("--sizes 512", "expected N/C"),
+        ("--show present --clock warm", "--show measures nothing"),
+        ("--show present --sizes 512/128", "--show measures nothing"),
         ("--show present --mode model", "--show measures nothing"),
         ("--output absent/results.json", "no such folder"),
         ("--output .", "is a folder"),

@@ -1,0 +1,60 @@
+"""The cases of the model and training modes, and the error that each allows us."""
+
+from dataclasses import dataclass
+
+DIRECTIONS = ("outgoing", "incoming")
+ERROR_BOUNDS = {"bfloat16": 4.3e-3, "autocast": 4.3e-3, "float32": 9e-4, "ieee": 2e-6}
+PRECISIONS = tuple(ERROR_BOUNDS)
+GRADIENT_ERROR_BOUND = 1.5e-2
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    """x is [1, n, n, dim], and the hidden width is dim too."""
+
+    n: int
+    dim: int
+    precision: str
+    direction: str = "outgoing"
+    biases: bool = False  # On all four linear layers. The norms always have theirs.
+    backward: bool = False
+
+    @property
+    def dtype(self) -> str:
+        """That of x, the mask and the weights."""
+        return "bfloat16" if self.precision == "bfloat16" else "float32"
+
+    @property
+    def label(self) -> str:
+        return f"N{self.n}-C{self.dim}-{self.precision}-{self.direction}{'-biases' if self.biases else ''}"
+
+    @property
+    def error_bound(self) -> float:
+        return GRADIENT_ERROR_BOUND if self.backward else ERROR_BOUNDS[self.precision]
+
+
+MODEL_SIZES = (
+    (256, 128),
+    (512, 128),
+    (1001, 128),
+    (2048, 128),
+    (512, 256),
+    (1024, 256),
+    (512, 384),
+    (512, 64),
+)
+IEEE_SIZES = ((512, 128),)
+TRAINING_SIZES = ((384, 128), (768, 128), (384, 256), (384, 384))
+CASES = {
+    "model": [
+        ModelCase(n, dim, precision, direction)
+        for precision in PRECISIONS
+        for direction in DIRECTIONS
+        for n, dim in (IEEE_SIZES if precision == "ieee" else MODEL_SIZES)
+    ],
+    "training": [
+        ModelCase(n, dim, precision, biases=biases, backward=True)
+        for precision, biases in (("bfloat16", False), ("bfloat16", True), ("autocast", False))
+        for n, dim in TRAINING_SIZES
+    ],
+}
