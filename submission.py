@@ -117,8 +117,8 @@ TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
 MASK_RUN = 32
 """Tiles of the mask that a program packs at a time."""
-MASK_SHARES = 512
-"""The most programs that share the packing of the mask."""
+MASK_SHARES = 256
+"""The most programs that share the packing of one batch element's mask."""
 HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""
 
@@ -160,6 +160,14 @@ constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
 SHARES = constant(MASK_SHARES)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
+INTERPRETED = constant(interpreting())
+
+
+@triton.jit
+def follow_last_kernel() -> None:
+    """With `launch_pdl` a kernel starts while the last is ending. Wait for that one, and admit the next."""
+    text: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+    tl.inline_asm_elementwise(text, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -177,9 +185,25 @@ def reciprocal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
+        nudged = (values.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+        values = tl.where(values == values, nudged, values)
+    return values.to(dtype)
+
+
+@triton.jit
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # It cannot multiply in bfloat16.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
 def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
     """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
-    return value / (1.0 + tl.exp2(logit))
+    root = tl.rsqrt(1.0 + tl.exp2(logit))  # Squaring this is cheaper than dividing.
+    return value * root * root
 
 
 @triton.jit
@@ -188,19 +212,14 @@ def packed_row(channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_tiles(columns: tl.tensor) -> tl.tensor:
-    return (columns + (BLOCK - 1)) // BLOCK
-
-
-@triton.jit
 def padded(columns: tl.tensor) -> tl.tensor:
-    return count_tiles(columns) * BLOCK
+    return (columns + (BLOCK - 1)) // BLOCK * BLOCK
 
 
 @triton.jit
 def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
-    row_tiles = count_tiles(columns)
+    row_tiles = padded(columns) // BLOCK
     line = tile // row_tiles
     column = (tile - line * row_tiles) * BLOCK
     element = line // rows
@@ -208,45 +227,19 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def normalise(
-    x: tl.tensor, real: tl.tensor, eps: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
-    """LayerNorm without weight or bias of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces.
+def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The factor and shift, [rows, 1], that give rows with these sums zero mean and unit variance.
 
-    Moments are taken about the row's first element. That is exact for a constant row, and a large offset
+    The sums are taken about one of the row's elements. That is exact for a constant row, and a large offset
     cancels before anything is squared.
     """
-    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
-    origin = tl.load(x, real, 0.0).to(tl.float32)[:, None]
-    pieces: tl.tuple = ()
-    for chunk in tl.static_range(CHUNKS):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-        piece = tl.load(x[:, None] + columns, real[:, None] & (columns < DIM), 0.0).to(tl.float32) - origin
-        if (chunk + 1) * CHUNK > DIM:
-            piece = tl.where(columns < DIM, piece, 0.0)
-        pieces = pieces + (piece,)
-    total = pieces[0]
-    squares = pieces[0] * pieces[0]
-    for chunk in tl.static_range(1, CHUNKS):
-        total += pieces[chunk]
-        squares += pieces[chunk] * pieces[chunk]
-    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
-    normed: tl.tuple = ()
-    for chunk in tl.static_range(CHUNKS):
-        normed = normed + ((pieces[chunk] * rstd[:, None] + shift[:, None]).to(dtype),)
-    return normed
-
-
-@triton.jit
-def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift that give values with these sums zero mean and scale variance."""
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd, -mean * rstd
+    return rstd[:, None], (-mean * rstd)[:, None]
 
 
 # ============================================= kernels/pack.py ==============================================
-# Pass 0: fold, scale and round the weights to float16, and copy the mask to the planes' layout.
+# Pass 0: scale and round the weights to float16, and copy the mask to the planes' layout.
 #
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
 
@@ -256,113 +249,97 @@ TO_LOGIT = constant(-1 / math.log(2))
 
 
 @triton.jit
-def load_rows(
-    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    inside = (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
-    return tl.load(matrix + rows[:, None] * COLUMNS + columns[None, :], inside, 0.0).to(tl.float32)
+def load_rows(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    inside = (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
+    return tl.load(matrix + rows[:, None] * shape[1] + columns[None, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def load_vector(vector: tl.tensor, indices: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+def load_vector(vector: tl.tensor, indices: tl.tensor, length: tl.tensor) -> tl.tensor:
     if vector is None:
-        values = tl.zeros(indices.shape, tl.float32)
+        return tl.zeros(indices.shape, tl.float32)
     else:
-        values = tl.load(vector + indices, indices < LENGTH, 0.0).to(tl.float32)
-    return values
+        return tl.load(vector + indices, indices < length, 0.0).to(tl.float32)
 
 
 @triton.jit
-def fold(
-    matrix: tl.tensor, bias: tl.tensor, norm: tl.tuple, rows: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr
+def load_layer(
+    matrix: tl.tensor, bias: tl.tensor, norm: tl.tuple, rows: tl.tensor, shape: tl.tuple
 ) -> tl.tuple:
-    """Rows of a projection, with the affine step of the LayerNorm before it folded in: (weight, bias, reach).
+    """Rows of a projection of the scaled norm: (weight, bias, centre, reach).
 
-    A normalised row is no longer than sqrt(DIM), so every output lies within `reach` of the bias. The
-    extra 1% covers rounding both to float16.
+    A normalised row is no longer than sqrt(dim), so every output lies within `reach` of `centre`. The 1% and
+    the last term cover rounding both factors to float16.
     """
-    gamma, beta, columns = norm
-    weight = load_rows(matrix, rows, columns, ROWS, DIM)
-    offset = load_vector(bias, rows, ROWS) + tl.sum(weight * beta[None, :], 1)
-    weight *= gamma[None, :]
-    scale = scale_above(tl.max(tl.abs(weight), 1))
-    small = weight * reciprocal(scale)[:, None]  # The squares of the weights themselves could overflow.
-    return weight, offset, tl.sqrt(1.01 * DIM * tl.sum(small * small, 1)) * scale
+    gamma, beta, norm_scale, columns = norm
+    weight, offset = load_rows(matrix, rows, columns, shape), load_vector(bias, rows, shape[0])
+    spread, shift = weight * gamma[None, :], weight * beta[None, :]
+    scale = scale_above(tl.max(tl.abs(spread), 1))
+    small = spread * reciprocal(scale)[:, None]  # The squares of the weights themselves could overflow.
+    reach = tl.sqrt(1.01 * shape[1] * tl.sum(small * small, 1)) * scale + tl.sum(tl.abs(shift), 1) * 2.0**-9
+    return weight * norm_scale[None, :], offset, offset + tl.sum(shift, 1), reach
 
 
 @triton.jit
-def store_rows(
-    tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, factor: tl.tensor, PADDED_DIM: tl.constexpr
-) -> None:
-    projection, bias, columns = tables
-    pointers = projection + rows[:, None] * PADDED_DIM + columns[None, :]
-    tl.store(pointers, folded[0] * factor[:, None], (columns < PADDED_DIM)[None, :])
-    tl.store(bias + rows, folded[1] * factor)
+def store_rows(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple, factor: tl.tensor) -> None:
+    projection, bias, columns, width = tables
+    pointers = projection + rows[:, None] * width + columns[None, :]
+    tl.store(pointers, layer[0] * factor[:, None], (columns < width)[None, :])
+    tl.store(bias + rows, layer[1] * factor)
 
 
 @triton.jit
-def store_gate(tables: tl.tuple, rows: tl.tensor, folded: tl.tuple, PADDED_DIM: tl.constexpr) -> tl.tensor:
+def store_gate(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple) -> tl.tensor:
     """Pack a gate, and return the most that it can open.
 
     A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
     """
-    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(folded[0]), 1))) * CEILING, 1.0)
-    store_rows(tables, rows, folded, factor, PADDED_DIM)
-    return gated(1.0, (folded[1] + folded[2]) * factor)
+    weight, _, centre, reach = layer
+    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(weight), 1))) * CEILING, 1.0)
+    store_rows(tables, rows, layer, factor)
+    return gated(1.0, (centre + reach) * factor)
 
 
 @triton.jit
 def store_operand(
-    tables: tl.tuple,
-    rows: tl.tensor,
-    value: tl.tuple,
-    gate: tl.tuple,
-    limit: tl.tensor,
-    PADDED_DIM: tl.constexpr,
+    tables: tl.tuple, rows: tl.tensor, value: tl.tuple, gate: tl.tuple, limit: tl.tensor
 ) -> tl.tensor:
-    """Pack left or right so that its planes stay within `limit`, and return the scale they are in."""
-    opening = store_gate(tables, rows + BLOCK, gate, PADDED_DIM)
+    """Pack left or right so that its planes stay within `limit`, and return the scale that they are in."""
+    weight, _, centre, reach = value
+    most, opening = tl.abs(centre) + reach, store_gate(tables, rows + BLOCK, gate)
     # The floor keeps the weights themselves in range when they make up for a gate that is nearly shut.
-    scale = scale_above((tl.abs(value[1]) + value[2]) * tl.maximum(opening / limit, 1.0 / CEILING))
-    store_rows(tables, rows, value, reciprocal(scale), PADDED_DIM)
+    floor = tl.maximum(most, tl.max(tl.abs(weight), 1)) * (1.0 / CEILING)
+    scale = scale_above(tl.maximum(most * opening / limit, floor))
+    store_rows(tables, rows, value, reciprocal(scale))
     return scale
 
 
 @triton.jit
 def pack_mask(
-    mask: tl.tensor,
-    strides: tl.tuple,
-    packed: tl.tensor,
-    share: tl.tensor,
-    shares: tl.tensor,
-    sizes: tl.tuple,
+    mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
 ) -> tl.tensor:
-    """Copy every `shares`-th run of tiles as float32, and return the largest finite magnitude in them."""
-    n, height, row_tiles, tiles = sizes
-    amax = tl.zeros([RUN, BLOCK], tl.float32)
-    first = share * RUN
+    """Copy a share of one batch element as float32, and return the largest finite magnitude in that."""
+    n, height, shares = sizes
+    element, row_tiles = (program // shares).to(tl.int64), padded(n) // BLOCK
+    amax, first, tiles = tl.zeros([RUN, BLOCK], tl.float32), program % shares * RUN, height * row_tiles
     while first < tiles:
-        tile = first + tl.arange(0, RUN)[:, None]
-        row = tile // row_tiles
-        column = (tile % row_tiles) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tile, steps = first + tl.arange(0, RUN)[:, None], tl.arange(0, BLOCK)[None, :]
+        row, column = (tile // row_tiles).to(tl.int64), (tile % row_tiles * BLOCK + steps).to(tl.int64)
         real = (tile < tiles) & (column < n)
-        if mask is None:
-            values = real.to(tl.float32)
-        else:
-            source = (row // height).to(tl.int64) * strides[0] + (row % height).to(tl.int64) * strides[1]
-            values = tl.load(mask + source + column.to(tl.int64) * strides[2], real, 0).to(tl.float32)
-        tl.store(packed + tile * BLOCK + tl.arange(0, BLOCK)[None, :], values, tile < tiles)
+        values = real.to(tl.float32)
+        if mask is not None:
+            source = mask + element * strides[0] + row * strides[1] + column * strides[2]
+            values = tl.load(source, real, 0).to(tl.float32)
+        tl.store(packed + (element * tiles + tile) * BLOCK + steps, values, tile < tiles)
         amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
         first += shares * RUN
     return tl.max(amax)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *Weights._fields,
-        *("mask", "batch_stride", "row_stride", "column_stride", "n", "height", "row_tiles", "tiles"),
-    ]
-)
+MASK_ARGUMENTS = "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares"
+
+
+@triton.jit(do_not_specialize=[*Weights._fields, *MASK_ARGUMENTS])
 def pack_kernel(
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
@@ -381,6 +358,7 @@ def pack_kernel(
     out_gate_bias: tl.tensor,
     out_bias: tl.tensor,
     mask: tl.tensor,
+    input_affine: tl.tensor,
     projection: tl.tensor,
     bias: tl.tensor,
     output: tl.tensor,
@@ -393,71 +371,67 @@ def pack_kernel(
     column_stride: tl.int64,
     n: tl.int32,
     height: tl.int32,
-    row_tiles: tl.int32,
-    tiles: tl.int32,
+    shares: tl.int32,
     limit: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
     GATE_LAST: tl.constexpr,
-    DIM_SPAN: tl.constexpr,
-    HIDDEN_SPAN: tl.constexpr,
+    SPAN: tl.constexpr,
     ROWS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
-    first = tl.program_id(0) * ROWS
+    if DEPENDENT:
+        follow_last_kernel()
+    first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
-        columns = tl.arange(0, DIM_SPAN)
-        norm = (load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM), columns)
-        tables = (projection, bias, columns)
+        gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
+        norm_scale = scale_above(tl.abs(gamma) + tl.abs(beta) * (1.0 / 32))  # The norm then stays under 64.
+        norm, tables = (gamma, beta, norm_scale, columns), (projection, bias, columns, PADDED_DIM)
         if first < PADDED_HIDDEN:
             channels = first + tl.arange(0, ROWS)
-            a = fold(left, left_bias, norm, channels, HIDDEN, DIM)
-            a_gate = fold(left_gate, left_gate_bias, norm, channels, HIDDEN, DIM)
-            b = fold(right, right_bias, norm, channels, HIDDEN, DIM)
-            b_gate = fold(right_gate, right_gate_bias, norm, channels, HIDDEN, DIM)
-            a_scale = store_operand(tables, packed_row(channels), a, a_gate, limit, PADDED_DIM)
-            b_scale = store_operand(
-                tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit, PADDED_DIM
-            )
+            a = load_layer(left, left_bias, norm, channels, (HIDDEN, DIM))
+            a_gate = load_layer(left_gate, left_gate_bias, norm, channels, (HIDDEN, DIM))
+            b = load_layer(right, right_bias, norm, channels, (HIDDEN, DIM))
+            b_gate = load_layer(right_gate, right_gate_bias, norm, channels, (HIDDEN, DIM))
+            a_scale = store_operand(tables, packed_row(channels), a, a_gate, limit)
+            b_scale = store_operand(tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit)
             tl.store(product_affine + channels, a_scale * b_scale)
         else:
             gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
-            gate = fold(out_gate, out_gate_bias, norm, gates, GATES, DIM)
-            store_gate(tables, gates + 4 * PADDED_HIDDEN, gate, PADDED_DIM)
+            gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
+            store_gate(tables, gates + 4 * PADDED_HIDDEN, gate)
+            if first == PADDED_HIDDEN:
+                tl.store(input_affine + columns, gamma * reciprocal(norm_scale), columns < PADDED_DIM)
+                tl.store(
+                    input_affine + PADDED_DIM + columns, beta * reciprocal(norm_scale), columns < PADDED_DIM
+                )
     elif first < INPUT_ROWS + PADDED_DIM:
-        outputs = first - INPUT_ROWS + tl.arange(0, ROWS)
-        hidden = tl.arange(0, HIDDEN_SPAN)
-        gamma = load_vector(out_norm_weight, hidden, HIDDEN)
-        beta = load_vector(out_norm_bias, hidden, HIDDEN)
-        weight = load_rows(out, outputs, hidden, DIM, HIDDEN)
-        inside = hidden < PADDED_HIDDEN
+        outputs, inside = first - INPUT_ROWS + tl.arange(0, ROWS), columns < PADDED_HIDDEN
+        gamma, beta = (
+            load_vector(out_norm_weight, columns, HIDDEN),
+            load_vector(out_norm_bias, columns, HIDDEN),
+        )
+        norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
+        weight = load_rows(out, outputs, columns, (DIM, HIDDEN)) * norm_scale[None, :]
+        offset = load_vector(out_bias, outputs, DIM)
         # Whatever the output gate multiplies takes back its factor of CEILING.
-        if GATE_LAST:
-            offset = load_vector(out_bias, outputs, DIM) + tl.sum(weight * beta[None, :], 1)
-            weight *= gamma[None, :]
-        else:
-            offset = tl.zeros([ROWS], tl.float32)
-            norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
-            weight *= norm_scale[None, :]
-            if first == INPUT_ROWS:
-                factor = reciprocal(norm_scale) * (1.0 / CEILING)
-                tl.store(product_affine + PADDED_HIDDEN + hidden, gamma * factor, inside)
-                tl.store(product_affine + 2 * PADDED_HIDDEN + hidden, beta * factor, inside)
+        if first == INPUT_ROWS:
+            factor = reciprocal(norm_scale) * (1.0 if GATE_LAST else 1.0 / CEILING)
+            tl.store(product_affine + PADDED_HIDDEN + columns, gamma * factor, inside)
+            tl.store(product_affine + 2 * PADDED_HIDDEN + columns, beta * factor, inside)
         scale = scale_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
-        pointers = output + outputs[:, None] * PADDED_HIDDEN + hidden[None, :]
+        pointers = output + outputs[:, None] * PADDED_HIDDEN + columns[None, :]
         tl.store(pointers, weight * reciprocal(scale)[:, None], inside[None, :])
         tl.store(output_affine + outputs, scale * (1.0 / CEILING if GATE_LAST else 1.0))
         tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
     else:
-        share = tl.program_id(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
-        shares = tl.num_programs(0) - (INPUT_ROWS + PADDED_DIM) // ROWS
-        strides = (batch_stride, row_stride, column_stride)
-        amax = pack_mask(mask, strides, packed_mask, share, shares, (n, height, row_tiles, tiles))
-        tl.store(mask_amax + share, amax)
+        share, strides = (first - INPUT_ROWS - PADDED_DIM) // ROWS, (batch_stride, row_stride, column_stride)
+        tl.store(mask_amax + share, pack_mask(mask, strides, packed_mask, share, (n, height, shares)))
 
 
 # ========================================= kernels/hopper/gluon.py ==========================================
@@ -477,78 +451,24 @@ if has_gluon():
     tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
 
 
-# ======================================= kernels/hopper/arithmetic.py =======================================
-# The LayerNorm and the sigmoid of the Hopper kernels.
-
-if has_gluon():
-
-    @gluon.jit
-    def approximate(INSTRUCTION: gl.constexpr, values: gl.tensor) -> gl.tensor:
-        return gl.inline_asm_elementwise(
-            INSTRUCTION, "=r,r", [values], dtype=gl.float32, is_pure=True, pack=1
-        )
-
-    @gluon.jit
-    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
-        """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
-        odds = approximate("ex2.approx.ftz.f32 $0, $1;", logit)
-        return approximate("rcp.approx.ftz.f32 $0, $1;", odds * (1.0 / SCALE) + 1.0 / SCALE)
-
-    @gluon.jit
-    def normalise_chunks(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
-        """LayerNorm without weight or bias, of float32 rows that are held as chunks of 64 columns.
-
-        Moments are taken about one of the row's elements. That is exact for a constant row, and a large offset
-        cancels before anything is squared.
-        """
-        origin = gl.max(chunks[0], 1)[:, None]
-        centred: gl.tuple = ()
-        for chunk in gl.static_range(len(chunks)):
-            centred = centred + (chunks[chunk] - origin,)
-        if len(chunks) > 2 and chunks[0].shape[0] == 64:  # There are no registers for two more such chunks.
-            total = gl.sum(centred[0], 1)
-            squares = gl.sum(centred[0] * centred[0], 1)
-            for chunk in gl.static_range(1, len(chunks)):
-                total += gl.sum(centred[chunk], 1)
-                squares += gl.sum(centred[chunk] * centred[chunk], 1)
-        else:
-            sums = centred[0]
-            products = centred[0] * centred[0]
-            for chunk in gl.static_range(1, len(chunks)):
-                sums += centred[chunk]
-                products += centred[chunk] * centred[chunk]
-            total = gl.sum(sums, 1)
-            squares = gl.sum(products, 1)
-        rstd, shift = standardise(total, squares, eps, 64 * len(chunks))
-        normed: gl.tuple = ()
-        for chunk in gl.static_range(len(chunks)):
-            normed = normed + (centred[chunk] * rstd[:, None] + shift[:, None],)
-        return normed
-
-
 # ========================================= kernels/hopper/memory.py =========================================
 # How the Hopper kernels move blocks through shared memory: barriers and rings.
 
 if has_gluon():
 
     @gluon.jit
-    def await_last_kernel() -> None:
-        """A kernel launched with `launch_pdl` may start while the one before it is ending."""
-        gl.inline_asm_elementwise(
-            "griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1
-        )
-
-    @gluon.jit
-    def admit_next_kernel() -> None:
-        """Let such a kernel have each SM as soon as this one leaves it."""
-        text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
-        gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+    def locate_tile(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
+        """`locate` for descriptors, which see planes that keep each channel whole as one long row."""
+        _, rows, columns, _, row_step = sizes
+        line, column, row, offset = locate(tile, rows, columns)
+        return line, column, row * (row_step == 0), offset + row * row_step
 
     @gluon.jit
     def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
         barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
         for index in gl.static_range(COUNT):
             hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
+        hopper.fence_async_shared()  # The copy engine must see them initialised.
         return barriers
 
     @gluon.jit
@@ -557,42 +477,30 @@ if has_gluon():
         hopper.mbarrier.arrive(barrier)
 
     @gluon.jit
+    def allocate_blocks(
+        like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr
+    ) -> gl.shared_memory_descriptor:
+        return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
+
+    @gluon.jit
     def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
         """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
         return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
 
     @gluon.jit
-    def place_in_ring(use: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    def await_stage(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> gl.tuple:
+        """The stage of a ring's `use`-th block once it is FULL, or else free; and the barrier that undoes that."""
+        stages, ready, empty = ring
         use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
-        return use % STAGES, use // STAGES & 1
-
-    @gluon.jit
-    def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-        """The stage for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
-        stages, ready, empty = ring
-        stage, phase = place_in_ring(use, stages.shape[0])
-        hopper.mbarrier.wait(empty.index(stage), phase ^ 1)
-        return stages.index(stage), ready.index(stage)
-
-    @gluon.jit
-    def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-        """The stage of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
-        stages, ready, empty = ring
-        stage, phase = place_in_ring(use, stages.shape[0])
-        hopper.mbarrier.wait(ready.index(stage), phase)
-        return stages.index(stage), empty.index(stage)
+        stage, phase = use % stages.shape[0], use // stages.shape[0] & 1
+        hopper.mbarrier.wait((ready if FULL else empty).index(stage), phase if FULL else phase ^ 1)
+        return stages.index(stage), (empty if FULL else ready).index(stage)
 
     @gluon.jit
     def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
-        stage, ready = await_empty(ring, use)
+        stage, ready = await_stage(ring, use, False)
         hopper.mbarrier.expect(ready, source.block_type.nbytes)
         tma_load(source, corner, ready, stage)
-
-    @gluon.jit
-    def allocate_blocks(
-        like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr
-    ) -> gl.shared_memory_descriptor:
-        return gl.allocate_shared_memory(like.dtype, [COUNT, 1, 64, 64], like.layout)
 
     @gluon.jit
     def load_vectors(
@@ -610,44 +518,105 @@ if has_gluon():
 
     @gluon.jit
     def store_block(
-        target: hopper.tma.tensor_descriptor,
-        staging: gl.shared_memory_descriptor,
-        stored: gl.tensor,
-        values: gl.tensor,
-        corner: gl.tuple,
-        TRANSPOSE: gl.constexpr,
+        out: gl.tuple, stored: gl.tensor, values: gl.tensor, corner: gl.tuple, TRANSPOSE: gl.constexpr
     ) -> gl.tensor:
         """Send [64, 64] values out through the next staging block. `stored` counts them, and is returned."""
-        values = values.to(staging.dtype)
-        block = staging.index(stored % staging.shape[0])
+        target, staging = out
+        values, block = values.to(staging.dtype), staging.index(stored % staging.shape[0])
         hopper.tma.store_wait(staging.shape[0] - 1)
         sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
-        if TRANSPOSE:
-            block.reshape([64, 64]).permute((1, 0)).store(values)
-        else:
-            block.reshape([64, 64]).store(values)
+        (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape([64, 64])).store(values)
         hopper.fence_async_shared()  # The copy engine must see every warp's writes.
         sync_warps()
         tma_store(target, corner, block)
         return stored + 1
 
 
+# ======================================= kernels/hopper/arithmetic.py =======================================
+# The products, the LayerNorm and the sigmoid of the Hopper kernels.
+
+if has_gluon():
+
+    @gluon.constexpr_function
+    def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+        """A warpgroup's accumulator, [64, columns]."""
+        return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+    @gluon.jit
+    def halves(values: gl.tensor) -> gl.tuple:
+        first, second = gl.split(values.reshape([64, 2, values.shape[1] // 2]).permute((0, 2, 1)))
+        layout: gl.constexpr = mma_layout(first.shape[1])
+        return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
+
+    @gluon.jit
+    def multiply(
+        operands: gl.tuple, ring: gl.tuple, first: gl.tensor, fresh: gl.tensor, CYCLING: gl.constexpr
+    ) -> gl.tensor:
+        """[64, rows]: operands of [64, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+
+        Weights that are not CYCLING stay where they are, and are waited for only while the warpgroup is `fresh`.
+        """
+        stages, ready, _ = ring
+        ROWS: gl.constexpr = stages.shape[1]
+        total = gl.zeros([64, ROWS], gl.float32, mma_layout(ROWS))
+        empties: gl.tuple = ()
+        for chunk in gl.static_range(len(operands)):
+            if CYCLING:
+                weight, empty = await_stage(ring, first + chunk, True)
+                empties = empties + (empty,)
+            else:
+                hopper.mbarrier.wait(ready.index(first + chunk), 0, pred=fresh)
+                weight = stages.index(first + chunk)
+            total = hopper.warpgroup_mma(
+                operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
+            )
+            if CYCLING and chunk > 0:
+                total = hopper.warpgroup_mma_wait(1, (total,))
+                signal(empties[chunk - 1])
+        total = hopper.warpgroup_mma_wait(0, (total,))
+        if CYCLING:
+            signal(empties[len(operands) - 1])
+        return total
+
+    @gluon.jit
+    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
+        """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
+        odds = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [logit], gl.float32, True, 1)
+        total = odds * (1.0 / SCALE) + 1.0 / SCALE
+        return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
+
+    @gluon.jit
+    def find_moments(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
+        """(origin, rstd, shift) of float32 rows that are held as chunks of 64 columns."""
+        origin = gl.max(chunks[0], 1)[:, None]
+        total, squares = chunks[0] - origin, (chunks[0] - origin) * (chunks[0] - origin)
+        for chunk in gl.static_range(1, len(chunks)):
+            centred = chunks[chunk] - origin
+            total, squares = total + centred, squares + centred * centred
+        return (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * len(chunks))
+
+    @gluon.jit
+    def normalise_chunk(chunk: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor) -> gl.tensor:
+        origin, rstd, shift = moments
+        return ((chunk - origin) * rstd + shift) * gamma + beta
+
+
 # ======================================== kernels/hopper/project.py =========================================
 # Pass 1 on Hopper: a persistent kernel whose warps have three roles.
 #
-# One warpgroup normalises tiles of 64 positions. Two or three others take turns at those: each holds its tile
-# in registers and multiplies it by every block of 128 packed rows, one *step* a block. While one gates and
-# stores a step, another has the tensor cores. A last warp loads the weights.
+#     x --cp.async--> [pieces] -> normalise -> [normed] --ready, one for each--> multiply -> [staging] --TMA--> planes
+#                                 (4 warps)             <--------empty-------- (2 or 3 warpgroups)
+#     weights -> load (1 warp) --TMA--> [weight ring] --ready/empty--> every multiplying warpgroup
+#
+# The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
+# it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 
 if has_gluon():
 
     @gluon.jit
-    def count_iterations(tiles: gl.tensor) -> gl.tensor:
+    def count_iterations(sizes: gl.tuple) -> gl.tensor:
+        _, _, _, tiles, _ = sizes
         return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
-
-    @gluon.jit
-    def tile_of(iteration: gl.tensor) -> gl.tensor:
-        return iteration * gl.num_programs(0) + gl.program_id(0)
 
     @gluon.jit
     def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
@@ -655,58 +624,62 @@ if has_gluon():
         return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
     @gluon.constexpr_function
-    def piece_layout(bits: int) -> gl.BlockedLayout:
-        """Eight threads to a row, and 16 bytes to a thread."""
-        return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+    def piece_layout(bits: int, threads: int) -> gl.BlockedLayout:
+        """So many threads to a row of 64, and up to 16 bytes to a thread."""
+        return gl.BlockedLayout(
+            [1, min(128 // bits, 64 // threads)], [32 // threads, threads], [4, 1], [1, 0]
+        )
 
     @gluon.jit
-    def request_piece(
-        x: gl.tensor,
-        pieces: gl.shared_memory_descriptor,
-        piece: gl.tensor,
-        sizes: gl.tuple,
-        CHUNKS: gl.constexpr,
-    ) -> None:
+    def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> None:
         """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-        n, rows, columns, tiles = sizes
+        x, pieces, sizes = source
+        n, _, columns, tiles, _ = sizes
         ROWS: gl.constexpr = pieces.shape[1]
-        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-        tile = tile_of(piece // (64 // ROWS))
-        line, column, _, _ = locate(tile, rows, columns)
-        run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        real = ((run < columns) & (tile < tiles))[:, None]
-        starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
-        x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, 8)
+        tile = piece // (64 // ROWS) * gl.num_programs(0) + gl.program_id(0)
+        line, column, _, _ = locate_tile(tile, sizes)
+        run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+        x += (line.to(gl.int64) * n + run) * (64 * CHUNKS) + gl.arange(0, 64, gl.SliceLayout(0, layout))[
+            None, :
+        ]
         for chunk in gl.static_range(CHUNKS):
-            stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
-            async_load(stage, x + chunk * 64, real)
+            stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)  # [ROWS, 64]
+            async_load(stage, x + chunk * 64, (run < columns) & (tile < tiles))
         hopper.async_copy.commit_group()
 
     @gluon.jit
     def normalise_role(
-        x: gl.tensor, pieces: gl.shared_memory_descriptor, handover: gl.tuple, sizes: gl.tuple, eps: gl.tensor
+        source: gl.tuple, handover: gl.tuple, affine: gl.tensor, eps: gl.tensor, THREADS: gl.constexpr
     ) -> None:
-        """Each thread copies its own elements of x ahead of time, so loads stay in flight while it computes."""
+        """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
+        _, pieces, sizes = source
         normed, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         ROWS: gl.constexpr = pieces.shape[1]
         AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
-        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-        for iteration in range(count_iterations(sizes[3])):
+        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
+        norm: gl.tuple = ()
+        for row in gl.static_range(2 * CHUNKS):
+            norm = norm + (gl.load(affine + row * 64 + gl.arange(0, 64, gl.SliceLayout(0, layout)))[None, :],)
+        for iteration in range(count_iterations(sizes)):
             for part in gl.static_range(64 // ROWS):
                 piece = iteration * (64 // ROWS) + part
                 hopper.async_copy.wait_group(AHEAD - 1)
+                sync_warps()  # A thread reads what others copied.
                 chunks: gl.tuple = ()
                 for chunk in gl.static_range(CHUNKS):
                     chunks = chunks + (
                         pieces.index(piece % AHEAD * CHUNKS + chunk).load(layout).to(gl.float32),
                     )
-                request_piece(x, pieces, piece + AHEAD, sizes, CHUNKS)
-                chunks = normalise_chunks(chunks, eps)
+                sync_warps()  # They must not copy over what it has yet to read.
+                request_piece(source, piece + AHEAD, CHUNKS)
+                moments = find_moments(chunks, eps)
                 if part == 0:
                     hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
                 for chunk in gl.static_range(CHUNKS):
-                    normed.index(chunk).slice(part * ROWS, ROWS).store(chunks[chunk].to(gl.float16))
+                    values = normalise_chunk(chunks[chunk], moments, norm[chunk], norm[CHUNKS + chunk])
+                    normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
             # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
             signal(ready.index(iteration % ready.shape[0]))
         hopper.async_copy.wait_group(0)
@@ -727,477 +700,556 @@ if has_gluon():
     def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
         """Let stages go by that only other warpgroups need."""
         for use in range(first, last):
-            signal(await_ready(ring, use)[1])
-
-    @gluon.jit
-    def multiply(
-        operands: gl.tuple, ring: gl.tuple, step: gl.tensor, total: gl.tensor, STEPS: gl.constexpr
-    ) -> gl.tensor:
-        """Add the product of the operands and the weights of the program's `step`-th step to `total`."""
-        CHUNKS: gl.constexpr = len(operands)
-        if ring[0].shape[0] == STEPS * CHUNKS:
-            for chunk in gl.static_range(CHUNKS):
-                weight = ring[0].index(step % STEPS * CHUNKS + chunk)
-                total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
-            total = hopper.warpgroup_mma_wait(0, (total,))
-        else:
-            empties: gl.tuple = ()
-            for chunk in gl.static_range(CHUNKS):
-                weight, empty = await_ready(ring, step * CHUNKS + chunk)
-                empties = empties + (empty,)
-                total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
-                if chunk > 0:
-                    total = hopper.warpgroup_mma_wait(1, (total,))
-                    signal(empties[chunk - 1])
-            total = hopper.warpgroup_mma_wait(0, (total,))
-            signal(empties[CHUNKS - 1])
-        return total
+            signal(await_stage(ring, use, True)[1])
 
     @gluon.jit
     def multiply_role(
-        planes: hopper.tma.tensor_descriptor,
-        inputs: gl.tuple,
-        staging: gl.shared_memory_descriptor,
-        WARPGROUP: gl.constexpr,
-        PAIRS: gl.constexpr,
-        GATES: gl.constexpr,
+        out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
     ) -> None:
-        handover, weight_ring, biases, mask, mask_factor, sizes, steps = inputs
+        handover, ring, biases, masks, sizes, steps = inputs
         normed, ready, empty = handover
-        n, rows, columns, tiles = sizes
+        mask, mask_amax, mask_scale, shares = masks
+        n, rows, _, _, _ = sizes
         CHUNKS: gl.constexpr = normed.shape[0]
         WARPGROUPS: gl.constexpr = ready.shape[0]
-        STEPS: gl.constexpr = biases.shape[0]
-        CYCLING: gl.constexpr = weight_ring[0].shape[0] < STEPS * CHUNKS
-        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
-        half: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+        STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
+        CYCLING: gl.constexpr = ring[0].shape[0] < STEPS * CHUNKS
 
         reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
         if CYCLING:
-            skip_weights(weight_ring, 0, reached * CHUNKS)
-        else:
-            for use in range(STEPS * CHUNKS):
-                await_ready(weight_ring, use)
-        stored = 0
-        for iteration in range(WARPGROUP, count_iterations(tiles), WARPGROUPS):
-            line, column, row, offset = locate(tile_of(iteration), rows, columns)
-            keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
+            skip_weights(ring, 0, reached * CHUNKS)
+        stored, element, factor = 0, -1, 1.0
+        for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
+            line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
+            keep = gl.load(
+                mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(64)))
+            )
+            if line // rows != element:  # Each batch element's mask has a scale of its own.
+                element, share = (
+                    line // rows,
+                    gl.arange(0, SHARES, gl.BlockedLayout([SHARES // 32], [32], [4], [0])),
+                )
+                scale = scale_above(
+                    gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0)
+                )
+                gl.store(mask_scale + element, scale)
+                factor = reciprocal(scale)
             hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
             operands: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
-                operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma, 2)),)
+                operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
             signal(empty)
 
             for step in range(reached, reached + STEPS):
                 block = step % STEPS
-                bias = biases.index(block).load(gl.SliceLayout(0, mma))
-                total = multiply(operands, weight_ring, step, bias[None, :].broadcast_to([64, 128]), STEPS)
-                first, second = gl.split(total.reshape([64, 2, 64]).permute((0, 2, 1)))
-                first = gl.convert_layout(first, half, assert_trivial=True)
-                second = gl.convert_layout(second, half, assert_trivial=True)
-                if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
-                    values = first * (keep * mask_factor)[:, None] * fast_sigmoid(second, 1.0)
-                    stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
-                else:  # 128 output gates
+                total = multiply(
+                    operands, ring, (step if CYCLING else block) * CHUNKS, iteration == WARPGROUP, CYCLING
+                )
+                if len(biases) > 0:
+                    total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
+                first, second = halves(total)  # [64 positions, 64 channels]
+                if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
+                    values = first * (keep * factor)[:, None] * fast_sigmoid(second, 1.0)
+                    stored = store_block(out, stored, values, (row, block * 64, offset), True)
+                else:  # output gates
                     channel = (2 * block - PAIRS) * 64
                     stored = store_block(
-                        planes, staging, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
+                        out, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
                     )
                     if GATES % 2 == 0 or block < STEPS - 1:
-                        corner = (row, channel + 64, offset)
                         stored = store_block(
-                            planes, staging, stored, fast_sigmoid(second, CEILING), corner, True
+                            out, stored, fast_sigmoid(second, CEILING), (row, channel + 64, offset), True
                         )
             reached += STEPS
         if CYCLING:
-            skip_weights(weight_ring, reached * CHUNKS, steps * CHUNKS)
+            skip_weights(ring, reached * CHUNKS, steps * CHUNKS)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
-    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "shares"])
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
     def project_hopper_kernel(
         weights: hopper.tma.tensor_descriptor,
         planes: hopper.tma.tensor_descriptor,
         x: gl.tensor,
+        input_affine: gl.tensor,
         bias: gl.tensor,
         mask: gl.tensor,
         mask_amax: gl.tensor,
         mask_scale: gl.tensor,
-        next_tile: gl.tensor,
+        next_pair: gl.tensor,
         n: gl.int32,
         rows: gl.int32,
         columns: gl.int32,
         tiles: gl.int32,
+        row_step: gl.int32,
         shares: gl.int32,
         eps: gl.float32,
         CHUNKS: gl.constexpr,
         PAIRS: gl.constexpr,
         GATES: gl.constexpr,
         WARPGROUPS: gl.constexpr,
+        REGISTERS: gl.constexpr,
         PIECE_ROWS: gl.constexpr,
+        ROW_THREADS: gl.constexpr,
         X_STAGES: gl.constexpr,
         WEIGHT_STAGES: gl.constexpr,
         STAGING: gl.constexpr,
     ) -> None:
         """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
         STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-        sizes = (n, rows, columns, tiles)
+        sizes = (n, rows, columns, tiles, row_step)
         plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-        pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
+        source = (
+            x,
+            gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain),
+            sizes,
+        )
         for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
-            request_piece(x, pieces, piece, sizes, CHUNKS)
-        await_last_kernel()  # It does not write these positions of x.
-        admit_next_kernel()
-
-        share = gl.arange(0, SHARES, gl.BlockedLayout([4], [32], [4], [0]))
-        amax = gl.load(mask_amax + share, share < shares, 0.0)
-        biases = load_vectors(bias, STEPS, 128)
-        scale = scale_above(gl.max(amax, 0))
-        if gl.program_id(0) == 0:
-            gl.store(mask_scale, scale)
-            gl.store(next_tile, 0)
-
+            request_piece(source, piece, CHUNKS)
         normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
         handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
-        weight_stages = gl.allocate_shared_memory(gl.float16, [WEIGHT_STAGES, 128, 64], weights.layout)
-        weight_ring = make_ring(weight_stages, WARPGROUPS)
-        staging: gl.tuple = ()
+        ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
+        outs: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
-            staging = staging + (allocate_blocks(planes, STAGING),)
+            outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
+        follow_last_kernel()  # It does not write these positions of x.
+        gl.store(next_pair, 0, gl.program_id(0) == 0)
 
-        steps = first_step(count_iterations(tiles) - 1, WARPGROUPS, STEPS) + STEPS
-        inputs = (handover, weight_ring, biases, mask, reciprocal(scale), sizes, steps)
+        steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
+        biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
+        inputs = (handover, ring, biases, (mask, mask_amax, mask_scale, shares), sizes, steps)
         if WARPGROUPS == 2:
             gl.warp_specialize(
                 [
-                    (normalise_role, (x, pieces, handover, sizes, eps)),
-                    (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
-                    (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
-                    (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
+                    (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                    (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+                    (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+                    (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
                 ],
                 [4, 4, 1],
-                [192, 192, 24],  # registers; the first role gets the rest
+                [REGISTERS, REGISTERS, 24],  # The first role gets the rest.
             )
         else:
             gl.warp_specialize(
                 [
-                    (normalise_role, (x, pieces, handover, sizes, eps)),
-                    (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
-                    (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
-                    (multiply_role, (planes, inputs, staging[2], 2, PAIRS, GATES)),
-                    (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
+                    (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                    (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+                    (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+                    (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
+                    (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
                 ],
                 [4, 4, 4, 1],
-                [128, 128, 128, 24],
+                [REGISTERS, REGISTERS, REGISTERS, 24],
             )
 
 
-# ========================================= kernels/hopper/finish.py =========================================
-# Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
+# ======================================== kernels/hopper/contract.py ========================================
+# Pass 2 on Hopper: a persistent kernel whose tiles are 128 rows by COLUMNS, summed 64 terms at a time.
 #
-# The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
-# and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
-# draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
-# tells each warpgroup its tile in a tile_queue.
+#     left, right -> load (1 warp) --TMA--> [ring] --ready/empty--> multiply -> [staging] --TMA--> product
+#                                                                   (2 warpgroups, of 64 rows each)
+#
+# A descriptor sees a row of every matrix as one row, and gives zeros beyond the last.
 
 if has_gluon():
 
     @gluon.jit
-    def push(tile_queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
-        stage, ready = await_empty(tile_queue, iteration)
+    def place_tile(tile: gl.tensor, sizes: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+        """A tile's matrix, and its corner in that."""
+        _, rows, columns, _ = sizes
+        down, across = gl.cdiv(rows, 128), gl.cdiv(columns, COLUMNS)
+        return tile // (down * across), tile // across % down * 128, tile % across * COLUMNS
+
+    @gluon.jit
+    def load_operands_role(inputs: gl.tuple, sources: gl.tuple, TRANSPOSED: gl.constexpr) -> None:
+        ring, lefts, sizes = inputs
+        left, right, left_step, right_step = sources
+        tiles, _, _, depth = sizes
+        use = 0
+        for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+            matrix, i, j = place_tile(tile, sizes, right.block_type.shape[TRANSPOSED % 2])
+            a, b = matrix * left_step, matrix * right_step
+            for k in range(0, depth, 64):
+                stage, ready = await_stage(ring, use, False)
+                hopper.mbarrier.expect(ready, 2 * left.block_type.nbytes + right.block_type.nbytes)
+                tma_load(right, (k, b + j) if TRANSPOSED % 2 else (j, b + k), ready, stage)
+                for half in gl.static_range(2):
+                    corner = (k, a + i + half * 64) if TRANSPOSED // 2 else (i + half * 64, a + k)
+                    tma_load(left, corner, ready, lefts.index(use % ring[0].shape[0] * 2 + half))
+                use += 1
+
+    @gluon.jit
+    def contract_role(
+        inputs: gl.tuple, out: gl.tuple, step: gl.tensor, HALF: gl.constexpr, TRANSPOSED: gl.constexpr
+    ) -> None:
+        ring, lefts, sizes = inputs
+        rights, _, empty = ring
+        tiles, _, columns, depth = sizes
+        STAGES: gl.constexpr = rights.shape[0]
+        COLUMNS: gl.constexpr = rights.shape[1 + TRANSPOSED % 2]
+        use, stored = 0, 0
+        for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+            total = gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS))
+            for k in range(0, depth, 64):
+                a, b = lefts.index(use % STAGES * 2 + HALF), await_stage(ring, use, True)[0]
+                left, right = (
+                    a.permute((1, 0)) if TRANSPOSED // 2 else a,
+                    b if TRANSPOSED % 2 else b.permute((1, 0)),
+                )
+                total = hopper.warpgroup_mma_wait(
+                    1, (hopper.warpgroup_mma(left, right, total, is_async=True),)
+                )
+                sync_warps()  # Every warp has now done with the stage before this one.
+                hopper.mbarrier.arrive(empty.index((use + STAGES - 1) % STAGES), pred=k > 0)
+                use += 1
+            total = hopper.warpgroup_mma_wait(0, (total,))
+            signal(empty.index((use - 1) % STAGES))
+            blocks = halves(total.to(out[1].dtype))
+            if COLUMNS == 256:
+                blocks = halves(blocks[0]) + halves(blocks[1])
+            matrix, i, j = place_tile(tile, sizes, COLUMNS)
+            for block in gl.static_range(COLUMNS // 64):
+                if j + block * 64 < columns:  # Beyond that lies the next matrix.
+                    stored = store_block(
+                        out, stored, blocks[block], (i + HALF * 64, matrix * step + j + block * 64), False
+                    )
+        hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
+
+    @gluon.jit(do_not_specialize=["tiles", "rows", "columns", "depth"])
+    def contract_hopper_kernel(
+        left: hopper.tma.tensor_descriptor,
+        right: hopper.tma.tensor_descriptor,
+        out: hopper.tma.tensor_descriptor,
+        tiles: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
+        depth: gl.int32,
+        left_step: gl.int32,
+        right_step: gl.int32,
+        out_step: gl.int32,
+        TRANSPOSED: gl.constexpr,
+        STAGES: gl.constexpr,
+    ) -> None:
+        """TRANSPOSED is 2 for left, plus 1 for right. A stage is one block of right and two of left, [64, 64]."""
+        ring = make_ring(allocate_blocks(right, STAGES), 2)
+        inputs = (ring, allocate_blocks(left, 2 * STAGES), (tiles, rows, columns, depth))
+        upper, lower = (out, allocate_blocks(out, 2)), (out, allocate_blocks(out, 2))
+        follow_last_kernel()
+        gl.warp_specialize(
+            [
+                (contract_role, (inputs, upper, out_step, 0, TRANSPOSED)),
+                (contract_role, (inputs, lower, out_step, 1, TRANSPOSED)),
+                (load_operands_role, (inputs, (left, right, left_step, right_step), TRANSPOSED)),
+            ],
+            [4, 1],
+            [232, 40],  # registers; the first role gets the rest
+        )
+
+
+# ========================================= kernels/hopper/finish.py =========================================
+# Pass 3 on Hopper: a persistent kernel whose warps have three roles. Every block is 64 by 64.
+#
+#     counter -> load tiles (1 warp) ------> [tile queue] ------------------> every other role
+#     product, any stored gate --TMA--> [a plane ring for each] --ready/empty--> finish -> [staging] --TMA--> y
+#     x, for gate and residual --TMA--> [an x ring for each] ----ready/empty--> (2 warpgroups)
+#     weights -> load (1 warp) --TMA--> [weight ring] -----------ready/empty--> both warpgroups
+#
+# The loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in
+# order. A tile past the end reads zeros or padding, and its stores are clipped.
+
+if has_gluon():
+
+    class FinishShape(NamedTuple):
+        """All that is compiled in. Counts are of blocks."""
+
+        chunks: int  # across x
+        blocks: int  # across the product
+        gate_last: bool
+        biased: bool
+        add: bool
+        cycling: bool  # The weights do not all fit their ring.
+        plane_stages: int
+        x_stages: int  # none if the gate is stored
+        staging: int
+        weight_stages: int
+        parked: int
+
+    @gluon.constexpr_function
+    def count_reads(blocks: int, stages: int) -> int:
+        """A wide tile is read twice, for its moments and to normalise it. Unless it fits its ring, it comes twice."""
+        return 2 if blocks > max(2, stages) else 1
+
+    @gluon.constexpr_function
+    def as_constants(shape: FinishShape) -> FinishShape:
+        return FinishShape._make(map(gl.constexpr, shape))
+
+    @gluon.jit
+    def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
+        stage, ready = await_stage(queue, iteration, False)
         stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
         signal(ready)
 
     @gluon.jit
-    def pop(tile_queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
-        stage, empty = await_ready(tile_queue, iteration)
-        tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
+        stage, empty = await_stage(queue, iteration, True)
+        tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
         signal(empty)
         return tile
 
     @gluon.jit
     def feed(
-        source: hopper.tma.tensor_descriptor,
-        rings: gl.tuple,
-        places: gl.tuple,
-        use: gl.tensor,
-        COUNT: gl.constexpr,
-        PLANES: gl.constexpr,
-    ) -> None:
+        source: gl.tuple, places: gl.tuple, use: gl.tensor, COUNT: gl.constexpr, PLANES: gl.constexpr
+    ) -> gl.tensor:
         """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
+        array, rings = source
         for block in range(COUNT):
-            for group in gl.static_range(len(rings)):
-                line, column, row, offset, real = places[group]
-                if real:
-                    corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
-                    fill(rings[group], use + block, source, corner)
+            for group in gl.static_range(2):
+                line, column, row, offset = places[group]
+                fill(
+                    rings[group],
+                    use + block,
+                    array,
+                    (row, block * 64, offset) if PLANES else (line, column, block * 64),
+                )
+        return use + COUNT
 
     @gluon.jit
-    def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
-        """A ring's `use`-th block, as float32 [positions, channels]."""
-        stage, empty = await_ready(ring, use)
-        block = stage.reshape([64, 64])
-        values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
-        hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
-        signal(empty)
+    def load_tiles_role(
+        sources: gl.tuple, queue: gl.tuple, next_pair: gl.tensor, sizes: gl.tuple, S: gl.constexpr
+    ) -> None:
+        product, gate_source = sources
+        iteration, plane_use, x_use, first = 0, 0, 0, 2 * gl.program_id(0)
+        while first < sizes[3]:
+            push(queue, iteration, first)
+            places = (locate_tile(first, sizes), locate_tile(first + 1, sizes))
+            if S.x_stages and not S.gate_last:
+                x_use = feed(gate_source, places, x_use, S.chunks, False)
+            for _ in range(count_reads(S.blocks, S.plane_stages)):
+                plane_use = feed(product, places, plane_use, S.blocks, True)
+            if S.gate_last:  # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
+                for _ in range(count_reads(S.chunks, S.x_stages) + (S.add and S.x_stages < S.chunks)):
+                    x_use = feed(gate_source, places, x_use, S.chunks, False)
+            elif not S.x_stages:
+                plane_use = feed(gate_source, places, plane_use, S.blocks, True)
+            iteration += 1
+            first = 2 * (gl.num_programs(0) + gl.atomic_add(next_pair, 1, sem="relaxed"))
+        push(queue, iteration, first)  # This tells the others to stop.
+
+    @gluon.jit
+    def fill_row(
+        ring: gl.tuple, use: gl.tensor, weights: gl.tensor, row: gl.tensor, COUNT: gl.constexpr
+    ) -> gl.tensor:
+        for block in range(COUNT):
+            fill(ring, use + block, weights, (row * 64, block * 64))
+        return use + COUNT
+
+    @gluon.jit
+    def cycle_weights_role(
+        weights: gl.tuple, ring: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr
+    ) -> None:
+        """In the order of their use: once if they fit, and otherwise for each pair of tiles."""
+        gate, output = weights
+        iteration, use = 0, 0
+        while pop(queue, iteration) < tiles:
+            if S.cycling or iteration == 0:
+                for block in range(S.blocks if S.x_stages and not S.gate_last else 0):
+                    use = fill_row(ring, use, gate, block, S.chunks)
+                for chunk in range(S.chunks):
+                    if S.gate_last:
+                        use = fill_row(ring, use, gate, chunk, S.chunks)
+                    use = fill_row(ring, use, output, chunk, S.blocks)
+            iteration += 1
+
+    @gluon.jit
+    def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = True) -> gl.tensor:
+        """A ring's `use`-th block, as [positions, channels]."""
+        stage, empty = await_stage(ring, use, True)
+        values = (stage.reshape([64, 64]).permute((1, 0)) if PLANES else stage.reshape([64, 64])).load(
+            mma_layout(64)
+        )
+        if RELEASE:
+            hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
+            signal(empty)
         return values.to(gl.float32)
 
     @gluon.jit
-    def load_role(
-        sources: gl.tuple,
-        rings: gl.tuple,
-        next_tile: gl.tensor,
-        sizes: gl.tuple,
-        BLOCKS: gl.constexpr,
-        GATE_BLOCKS: gl.constexpr,
-        RECOMPUTE_GATE: gl.constexpr,
-    ) -> None:
-        product, gate_source = sources
-        plane_rings, x_rings, tile_queues = rings
-        _, rows, columns, tiles = sizes
-        WARPGROUPS: gl.constexpr = len(tile_queues)
-        iteration = 0
-        first = WARPGROUPS * gl.program_id(0)
-        while first < tiles:
-            places: gl.tuple = ()
-            for group in gl.static_range(WARPGROUPS):
-                push(
-                    tile_queues[group], iteration, first + group
-                )  # A tile past the end tells the warpgroup to stop.
-                line, column, row, offset = locate(first + group, rows, columns)
-                places = places + ((line, column, row, offset, first + group < tiles),)
-            if RECOMPUTE_GATE:
-                feed(gate_source, x_rings, places, iteration * GATE_BLOCKS, GATE_BLOCKS, False)
-                feed(product, plane_rings, places, iteration * BLOCKS, BLOCKS, True)
-            else:
-                use = iteration * (BLOCKS + GATE_BLOCKS)
-                feed(product, plane_rings, places, use, BLOCKS, True)
-                feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
-            iteration += 1
-            first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
-        for group in gl.static_range(WARPGROUPS):
-            push(tile_queues[group], iteration, tiles)
+    def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
+        return table.index(row).load(gl.SliceLayout(0, mma_layout(64)))[None, :]
 
     @gluon.jit
-    def across(table: gl.shared_memory_descriptor, row: gl.tensor, mma: gl.constexpr) -> gl.tensor:
-        return table.index(row).load(gl.SliceLayout(0, mma))[None, :]
-
-    @gluon.jit
-    def as_operand(chunk: gl.tensor, mma: gl.constexpr) -> gl.tensor:
-        return gl.convert_layout(chunk.to(gl.float16), gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
-
-    @gluon.jit
-    def start_product(
-        operands: gl.tuple,
-        weights: gl.shared_memory_descriptor,
-        block: gl.tensor,
-        total: gl.tensor,
-        ADD: gl.constexpr,
-    ) -> hopper.warpgroup_mma_accumulator:
-        """Start multiplying the operands by the `block`-th 64 rows of the weights."""
-        for part in gl.static_range(len(operands)):
-            weight = weights.index(block * len(operands) + part).permute((1, 0))
-            total = hopper.warpgroup_mma(
-                operands[part], weight, total, use_acc=ADD or part > 0, is_async=True
-            )
-        return total
-
-    @gluon.jit
-    def compute_gates(
-        ring: gl.tuple, gating: gl.tuple, iteration: gl.tensor, eps: gl.tensor, mma: gl.constexpr
-    ) -> gl.tuple:
-        """The output gate from x, as float16 blocks."""
-        weights, bias = gating
-        GATES: gl.constexpr = bias.shape[0]
-        CHUNKS: gl.constexpr = weights.shape[0] // GATES
-        x: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            x = x + (take(ring, iteration * CHUNKS + chunk, mma, False),)
-        x = normalise_chunks(x, eps)
-        operands: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            operands = operands + (as_operand(x[chunk], mma),)
-        logits: gl.tuple = ()
-        for block in gl.static_range(GATES):
-            logits = logits + (
-                start_product(
-                    operands, weights, block, across(bias, block, mma).broadcast_to([64, 64]), True
-                ),
-            )
-        gates: gl.tuple = ()
-        for block in gl.static_range(GATES):
-            logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
-            gates = gates + (fast_sigmoid(logit, CEILING).to(gl.float16),)
-        return gates
-
-    @gluon.jit
-    def gate_block(
-        computed: gl.tuple, ring: gl.tuple, first: gl.tensor, block: gl.constexpr, mma: gl.constexpr
-    ) -> gl.tensor:
-        if len(computed) > 0:
-            return computed[block].to(gl.float32)
-        else:
-            return take(ring, first + block, mma, True)
-
-    @gluon.jit
-    def load_residual(
-        x: gl.tensor,
-        line: gl.tensor,
-        column: gl.tensor,
-        sizes: gl.tuple,
-        DIM: gl.constexpr,
-        mma: gl.constexpr,
-    ) -> gl.tensor:
-        run = column + gl.arange(0, 64, gl.SliceLayout(1, mma))
-        starts = (line.to(gl.int64) * sizes[0] + run) * DIM
-        return gl.load(
-            x + starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, mma))[None, :], (run < sizes[2])[:, None]
+    def as_operand(chunk: gl.tensor) -> gl.tensor:
+        """Rounding is declared impure, or the compiler would put it off and keep all its inputs in registers."""
+        chunk = gl.inline_asm_elementwise(
+            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2
         )
+        return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
+
+    @gluon.jit
+    def read(source: gl.tuple, use: gl.tensor, block: gl.tensor, RELEASE: gl.constexpr) -> gl.tensor:
+        """A block of x, from (ring, norm); or of the product, unscaled, from (ring, norm, the mask's scale squared)."""
+        values = take(source[0], use + block, len(source) > 2, RELEASE)
+        return values * (across(source[1], block) * source[2]) if len(source) > 2 else values
+
+    @gluon.jit
+    def survey(
+        source: gl.tuple, use: gl.tensor, eps: gl.tensor, COUNT: gl.constexpr, HOLD: gl.constexpr
+    ) -> gl.tuple:
+        """A tile's moments; its blocks, if there are registers for them; and the use at which to find them again."""
+        AGAIN: gl.constexpr = count_reads(COUNT, source[0][0].shape[0]) - 1
+        if COUNT <= 2:
+            blocks: gl.tuple = ()
+            for block in gl.static_range(COUNT):
+                blocks = blocks + (read(source, use, block, not HOLD),)
+            return find_moments(blocks, eps), blocks, use
+        else:
+            values = read(source, use, 0, AGAIN)
+            origin = gl.max(values, 1)[:, None]
+            total, squares = values - origin, (values - origin) * (values - origin)
+            for later in range(1, COUNT):
+                values = read(source, use, later, AGAIN) - origin
+                total, squares = total + values, squares + values * values
+            moments = (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * COUNT)
+            return moments, (), use + AGAIN * COUNT
+
+    @gluon.jit
+    def normalise_block(
+        source: gl.tuple, tile: gl.tuple, BLOCK: gl.constexpr, HOLD: gl.constexpr
+    ) -> gl.tensor:
+        moments, blocks, use = tile
+        values = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD)
+        COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
+        gamma = across(source[1], (len(source) - 2) * COUNT + BLOCK)
+        return normalise_chunk(values, moments, gamma, across(source[1], (len(source) - 1) * COUNT + BLOCK))
+
+    @gluon.jit
+    def normalise_x(source: gl.tuple, use: gl.tensor, eps: gl.tensor, S: gl.constexpr) -> gl.tuple:
+        """Its operands, and the use at which to find x to add it."""
+        HOLD: gl.constexpr = S.add and S.x_stages >= S.chunks
+        tile = survey(source, use, eps, S.chunks, HOLD)
+        operands: gl.tuple = ()
+        for chunk in gl.static_range(S.chunks):
+            operands = operands + (as_operand(normalise_block(source, tile, chunk, HOLD)),)
+        return operands, tile[2] + (S.add and not HOLD) * S.chunks
+
+    @gluon.jit
+    def compute_gate(
+        x: gl.tuple, weights: gl.tuple, use: gl.tensor, block: gl.tensor, S: gl.constexpr
+    ) -> gl.tensor:
+        ring, fresh, bias = weights
+        logit = multiply(x, ring, use, fresh, S.cycling)
+        return fast_sigmoid(logit + across(bias, block) if S.biased else logit, CEILING)
 
     @gluon.jit
     def finish_role(
-        y: hopper.tma.tensor_descriptor,
-        inputs: gl.tuple,
-        rings: gl.tuple,
-        staging: gl.shared_memory_descriptor,
-        GROUP: gl.constexpr,
-        GATE_LAST: gl.constexpr,
-        ADD: gl.constexpr,
+        out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr, GROUP: gl.constexpr
     ) -> None:
-        weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
-        ring, tile_queue = rings[0][GROUP], rings[2][GROUP]
-        _, rows, columns, tiles = sizes
-        BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
-        CHUNKS: gl.constexpr = output_affine.shape[0] // 2
-        STORED_GATES: gl.constexpr = 0 if len(gating) > 0 else CHUNKS if GATE_LAST else BLOCKS
-        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
-        hopper.mbarrier.wait(weights_ready, 0)
-        stored = 0
-        iteration = 0
-        tile = pop(tile_queue, iteration)
-        while tile < tiles:
-            gates: gl.tuple = ()
-            if len(gating) > 0:
-                gates = compute_gates(rings[1][GROUP], gating, iteration, eps, mma)
-            use = iteration * (BLOCKS + STORED_GATES)
+        queue, weight_ring, tables, mask_scale, sizes, eps = inputs
+        input_affine, gate_bias, product_affine, output_affine = tables
+        plane_ring, x_ring, parking = rings
+        _, rows, _, tiles, _ = sizes
+        stored, iteration, plane_use, x_use, use, first = 0, 0, 0, 0, 0, pop(queue, 0)
+        while first < tiles:
+            line, column, _, _ = locate_tile(first + GROUP, sizes)
+            scale = gl.load(mask_scale + line // rows, first + GROUP < tiles, 1.0)
+            product, gating = (
+                (plane_ring, product_affine, scale * scale),
+                (weight_ring, iteration == 0, gate_bias),
+            )
+            if S.x_stages and not S.gate_last:
+                x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-            scaled: gl.tuple = ()
-            for block in gl.static_range(BLOCKS):
-                scaled = scaled + (take(ring, use + block, mma, True),)
+            tile = survey(product, plane_use, eps, S.blocks, False)
+            plane_use = tile[2] + S.blocks
             z: gl.tuple = ()
-            for block in gl.static_range(
-                BLOCKS
-            ):  # Within the loop above, the scales would crowd the registers.
-                z = z + (scaled[block] * across(product_affine, block, mma),)
-            z = normalise_chunks(z, eps)
-            operands: gl.tuple = ()
-            for block in gl.static_range(BLOCKS):
-                normed = z[block]
-                if not GATE_LAST:
-                    normed *= across(product_affine, BLOCKS + block, mma)
-                    normed += across(product_affine, 2 * BLOCKS + block, mma)
-                    normed *= gate_block(gates, ring, use + BLOCKS, block, mma)
-                operands = operands + (as_operand(normed, mma),)
+            for block in gl.static_range(S.blocks):
+                values = normalise_block(product, tile, block, False)
+                if not S.x_stages:
+                    values *= take(plane_ring, plane_use, True)
+                    plane_use += 1
+                elif not S.gate_last:
+                    values *= compute_gate(x, gating, use, block, S)
+                    use += S.chunks
+                if block < S.parked:
+                    parking.index(block).store(values.to(gl.float16))
+                    hopper.fence_async_shared()  # The tensor cores must see it. Each warp reads its own rows.
+                z = z + (parking.index(block) if block < S.parked else as_operand(values),)
+            if S.gate_last:
+                x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
-            place = locate(tile, rows, columns)
-            line, column = place[0], place[1]
-            for chunk in gl.static_range(CHUNKS):
-                if ADD:
-                    residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
-                total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
-                scale = across(output_affine, chunk, mma)
-                update = hopper.warpgroup_mma_wait(0, (total,)) * scale
-                if GATE_LAST:
-                    update += across(output_affine, CHUNKS + chunk, mma)
-                    update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
-                if ADD:
-                    update += residual.to(gl.float32)
-                stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
-            iteration += 1
-            tile = pop(tile_queue, iteration)
+            for chunk in range(S.chunks):
+                if S.gate_last:
+                    gate = compute_gate(x, gating, use, chunk, S)
+                    use += S.chunks
+                update = multiply(z, weight_ring, use, iteration == 0, S.cycling) * across(
+                    output_affine, chunk
+                )
+                use += S.blocks
+                if S.biased:
+                    update += across(output_affine, S.chunks + chunk)
+                if S.gate_last:
+                    update *= gate
+                if S.add:
+                    update += take(x_ring, x_use + chunk, False)
+                stored = store_block(out, stored, update, (line, column, chunk * 64), False)
+            iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
+            first = pop(queue, iteration)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
-    @gluon.jit
-    def load_resident(
-        source: hopper.tma.tensor_descriptor,
-        ready: gl.shared_memory_descriptor,
-        DOWN: gl.constexpr,
-        ACROSS: gl.constexpr,
-    ) -> gl.shared_memory_descriptor:
-        blocks = gl.allocate_shared_memory(gl.float16, [DOWN * ACROSS, 64, 64], source.layout)
-        hopper.mbarrier.expect(ready, DOWN * ACROSS * source.block_type.nbytes)
-        for index in range(DOWN * ACROSS):
-            tma_load(source, [index // ACROSS * 64, index % ACROSS * 64], ready, blocks.index(index))
-        return blocks
-
-    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles"])
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
     def finish_hopper_kernel(
         product: hopper.tma.tensor_descriptor,
         gate_source: hopper.tma.tensor_descriptor,
         y: hopper.tma.tensor_descriptor,
         weights: hopper.tma.tensor_descriptor,
         gate_weights: hopper.tma.tensor_descriptor,
-        x: gl.tensor,
+        input_affine: gl.tensor,
         gate_bias: gl.tensor,
         output_affine: gl.tensor,
         product_affine: gl.tensor,
         mask_scale: gl.tensor,
-        next_tile: gl.tensor,
+        next_pair: gl.tensor,
         n: gl.int32,
         rows: gl.int32,
         columns: gl.int32,
         tiles: gl.int32,
+        row_step: gl.int32,
         eps: gl.float32,
-        CHUNKS: gl.constexpr,
-        BLOCKS: gl.constexpr,
-        GATE_LAST: gl.constexpr,
-        RECOMPUTE_GATE: gl.constexpr,
-        ADD: gl.constexpr,
-        PLANE_STAGES: gl.constexpr,
-        X_STAGES: gl.constexpr,
-        STAGING: gl.constexpr,
+        SHAPE: gl.constexpr,
     ) -> None:
-        GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
-        ready = make_barriers(1, 2 if RECOMPUTE_GATE else 1).index(0)
-        resident = load_resident(weights, ready, CHUNKS, BLOCKS)
-        gating: gl.tuple = ()
-        if RECOMPUTE_GATE:
-            gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
-        product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
-        output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
-        plane_rings: gl.tuple = ()
-        x_rings: gl.tuple = ()
-        tile_queues: gl.tuple = ()
-        staging: gl.tuple = ()
+        """The gate's source is x if there are `x_stages`, and otherwise its planes."""
+        S: gl.constexpr = as_constants(SHAPE)
+        queue = make_ring(
+            gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 3
+        )
+        weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
+        rings: gl.tuple = ()
+        outs: gl.tuple = ()
         for _ in gl.static_range(2):
-            plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_STAGES), 1),)
-            if RECOMPUTE_GATE:
-                x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_STAGES), 1),)
-            letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-            tile_queues = tile_queues + (make_ring(letters, 1),)
-            staging = staging + (allocate_blocks(y, STAGING),)
-        # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
-        await_last_kernel()
-        scale = gl.load(mask_scale)
-        for block in gl.static_range(BLOCKS):
-            scales = product_table.index(block)
-            scales.store(scales.load(gl.BlockedLayout([1], [32], [4], [0])) * scale * scale)
-
-        sizes = (n, rows, columns, tiles)
-        rings = (plane_rings, x_rings, tile_queues)
-        inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
-        GATE_BLOCKS: gl.constexpr = CHUNKS if RECOMPUTE_GATE else GATES
+            plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)
+            source_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
+            rings = rings + (
+                (plane_ring, source_ring, allocate_blocks(weights, S.parked) if S.parked else ()),
+            )
+            outs = outs + ((y, allocate_blocks(y, S.staging)),)
+        follow_last_kernel()
+        tables = (
+            load_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
+            load_vectors(gate_bias, S.chunks, 64) if S.biased else (),
+            load_vectors(product_affine, 3 * S.blocks, 64),
+            load_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
+        )
+        sizes = (n, rows, columns, tiles, row_step)
+        inputs = (queue, weight_ring, tables, mask_scale, sizes, eps)
+        sources = ((product, (rings[0][0], rings[1][0])), (gate_source, (rings[0][1], rings[1][1])))
         gl.warp_specialize(
             [
-                (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
-                (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
-                (
-                    load_role,
-                    ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, RECOMPUTE_GATE),
-                ),
+                (finish_role, (outs[0], rings[0], inputs, S, 0)),
+                (finish_role, (outs[1], rings[1], inputs, S, 1)),
+                (load_tiles_role, (sources, queue, next_pair, sizes, S)),
+                (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
             ],
-            [4, 1],
-            [232, 40],  # registers; the first role gets the rest
+            [4, 1, 1],
+            [232, 40, 40],  # registers; the first role gets the rest
         )
 
 
@@ -1206,27 +1258,63 @@ if has_gluon():
 
 
 @triton.jit
-def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def normalise(
+    x: tl.tensor, real: tl.tensor, norm: tl.tuple, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """LayerNorm of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces."""
+    affine, eps = norm
+    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
+    origin, columns = tl.load(x, real, 0.0).to(tl.float32)[:, None], tl.arange(0, CHUNK)[None, :]
+    pieces: tl.tuple = ()
+    for first in tl.static_range(0, DIM, CHUNK):
+        used = columns < DIM - first
+        piece = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - origin
+        pieces = pieces + (tl.where(used, piece, 0.0) if first + CHUNK > DIM else piece,)
+    total, squares = pieces[0], pieces[0] * pieces[0]
+    for chunk in tl.static_range(1, CHUNKS):
+        total, squares = total + pieces[chunk], squares + pieces[chunk] * pieces[chunk]
+    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
+    normed: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        gamma, beta = (
+            tl.load(affine + chunk * CHUNK + columns),
+            tl.load(affine + (CHUNKS + chunk) * CHUNK + columns),
+        )
+        normed = normed + (((pieces[chunk] * rstd + shift) * gamma + beta).to(dtype),)
+    return normed
+
+
+@triton.jit
+def project_rows(
+    inputs: tl.tuple, rows: tl.tensor, X_FIRST: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
     """[rows, positions]: some rows of the packed projection against the chunks of normalised x."""
+    normed, weights = inputs[0], inputs[1]
     CHUNK: tl.constexpr = normed[0].shape[1]
-    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
+    total = tl.zeros(
+        [normed[0].shape[0], rows.shape[0]] if X_FIRST else [rows.shape[0], normed[0].shape[0]], tl.float32
+    )
     for chunk in tl.static_range(len(normed)):
         columns = chunk * CHUNK + tl.arange(0, CHUNK)
         weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
-        total = tl.dot(weight, tl.trans(normed[chunk]), total, input_precision="ieee")
-    return total + tl.load(bias + rows)[:, None]
+        if X_FIRST:
+            total = matmul(normed[chunk], tl.trans(weight), total, PRECISION)
+        else:
+            total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
+    total = tl.trans(total) if X_FIRST else total
+    return total + tl.load(inputs[2] + rows)[:, None] if len(inputs) > 2 else total
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
 def project_kernel(
     x: tl.tensor,
     planes: tl.tensor,
+    input_affine: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
     mask_amax: tl.tensor,
     mask_scale: tl.tensor,
-    next_tile: tl.tensor,
     n: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
@@ -1240,30 +1328,38 @@ def project_kernel(
     CHUNK: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    X_FIRST: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, rows, columns)
-    steps = start % BLOCK + tl.arange(0, POSITIONS)
-    x += (line.to(tl.int64) * n + column + steps) * DIM
-    normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
-    scale = scale_above(tl.max(tl.load(mask_amax + tl.arange(0, SHARES), tl.arange(0, SHARES) < shares, 0.0)))
-    if tl.program_id(0) == 0:
-        tl.store(mask_scale, scale)
-        tl.store(next_tile, 0)
-    keep = tl.load(mask + line * padded(n) + column + steps) * reciprocal(scale)
-    planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
+    """A program takes POSITIONS positions of one batch element."""
+    positions = rows * padded(columns)
+    programs = tl.cdiv(positions, POSITIONS)
+    element, start = tl.program_id(0) // programs, tl.program_id(0) % programs * POSITIONS
+    steps = start + tl.arange(0, POSITIONS)
+    line, column, row, offset = locate((element * positions + steps) // BLOCK, rows, columns)
+    column, live = column + steps % BLOCK, steps < positions
+    x += (line.to(tl.int64) * n + column) * DIM
+    normed = normalise(
+        x, live & (column < columns), (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK
+    )
+    share = tl.arange(0, SHARES)
+    scale = scale_above(tl.max(tl.load(mask_amax + element * shares + share, share < shares, 0.0)))
+    tl.store(mask_scale + element, scale, start == 0)
+    keep = tl.load(mask + line * padded(n) + column, live, 0.0) * reciprocal(scale)
+    planes += (row.to(tl.int64) * row_stride + offset + steps % BLOCK)[None, :]
+    inputs = (normed, weights) if bias is None else (normed, weights, bias)
 
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels))
-        logit = project_rows(normed, weights, bias, packed_row(channels) + BLOCK)
-        tl.store(
-            planes + channels.to(tl.int64)[:, None] * channel_stride, gated(value * keep[None, :], logit)
-        )
+        value = project_rows(inputs, packed_row(channels), X_FIRST, PRECISION) * keep[None, :]
+        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, X_FIRST, PRECISION))
+        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
+        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        logit = project_rows(normed, weights, bias, channels + OPERANDS)
-        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
+        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, X_FIRST, PRECISION))
+        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
+        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
 
 
 # =========================================== kernels/contract.py ============================================
@@ -1320,10 +1416,9 @@ def contract_kernel(
         k = step * DEPTH + tl.arange(0, DEPTH)
         a = load_lines(left, left_stride, i, k[None, :], (rows, depth), LEFT_TRANSPOSED)
         b = load_lines(right, right_stride, j, k[:, None], (columns, depth), RIGHT_TRANSPOSED)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    tl.store(
-        out + matrix * out_step + i.to(tl.int64) * out_stride + j, total, (i < rows) & (j < padded(columns))
-    )
+        total = matmul(a, b, total, PRECISION)
+    out += matrix * out_step + i.to(tl.int64) * out_stride + j
+    tl.store(out, rounded(total, out.dtype.element_ty), (i < rows) & (j < padded(columns)))
 
 
 # ============================================ kernels/finish.py =============================================
@@ -1354,6 +1449,7 @@ def finish_kernel(
     ADD: tl.constexpr,
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
@@ -1370,15 +1466,15 @@ def finish_kernel(
     z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
     if not GATE_LAST:
         opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
-    scale = tl.load(mask_scale)
+    scale = tl.load(mask_scale + line // rows)
     z *= (tl.load(product_affine + hidden, used, 0.0) * scale * scale)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if HIDDEN < HIDDEN_SPAN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
+    z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
     if not GATE_LAST:
-        z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-        z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
         z *= opening.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
@@ -1387,7 +1483,7 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
+        update = matmul(operand, weight, None, PRECISION) * tl.load(output_affine + outputs)[None, :]
         if GATE_LAST:
             update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
@@ -1395,7 +1491,7 @@ def finish_kernel(
         if ADD:
             update += tl.load(y + outputs[None, :], real).to(tl.float32)
             tl.debug_barrier()  # Several threads may read an element that one of them writes.
-        tl.store(y + outputs[None, :], update, real)
+        tl.store(y + outputs[None, :], rounded(update, y.dtype.element_ty), real)
 
 
 # ============================================ runtime/support.py ============================================
@@ -1779,6 +1875,7 @@ class Problem:
     hidden: int
     dtype: torch.dtype
     variant: Variant
+    biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
@@ -1786,8 +1883,17 @@ class Problem:
 
     @property
     def operand(self) -> torch.dtype:
-        """The dtype of the planes and the packed weights."""
+        """The dtype of the packed weights, and of what they multiply."""
         return torch.float32 if self.variant.ieee else torch.float16
+
+    @property
+    def plane_dtype(self) -> torch.dtype:
+        """A bfloat16 result gets float32's range throughout."""
+        return (
+            torch.bfloat16
+            if self.variant.output == torch.bfloat16 and not self.variant.ieee
+            else self.operand
+        )
 
     @property
     def height(self) -> int:
@@ -1808,8 +1914,8 @@ class Problem:
 
     @property
     def mask_tiles(self) -> int:
-        """The same in all of x."""
-        return self.batch * self.height * ceil_div(self.n, TILE)
+        """The same in all of one batch element."""
+        return self.height * ceil_div(self.n, TILE)
 
     @property
     def padded_dim(self) -> int:
@@ -1869,38 +1975,43 @@ class Problem:
 class Tables(NamedTuple):
     """Where each table lies in their buffer."""
 
+    input_affine: Pointer  # [2, padded_dim]: the first LayerNorm's weight and bias
     # [projection_rows, padded_dim]. Runs of TILE value rows and their TILE gate rows, for left and then for
-    # right; after them the output gate. The first LayerNorm's weight is folded in.
+    # right; after them the output gate.
     projection: Pointer
-    bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
+    bias: Pointer  # [projection_rows]
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
     output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
-    # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias. If the output gate
-    # comes last, those two are folded into the output projection instead.
-    product_affine: Pointer
-    mask: Pointer  # [mask_tiles, TILE]
-    mask_amax: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
-    mask_scale: Pointer  # [1]. The projection writes this and the next.
-    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
+    product_affine: (
+        Pointer  # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias
+    )
+    mask: Pointer  # [batch, rows, padded columns]
+    mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
+    mask_scale: Pointer  # [batch]. The projection writes this and the next.
+    next_pair: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
+
+    def named(self, *names: str) -> dict[str, Pointer]:
+        return {name: getattr(self, name) for name in names}
 
 
 def mask_shares(problem: Problem) -> int:
-    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+    return torch.sym_min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem) -> Tables:
     rows, dim, hidden = problem.projection_rows, problem.padded_dim, problem.padded_hidden
     contents = {
+        "input_affine": (2 * dim, torch.float32),
         "projection": (rows * dim, problem.operand),
         "bias": (rows, torch.float32),
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
         "product_affine": (3 * hidden, torch.float32),
-        "mask": (problem.mask_tiles * TILE, torch.float32),
-        "mask_amax": (MASK_SHARES, torch.float32),
-        "mask_scale": (1, torch.float32),
-        "next_tile": (1, torch.int32),
+        "mask": (problem.batch * problem.mask_tiles * TILE, torch.float32),
+        "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
+        "mask_scale": (problem.batch, torch.float32),
+        "next_pair": (1, torch.int32),
         "end": (0, torch.uint8),
     }
     pointers, offset = {}, 0
@@ -1963,18 +2074,21 @@ class Gemm(NamedTuple):
 
 def operand_in(tensor: str, problem: Problem, channel: int = 0) -> Operand:
     """The projection's planes from a channel on."""
-    start = Pointer(tensor, 0, problem.operand).plus(channel * problem.planes.strides[1])
+    start = Pointer(tensor, 0, problem.plane_dtype).plus(channel * problem.planes.strides[1])
     return Operand(start, problem.planes, problem.variant.incoming)
 
 
 def product_gemm(problem: Problem, left: Operand, right: Operand) -> Gemm:
     """The contraction that gives the product in the problem's window."""
-    out, window = Operand(Pointer("product", 0, problem.operand), problem.product), problem.window
+    out, window = Operand(Pointer("product", 0, problem.plane_dtype), problem.product), problem.window
     return Gemm(left, right, out, problem.hidden, problem.batch, window.rows, window.columns, problem.n)
 
 
 # ============================================ kernels/configs.py ============================================
 # One configuration for each implementation of a pass. Its type says which kernel runs.
+
+
+Precision = Literal["ieee", "tf32", "tf32x3"]  # of products in float32
 
 
 @dataclass(frozen=True)
@@ -1988,6 +2102,7 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
+    dependent: bool = False  # It may start while the kernel before it is ending.
 
 
 @dataclass(frozen=True)
@@ -1998,6 +2113,8 @@ class Project(Config):
     chunk: int  # columns of x in one product
     warps: int
     stages: int = 1
+    x_first: bool = False  # as the left factor
+    precision: Precision = "ieee"
 
 
 @dataclass(frozen=True)
@@ -2005,7 +2122,9 @@ class HopperProject(Config):
     pass_name, label = "project", "Hopper kernel"
     num_sms: int
     warpgroups: int  # that multiply
+    registers: int  # for each of their threads
     piece_rows: int  # positions in a piece of x
+    row_threads: int  # that normalise one position
     x_stages: int  # pieces
     weight_stages: int  # of 128 rows by 64 columns
     staging: int  # blocks on their way out, for each warpgroup
@@ -2019,7 +2138,15 @@ class Contract(Config):
     depth: int
     warps: int
     stages: int
-    precision: Literal["ieee", "tf32"] = "ieee"  # of products in float32
+    precision: Precision = "ieee"
+
+
+@dataclass(frozen=True)
+class HopperContract(Config):
+    pass_name, label = "contract", "Hopper kernel"
+    num_sms: int
+    columns: int
+    stages: int
 
 
 @dataclass(frozen=True)
@@ -2034,23 +2161,26 @@ class Finish(Config):
     positions: int
     outputs: int
     warps: int
+    precision: Precision = "ieee"
 
 
 @dataclass(frozen=True)
 class HopperFinish(Config):
-    """Stages are blocks of 64 by 64, for each warpgroup."""
+    """Counts are of blocks of 64 by 64, and but for the weights are for each warpgroup."""
 
     pass_name, label = "finish", "Hopper kernel"
     num_sms: int
     plane_stages: int  # for the product, and then any stored gate
     x_stages: int  # if the gate is computed from x
     staging: int
+    weight_stages: int
+    parked: int  # of the normalised product, for which there are no registers
 
 
 class Kernels(NamedTuple):
     pack: Pack
     project: Project | HopperProject
-    contract: Contract | CublasContract
+    contract: Contract | HopperContract | CublasContract
     finish: Finish | HopperFinish
 
 
@@ -2059,27 +2189,29 @@ class Kernels(NamedTuple):
 
 
 KIB = 1024
-BLOCK_BYTES = 8 * KIB  # 64 by 64 in float16
-HOPPER_SMEM = 227 * KIB - 512  # less the projection's barriers; the finish has twice as many
-CUBLAS_ABOVE = 128
-"""Up to this length our contraction is as quick as cuBLAS's on the GPU, and quicker to launch."""
+BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
+HOPPER_SMEM = 226 * KIB  # less the barriers
+FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
+"""Three TF32 products are as accurate as one in float32, and are several times faster."""
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     """The kernels, and the problem with `recompute_gate` decided."""
-    pack = Pack(TILE if support.family == "interpreter" else 4)
-    contract = choose_contract(problem, support, problem.operand)
-    if support.family == "hopper" and not hopper_obstacle(problem):
-        # A narrow x costs no more to read again than the gate does to write and read.
-        problem = replace(problem, recompute_gate=problem.dim <= 128 and problem.hidden in (64, 128))
-        cramped = replace(
-            portable_finish(problem), why="because the Hopper kernel has no room for these widths"
+    contract = choose_contract(problem, support, problem.plane_dtype)
+    if obstacle := support.reason or hopper_obstacle(problem):
+        project = replace(portable_project(problem, support), why=f"because {obstacle}")
+        finish = replace(portable_finish(problem), why=project.why)
+        return problem, Kernels(
+            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
         )
-        finish = hopper_finish(problem, support) or cramped
-        return problem, Kernels(pack, hopper_project(problem, support), contract, finish)
-    why = f"because {support.reason or hopper_obstacle(problem)}"
-    project = replace(portable_project(problem, support), why=why)
-    return problem, Kernels(pack, project, contract, replace(portable_finish(problem), why=why))
+    if problem.hidden % 64 or problem.hidden > 384:
+        last: Finish | HopperFinish
+        last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
+    else:
+        # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
+        problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
+        last = hopper_finish(problem, support)
+    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -2096,32 +2228,45 @@ def hopper_obstacle(problem: Problem) -> str:
 def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-    warpgroups = 3 if chunks <= 2 else 2  # as many as have the registers
-    piece_rows = 64 if chunks == 1 else 32 if row_bytes <= 512 else 16
+    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
+    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16 if chunks <= 4 else 8
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
-    free = HOPPER_SMEM - steps * 512 - pieces * piece_rows * row_bytes - (chunks + warpgroups) * BLOCK_BYTES
+    free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
+    free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
-    spare = free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES
-    return HopperProject(support.num_sms, warpgroups, piece_rows, pieces, stages, staging=2 if spare else 1)
+    staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
+    row_threads = 16 if chunks in (2, 5, 6) else 8
+    return HopperProject(
+        support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
+    )
 
 
-def hopper_finish(problem: Problem, support: Support) -> HopperFinish | None:
-    """None unless the weights fit in shared memory, and a tile of the product in registers."""
-    dim, hidden, gates = problem.dim, problem.hidden, problem.gates if problem.recompute_gate else 0
-    if hidden % 64 or hidden > 256:
-        return None
-    free = HOPPER_SMEM - 512 - 2 * dim * (hidden + gates) - 4 * (2 * dim + 3 * hidden + gates)
+def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
+    """The deepest rings that leave room for all the weights, or failing that for enough of them to cycle."""
+    chunks, blocks, gates = (
+        problem.dim // 64,
+        problem.hidden // 64,
+        problem.gates // 64 * problem.recompute_gate,
+    )
     x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    if problem.recompute_gate:
-        options = [(2, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 2), (1, 1, 1)]
+    parked = max(0, chunks * problem.recompute_gate + blocks - 8)
+    weights = chunks * (blocks + gates)
+    free = HOPPER_SMEM - 256 * (5 * chunks + 3 * blocks) - 2 * parked * BLOCK_BYTES
+    if problem.recompute_gate:  # (plane_stages, x_stages, staging)
+        x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
+        options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        options = [] if dim > 2 * hidden else [(4, 0, 2), (4, 0, 1), (3, 0, 1)]
-        options += [(2, 0, 2), (2, 0, 1)]
+        options = [(4, 0, 2)] * (chunks <= 2 * blocks) + [(2, 0, 2), (2, 0, 1)]
+    room = {
+        o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
+    }
+    best = next(
+        option
+        for option in options
+        if room[option] >= (weights if weights <= 12 else 6) or option == options[-1]
+    )
     why = "computing the output gate from x" if problem.recompute_gate else ""
-    for plane_stages, x_stages, staging in options:
-        if 2 * (plane_stages * BLOCK_BYTES + x_stages * x_bytes + staging * y_bytes) <= free:
-            return HopperFinish(support.num_sms, plane_stages, x_stages, staging, why=why)
-    return None
+    return HopperFinish(support.num_sms, *best, min(weights, room[best]), parked, why=why)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -2129,32 +2274,38 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(32 if dim <= 256 else 16, 32, 64, warps=4)
+        return Project(64 if dim <= 128 else 32 if dim <= 256 else 16, 32, 64, warps=4, precision=FULL)
     if dim <= 128:
-        return Project(64, 64, chunk, warps=4, stages=2 if roomy else 1)
+        return Project(128, 64, chunk, warps=8)
+    if dim <= 384 and roomy:
+        return Project(128, 32, chunk, warps=8, x_first=True)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
 
 
-def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> Contract | CublasContract:
+def choose_contract(
+    problem: Problem, support: Support, dtype: torch.dtype
+) -> Contract | HopperContract | CublasContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(64, 64, 32, warps=4, stages=2, why="because cuBLAS might use TF32")
-    side = 64 if problem.n <= CUBLAS_ABOVE else 128
-    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {CUBLAS_ABOVE}")
+        return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
+    n, longest = problem.n, 1024 if support.family == "hopper" else 128
+    side = 64 if n <= 128 else 128
+    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     if support.family == "interpreter":
         return replace(ours, why=f"because {support.reason}")
-    if problem.n <= CUBLAS_ABOVE:
-        return ours
-    return CublasContract(ours, why=f"which is faster above N = {CUBLAS_ABOVE}")
+    if n > longest:
+        return CublasContract(ours, why=f"which is faster above N = {longest}")
+    return (
+        HopperContract(support.num_sms, 256, stages=4, why=ours.why) if support.family == "hopper" else ours
+    )
 
 
 def portable_finish(problem: Problem) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
-    if row_bytes <= 256:
-        return Finish(64, 64, warps=8)
-    return Finish(32, 32, warps=4) if row_bytes <= 512 else Finish(16, 16, warps=4)
+    side = 64 if row_bytes <= 512 else 32 if row_bytes <= 1024 else 16
+    return Finish(side, side, warps=4, precision=FULL if problem.variant.ieee else "ieee")
 
 
 # =========================================== kernels/launches.py ============================================
@@ -2196,48 +2347,50 @@ def window_arguments(problem: Problem) -> dict[str, Any]:
 
 def project_arguments(problem: Problem) -> dict[str, Any]:
     tables = window_tables(problem)
-    named = {name: getattr(tables, name) for name in ("bias", "mask", "mask_amax", "mask_scale", "next_tile")}
-    return window_arguments(problem) | named | {"x": window_corner(problem), "shares": mask_shares(problem)}
+    named = tables.named("input_affine", "mask", "mask_amax", "mask_scale")
+    named |= {"x": window_corner(problem), "bias": tables.bias if problem.biased else NOTHING}
+    return window_arguments(problem) | named | {"shares": mask_shares(problem)}
 
 
 def finish_arguments(problem: Problem) -> dict[str, Any]:
-    tables, variant = lay_out_tables(problem), problem.variant
-    named = {name: getattr(tables, name) for name in ("output_affine", "product_affine", "mask_scale")}
-    return window_arguments(problem) | named | {"GATE_LAST": variant.gate_last, "ADD": variant.add}
+    return window_arguments(problem) | lay_out_tables(problem).named(
+        "output_affine", "product_affine", "mask_scale"
+    )
 
 
 @plan_pass.register
 def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
     """For weights stored as these are, and a mask with these strides or None."""
     tables = lay_out_tables(problem)
-    filled = "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
     arguments = dict(
         **point_at_weights(weights, swap),
-        **{name: getattr(tables, name) for name in filled},
+        **tables.named(
+            "input_affine", "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
+        ),
         **dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)),
         mask=Pointer("mask"),
         packed_mask=tables.mask,
         n=problem.n,
         height=problem.height,
-        row_tiles=ceil_div(problem.n, TILE),
-        tiles=problem.mask_tiles,
+        shares=mask_shares(problem),
         limit=math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
         DIM=problem.dim,
         HIDDEN=problem.hidden,
         GATE_LAST=problem.variant.gate_last,
-        DIM_SPAN=power_of_two(problem.padded_dim),
-        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+        SPAN=power_of_two(max(problem.padded_dim, problem.padded_hidden)),
         ROWS=config.rows,
+        DEPENDENT=config.dependent,
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    return Launch(pack_kernel, weight_rows // config.rows + mask_shares(problem), arguments, {"num_warps": 4})
+    programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
+    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
 
 
 @plan_pass.register
 def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
     arguments = dict(
         **project_arguments(problem),
-        planes=Pointer(planes, 0, problem.operand),
+        planes=Pointer(planes, 0, problem.plane_dtype),
         weights=window_tables(problem).projection,
         row_stride=problem.planes.strides[0],
         channel_stride=problem.planes.strides[1],
@@ -2247,9 +2400,12 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
         CHUNK=config.chunk,
         POSITIONS=config.positions,
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
+        X_FIRST=config.x_first,
+        PRECISION=config.precision,
     )
     options = {"num_warps": config.warps, "num_stages": config.stages}
-    return Launch(project_kernel, problem.tiles * TILE // config.positions, arguments, options)
+    programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
+    return Launch(project_kernel, programs, arguments, options)
 
 
 def loop_count(count: int) -> object:
@@ -2315,7 +2471,7 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
     arguments = dict(
         **finish_arguments(problem),
-        product=Pointer("product", 0, problem.operand),
+        product=Pointer("product", 0, problem.plane_dtype),
         gate=operand_in(planes, problem, problem.operand_channels).start,
         y=window_corner(problem, result=True),
         weights=lay_out_tables(problem).output,
@@ -2327,7 +2483,10 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         HIDDEN=problem.hidden,
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         POSITIONS=config.positions,
-        OUTPUTS=config.outputs,
+        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+        GATE_LAST=problem.variant.gate_last,
+        ADD=problem.variant.add,
+        PRECISION=config.precision,
     )
     options = {"num_warps": config.warps, "num_stages": 1}
     return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)
@@ -2337,6 +2496,7 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
 # From a configuration to its launch: the Hopper kernels.
 
 if has_gluon():
+    TWO_WARPGROUPS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
 
     def describe(
         start: Pointer, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
@@ -2353,7 +2513,19 @@ if has_gluon():
         return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
 
     def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
-        return describe(start, planes.shape, planes.strides, (1, 64, 64))
+        """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
+        (rows, channels, width), (_, stride, _) = planes
+        shape, strides = (
+            planes if stride == width else ((1, channels, rows * width), (channels * stride, stride, 1))
+        )
+        return describe(start, shape, strides, (1, 64, 64))
+
+    def tile_arguments(problem: Problem) -> dict[str, Any]:
+        row_step, stride, _ = problem.product.strides
+        return lay_out_tables(problem).named("next_pair") | {
+            "tiles": problem.tiles,
+            "row_step": row_step * (row_step < stride),
+        }
 
     def describe_pairs(start: Pointer, problem: Problem) -> Descriptor:
         """The window of x or of the result."""
@@ -2366,13 +2538,15 @@ if has_gluon():
         arguments = dict(
             **project_arguments(problem),
             weights=describe_matrix(window_tables(problem).projection, steps * 128, problem.dim, 128),
-            planes=describe_planes(Pointer(planes, 0, problem.operand), problem.planes),
-            tiles=problem.tiles,
+            planes=describe_planes(Pointer(planes, 0, problem.plane_dtype), problem.planes),
+            **tile_arguments(problem),
             CHUNKS=chunks,
             PAIRS=problem.operand_channels // 64,
             GATES=problem.stored_gates // 64,
             WARPGROUPS=config.warpgroups,
+            REGISTERS=config.registers,
             PIECE_ROWS=config.piece_rows,
+            ROW_THREADS=config.row_threads,
             X_STAGES=config.x_stages,
             WEIGHT_STAGES=min(config.weight_stages, steps * chunks),  # One side alone has fewer steps.
             STAGING=config.staging,
@@ -2381,36 +2555,57 @@ if has_gluon():
         return Launch(project_hopper_kernel, min(config.num_sms, problem.tiles), arguments, options)
 
     @plan_pass.register
+    def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
+        """For planes that keep a row's channels together."""
+        matrices, arguments = gemm.channels * gemm.batch, {}
+        for name, lines, block in (
+            ("left", gemm.rows, 64),
+            ("right", gemm.columns, config.columns),
+            ("out", gemm.rows, 64),
+        ):
+            operand = gemm.operands[name]
+            step, stride = gemm.strides(operand)
+            rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
+            arguments |= {
+                name: describe(operand.start, (rows, matrices * step), (stride, 1), box),
+                f"{name}_step": step,
+            }
+        tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
+        arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
+        arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
+        return Launch(contract_hopper_kernel, min(config.num_sms, tiles), arguments, TWO_WARPGROUPS)
+
+    @plan_pass.register
     def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
-        tables, y, gate_row = lay_out_tables(problem), window_corner(problem, result=True), 4 * problem.hidden
+        tables, gate_row, variant = lay_out_tables(problem), 4 * problem.hidden, problem.variant
+        chunks, blocks, gates = problem.dim // 64, problem.hidden // 64, problem.gates // 64
         if problem.recompute_gate:
             gate_source = describe_pairs(window_corner(problem), problem)
         else:
             rows, width = problem.plane_shape
             stored = problem.planes._replace(shape=(rows, problem.gates, width))
             gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored)
-        gate_weights = tables.projection.plus(gate_row * problem.dim)
+        cycling = config.weight_stages < chunks * (blocks + gates * problem.recompute_gate)
+        rings = {
+            name: getattr(config, name)
+            for name in ("plane_stages", "x_stages", "staging", "weight_stages", "parked")
+        }
+        shape = FinishShape(chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings)
         arguments = dict(
-            **finish_arguments(problem),
-            product=describe_planes(Pointer("product", 0, problem.operand), problem.product),
+            **finish_arguments(problem) | tile_arguments(problem),
+            product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product),
             gate_source=gate_source,
-            y=describe_pairs(y, problem),
+            y=describe_pairs(window_corner(problem, result=True), problem),
             weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
-            gate_weights=describe_matrix(gate_weights, problem.gates, problem.dim, 64),
-            x=y,
+            gate_weights=describe_matrix(
+                tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64
+            ),
+            input_affine=tables.input_affine,
             gate_bias=tables.bias.plus(gate_row),
-            next_tile=tables.next_tile,
-            tiles=problem.tiles,
-            CHUNKS=problem.dim // 64,
-            BLOCKS=problem.hidden // 64,
-            RECOMPUTE_GATE=problem.recompute_gate,
-            PLANE_STAGES=config.plane_stages,
-            X_STAGES=config.x_stages,
-            STAGING=config.staging,
+            SHAPE=shape,
         )
-        options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
         return Launch(
-            finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, options
+            finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, TWO_WARPGROUPS
         )
 
 
@@ -2439,8 +2634,8 @@ def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
     return {
         "tables": tables_buffer(problem),
-        "planes": Buffer((problem.planes.elements,), problem.operand),
-        "product": Buffer((problem.product.elements,), problem.operand),
+        "planes": Buffer((problem.planes.elements,), problem.plane_dtype),
+        "product": Buffer((problem.product.elements,), problem.plane_dtype),
     }
 
 
@@ -2656,7 +2851,10 @@ def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant
 
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
-    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant)
+    biased = any(getattr(weights, field) is not None for field in Weights._field_defaults)
+    return Problem(
+        math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant, biased
+    )
 
 
 def allowed_support(device: torch.device) -> Support:

@@ -22,7 +22,7 @@ from benchmarks.tables import table  # noqa: E402
 from trimul import custom_kernel  # noqa: E402
 from trimul.harness.cases import TESTS, Case, draw  # noqa: E402
 from trimul.harness.measure import time_kernel, versions  # noqa: E402
-from trimul.support import find_support  # noqa: E402
+from trimul.runtime.support import find_support  # noqa: E402
 
 NEW_LENGTHS = range(100, 140)
 ROUNDS = 3

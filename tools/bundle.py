@@ -21,8 +21,8 @@ OPENING = ("custom_kernel", "plan_leaderboard", "passes")
 """These come first, so they quote their annotations. Whatever they never reach is left out."""
 MODULES = (
     *("runtime/release", "problem/constants", "problem/weights"),
-    *("kernels/common", "kernels/pack", "kernels/hopper/gluon", "kernels/hopper/arithmetic"),
-    *("kernels/hopper/memory", "kernels/hopper/project", "kernels/hopper/finish"),
+    *("kernels/common", "kernels/pack", "kernels/hopper/gluon", "kernels/hopper/memory"),
+    *("kernels/hopper/arithmetic", "kernels/hopper/project", "kernels/hopper/contract", "kernels/hopper/finish"),
     *("kernels/project", "kernels/contract", "kernels/finish"),
     *(
         "runtime/support",

@@ -8,7 +8,7 @@ import torch
 from outside import ROOT, run_outside
 
 from benchmarks import targets
-from trimul.support import Support
+from trimul.runtime.support import Support
 
 
 def test_without_a_gpu_it_says_so(tmp_path):

@@ -50,7 +50,10 @@ def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant
 
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
-    return Problem(math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant)
+    biased = any(getattr(weights, field) is not None for field in Weights._field_defaults)
+    return Problem(
+        math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant, biased
+    )
 
 
 def allowed_support(device: torch.device) -> Support:

@@ -95,7 +95,7 @@ def describe_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
     x, _, weights, variant = saving_arguments(arguments)
     problem = describe_problem(x, weights, variant)
     # Not from its layout, whose strides would constrain a dynamic N.
-    product = x.new_empty(math.prod(problem.plane_shape) * problem.hidden, dtype=problem.operand)
+    product = x.new_empty(math.prod(problem.plane_shape) * problem.hidden, dtype=problem.plane_dtype)
     tables = x.new_empty(tables_buffer(problem).shape, dtype=torch.uint8)
     return x.new_empty(x.shape, dtype=variant.output), product, tables
 

@@ -59,8 +59,8 @@ def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
     return {
         "tables": tables_buffer(problem),
-        "planes": Buffer((problem.planes.elements,), problem.operand),
-        "product": Buffer((problem.product.elements,), problem.operand),
+        "planes": Buffer((problem.planes.elements,), problem.plane_dtype),
+        "product": Buffer((problem.product.elements,), problem.plane_dtype),
     }
 
 

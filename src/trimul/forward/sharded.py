@@ -82,15 +82,15 @@ class Exchange:
 
 
 def agree_on_mask(problem: Problem, exchange: Exchange) -> HostStep:
-    """Every rank must scale the mask alike, and does so by the largest magnitude on any."""
+    """Every rank must scale a batch element's mask alike, and does so by the largest magnitude on any."""
     table, count = lay_out_tables(problem).mask_amax, mask_shares(problem)
 
     def agree(mask: torch.Tensor | None, tables: torch.Tensor) -> None:
         if mask is not None:
-            found = table.view(tables)
-            amax = found[:count].amax(0, keepdim=True) if count else found.new_zeros(1)
+            found = table.view(tables)[: problem.batch * count].view(problem.batch, count)
+            amax = found.amax(1, keepdim=True) if count else found.new_zeros(problem.batch, 1)
             dist.all_reduce(amax, dist.ReduceOp.MAX, exchange.group())
-            found[:1] = amax
+            found[:] = amax
 
     return HostStep(agree, ("mask", "tables"))
 
@@ -104,7 +104,7 @@ def plan_sharded(
     strides: Sequence[int],
 ) -> LaunchList:
     """Called with this rank's INPUTS. With the gate computed from x, at most three buffers are alive."""
-    problem, dtype = replace(whole, shard_rows=exchange.rows[exchange.rank]), whole.operand
+    problem, dtype = replace(whole, shard_rows=exchange.rows[exchange.rank]), whole.plane_dtype
     sides = {"left_rows": replace(problem, sides=range(1)), "right_rows": replace(problem, sides=range(1, 2))}
     buffers = pass_buffers(problem) | result_buffer(problem, x)
     del buffers["planes"]

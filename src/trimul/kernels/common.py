@@ -11,6 +11,14 @@ constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
 SHARES = constant(MASK_SHARES)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
+INTERPRETED = constant(interpreting())
+
+
+@triton.jit
+def follow_last_kernel() -> None:
+    """With `launch_pdl` a kernel starts while the last is ending. Wait for that one, and admit the next."""
+    text: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+    tl.inline_asm_elementwise(text, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -28,9 +36,25 @@ def reciprocal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
+        nudged = (values.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+        values = tl.where(values == values, nudged, values)
+    return values.to(dtype)
+
+
+@triton.jit
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # It cannot multiply in bfloat16.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
 def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
     """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
-    return value / (1.0 + tl.exp2(logit))
+    root = tl.rsqrt(1.0 + tl.exp2(logit))  # Squaring this is cheaper than dividing.
+    return value * root * root
 
 
 @triton.jit
@@ -39,19 +63,14 @@ def packed_row(channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_tiles(columns: tl.tensor) -> tl.tensor:
-    return (columns + (BLOCK - 1)) // BLOCK
-
-
-@triton.jit
 def padded(columns: tl.tensor) -> tl.tensor:
-    return count_tiles(columns) * BLOCK
+    return (columns + (BLOCK - 1)) // BLOCK * BLOCK
 
 
 @triton.jit
 def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
-    row_tiles = count_tiles(columns)
+    row_tiles = padded(columns) // BLOCK
     line = tile // row_tiles
     column = (tile - line * row_tiles) * BLOCK
     element = line // rows
@@ -59,38 +78,12 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def normalise(
-    x: tl.tensor, real: tl.tensor, eps: tl.tensor, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
-    """LayerNorm without weight or bias of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces.
+def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The factor and shift, [rows, 1], that give rows with these sums zero mean and unit variance.
 
-    Moments are taken about the row's first element. That is exact for a constant row, and a large offset
+    The sums are taken about one of the row's elements. That is exact for a constant row, and a large offset
     cancels before anything is squared.
     """
-    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
-    origin = tl.load(x, real, 0.0).to(tl.float32)[:, None]
-    pieces: tl.tuple = ()
-    for chunk in tl.static_range(CHUNKS):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK)[None, :]
-        piece = tl.load(x[:, None] + columns, real[:, None] & (columns < DIM), 0.0).to(tl.float32) - origin
-        if (chunk + 1) * CHUNK > DIM:
-            piece = tl.where(columns < DIM, piece, 0.0)
-        pieces = pieces + (piece,)
-    total = pieces[0]
-    squares = pieces[0] * pieces[0]
-    for chunk in tl.static_range(1, CHUNKS):
-        total += pieces[chunk]
-        squares += pieces[chunk] * pieces[chunk]
-    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
-    normed: tl.tuple = ()
-    for chunk in tl.static_range(CHUNKS):
-        normed = normed + ((pieces[chunk] * rstd[:, None] + shift[:, None]).to(dtype),)
-    return normed
-
-
-@triton.jit
-def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift that give values with these sums zero mean and scale variance."""
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd, -mean * rstd
+    return rstd[:, None], (-mean * rstd)[:, None]

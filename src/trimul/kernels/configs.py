@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
+Precision = Literal["ieee", "tf32", "tf32x3"]  # of products in float32
+
 
 @dataclass(frozen=True)
 class Config:
@@ -15,6 +17,7 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
+    dependent: bool = False  # It may start while the kernel before it is ending.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Project(Config):
     chunk: int  # columns of x in one product
     warps: int
     stages: int = 1
+    x_first: bool = False  # as the left factor
+    precision: Precision = "ieee"
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,9 @@ class HopperProject(Config):
     pass_name, label = "project", "Hopper kernel"
     num_sms: int
     warpgroups: int  # that multiply
+    registers: int  # for each of their threads
     piece_rows: int  # positions in a piece of x
+    row_threads: int  # that normalise one position
     x_stages: int  # pieces
     weight_stages: int  # of 128 rows by 64 columns
     staging: int  # blocks on their way out, for each warpgroup
@@ -46,7 +53,15 @@ class Contract(Config):
     depth: int
     warps: int
     stages: int
-    precision: Literal["ieee", "tf32"] = "ieee"  # of products in float32
+    precision: Precision = "ieee"
+
+
+@dataclass(frozen=True)
+class HopperContract(Config):
+    pass_name, label = "contract", "Hopper kernel"
+    num_sms: int
+    columns: int
+    stages: int
 
 
 @dataclass(frozen=True)
@@ -61,21 +76,24 @@ class Finish(Config):
     positions: int
     outputs: int
     warps: int
+    precision: Precision = "ieee"
 
 
 @dataclass(frozen=True)
 class HopperFinish(Config):
-    """Stages are blocks of 64 by 64, for each warpgroup."""
+    """Counts are of blocks of 64 by 64, and but for the weights are for each warpgroup."""
 
     pass_name, label = "finish", "Hopper kernel"
     num_sms: int
     plane_stages: int  # for the product, and then any stored gate
     x_stages: int  # if the gate is computed from x
     staging: int
+    weight_stages: int
+    parked: int  # of the normalised product, for which there are no registers
 
 
 class Kernels(NamedTuple):
     pack: Pack
     project: Project | HopperProject
-    contract: Contract | CublasContract
+    contract: Contract | HopperContract | CublasContract
     finish: Finish | HopperFinish

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trimul.kernels.common import padded
+from trimul.kernels.common import matmul, padded, rounded
 
 
 @triton.jit
@@ -56,7 +56,6 @@ def contract_kernel(
         k = step * DEPTH + tl.arange(0, DEPTH)
         a = load_lines(left, left_stride, i, k[None, :], (rows, depth), LEFT_TRANSPOSED)
         b = load_lines(right, right_stride, j, k[:, None], (columns, depth), RIGHT_TRANSPOSED)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    tl.store(
-        out + matrix * out_step + i.to(tl.int64) * out_stride + j, total, (i < rows) & (j < padded(columns))
-    )
+        total = matmul(a, b, total, PRECISION)
+    out += matrix * out_step + i.to(tl.int64) * out_stride + j
+    tl.store(out, rounded(total, out.dtype.element_ty), (i < rows) & (j < padded(columns)))

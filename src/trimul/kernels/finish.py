@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trimul.kernels.common import BLOCK, locate
+from trimul.kernels.common import BLOCK, locate, matmul, rounded
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns"])
@@ -30,6 +30,7 @@ def finish_kernel(
     ADD: tl.constexpr,
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
@@ -46,15 +47,15 @@ def finish_kernel(
     z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
     if not GATE_LAST:
         opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
-    scale = tl.load(mask_scale)
+    scale = tl.load(mask_scale + line // rows)
     z *= (tl.load(product_affine + hidden, used, 0.0) * scale * scale)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if HIDDEN < HIDDEN_SPAN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
+    z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
     if not GATE_LAST:
-        z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-        z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
         z *= opening.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
@@ -63,7 +64,7 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = tl.dot(operand, weight, input_precision="ieee") * tl.load(output_affine + outputs)[None, :]
+        update = matmul(operand, weight, None, PRECISION) * tl.load(output_affine + outputs)[None, :]
         if GATE_LAST:
             update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
@@ -71,4 +72,4 @@ def finish_kernel(
         if ADD:
             update += tl.load(y + outputs[None, :], real).to(tl.float32)
             tl.debug_barrier()  # Several threads may read an element that one of them writes.
-        tl.store(y + outputs[None, :], update, real)
+        tl.store(y + outputs[None, :], rounded(update, y.dtype.element_ty), real)

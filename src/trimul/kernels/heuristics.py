@@ -8,10 +8,12 @@ from trimul.kernels.configs import (
     Contract,
     CublasContract,
     Finish,
+    HopperContract,
     HopperFinish,
     HopperProject,
     Kernels,
     Pack,
+    Precision,
     Project,
 )
 from trimul.problem.constants import TILE
@@ -19,27 +21,29 @@ from trimul.problem.sizes import Problem, ceil_div
 from trimul.runtime.support import Support
 
 KIB = 1024
-BLOCK_BYTES = 8 * KIB  # 64 by 64 in float16
-HOPPER_SMEM = 227 * KIB - 512  # less the projection's barriers; the finish has twice as many
-CUBLAS_ABOVE = 128
-"""Up to this length our contraction is as quick as cuBLAS's on the GPU, and quicker to launch."""
+BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
+HOPPER_SMEM = 226 * KIB  # less the barriers
+FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
+"""Three TF32 products are as accurate as one in float32, and are several times faster."""
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     """The kernels, and the problem with `recompute_gate` decided."""
-    pack = Pack(TILE if support.family == "interpreter" else 4)
-    contract = choose_contract(problem, support, problem.operand)
-    if support.family == "hopper" and not hopper_obstacle(problem):
-        # A narrow x costs no more to read again than the gate does to write and read.
-        problem = replace(problem, recompute_gate=problem.dim <= 128 and problem.hidden in (64, 128))
-        cramped = replace(
-            portable_finish(problem), why="because the Hopper kernel has no room for these widths"
+    contract = choose_contract(problem, support, problem.plane_dtype)
+    if obstacle := support.reason or hopper_obstacle(problem):
+        project = replace(portable_project(problem, support), why=f"because {obstacle}")
+        finish = replace(portable_finish(problem), why=project.why)
+        return problem, Kernels(
+            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
         )
-        finish = hopper_finish(problem, support) or cramped
-        return problem, Kernels(pack, hopper_project(problem, support), contract, finish)
-    why = f"because {support.reason or hopper_obstacle(problem)}"
-    project = replace(portable_project(problem, support), why=why)
-    return problem, Kernels(pack, project, contract, replace(portable_finish(problem), why=why))
+    if problem.hidden % 64 or problem.hidden > 384:
+        last: Finish | HopperFinish
+        last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
+    else:
+        # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
+        problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
+        last = hopper_finish(problem, support)
+    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -56,32 +60,45 @@ def hopper_obstacle(problem: Problem) -> str:
 def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-    warpgroups = 3 if chunks <= 2 else 2  # as many as have the registers
-    piece_rows = 64 if chunks == 1 else 32 if row_bytes <= 512 else 16
+    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
+    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16 if chunks <= 4 else 8
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
-    free = HOPPER_SMEM - steps * 512 - pieces * piece_rows * row_bytes - (chunks + warpgroups) * BLOCK_BYTES
+    free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
+    free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
-    spare = free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES
-    return HopperProject(support.num_sms, warpgroups, piece_rows, pieces, stages, staging=2 if spare else 1)
+    staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
+    row_threads = 16 if chunks in (2, 5, 6) else 8
+    return HopperProject(
+        support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
+    )
 
 
-def hopper_finish(problem: Problem, support: Support) -> HopperFinish | None:
-    """None unless the weights fit in shared memory, and a tile of the product in registers."""
-    dim, hidden, gates = problem.dim, problem.hidden, problem.gates if problem.recompute_gate else 0
-    if hidden % 64 or hidden > 256:
-        return None
-    free = HOPPER_SMEM - 512 - 2 * dim * (hidden + gates) - 4 * (2 * dim + 3 * hidden + gates)
+def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
+    """The deepest rings that leave room for all the weights, or failing that for enough of them to cycle."""
+    chunks, blocks, gates = (
+        problem.dim // 64,
+        problem.hidden // 64,
+        problem.gates // 64 * problem.recompute_gate,
+    )
     x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    if problem.recompute_gate:
-        options = [(2, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 2), (1, 1, 1)]
+    parked = max(0, chunks * problem.recompute_gate + blocks - 8)
+    weights = chunks * (blocks + gates)
+    free = HOPPER_SMEM - 256 * (5 * chunks + 3 * blocks) - 2 * parked * BLOCK_BYTES
+    if problem.recompute_gate:  # (plane_stages, x_stages, staging)
+        x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
+        options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        options = [] if dim > 2 * hidden else [(4, 0, 2), (4, 0, 1), (3, 0, 1)]
-        options += [(2, 0, 2), (2, 0, 1)]
+        options = [(4, 0, 2)] * (chunks <= 2 * blocks) + [(2, 0, 2), (2, 0, 1)]
+    room = {
+        o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
+    }
+    best = next(
+        option
+        for option in options
+        if room[option] >= (weights if weights <= 12 else 6) or option == options[-1]
+    )
     why = "computing the output gate from x" if problem.recompute_gate else ""
-    for plane_stages, x_stages, staging in options:
-        if 2 * (plane_stages * BLOCK_BYTES + x_stages * x_bytes + staging * y_bytes) <= free:
-            return HopperFinish(support.num_sms, plane_stages, x_stages, staging, why=why)
-    return None
+    return HopperFinish(support.num_sms, *best, min(weights, room[best]), parked, why=why)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -89,29 +106,35 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(32 if dim <= 256 else 16, 32, 64, warps=4)
+        return Project(64 if dim <= 128 else 32 if dim <= 256 else 16, 32, 64, warps=4, precision=FULL)
     if dim <= 128:
-        return Project(64, 64, chunk, warps=4, stages=2 if roomy else 1)
+        return Project(128, 64, chunk, warps=8)
+    if dim <= 384 and roomy:
+        return Project(128, 32, chunk, warps=8, x_first=True)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
 
 
-def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> Contract | CublasContract:
+def choose_contract(
+    problem: Problem, support: Support, dtype: torch.dtype
+) -> Contract | HopperContract | CublasContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(64, 64, 32, warps=4, stages=2, why="because cuBLAS might use TF32")
-    side = 64 if problem.n <= CUBLAS_ABOVE else 128
-    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {CUBLAS_ABOVE}")
+        return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
+    n, longest = problem.n, 1024 if support.family == "hopper" else 128
+    side = 64 if n <= 128 else 128
+    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     if support.family == "interpreter":
         return replace(ours, why=f"because {support.reason}")
-    if problem.n <= CUBLAS_ABOVE:
-        return ours
-    return CublasContract(ours, why=f"which is faster above N = {CUBLAS_ABOVE}")
+    if n > longest:
+        return CublasContract(ours, why=f"which is faster above N = {longest}")
+    return (
+        HopperContract(support.num_sms, 256, stages=4, why=ours.why) if support.family == "hopper" else ours
+    )
 
 
 def portable_finish(problem: Problem) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
-    if row_bytes <= 256:
-        return Finish(64, 64, warps=8)
-    return Finish(32, 32, warps=4) if row_bytes <= 512 else Finish(16, 16, warps=4)
+    side = 64 if row_bytes <= 512 else 32 if row_bytes <= 1024 else 16
+    return Finish(side, side, warps=4, precision=FULL if problem.variant.ieee else "ieee")

@@ -21,7 +21,7 @@ from trimul.problem.gemm import Gemm, Operand, operand_in
 from trimul.problem.sizes import Problem, ceil_div, power_of_two, round_up
 from trimul.problem.tables import lay_out_tables, mask_shares, window_tables
 from trimul.problem.weights import Weights
-from trimul.runtime.launch import HostStep, Launch, LaunchList, Pointer, Step
+from trimul.runtime.launch import NOTHING, HostStep, Launch, LaunchList, Pointer, Step
 from trimul.runtime.release import interpreting
 
 
@@ -58,48 +58,50 @@ def window_arguments(problem: Problem) -> dict[str, Any]:
 
 def project_arguments(problem: Problem) -> dict[str, Any]:
     tables = window_tables(problem)
-    named = {name: getattr(tables, name) for name in ("bias", "mask", "mask_amax", "mask_scale", "next_tile")}
-    return window_arguments(problem) | named | {"x": window_corner(problem), "shares": mask_shares(problem)}
+    named = tables.named("input_affine", "mask", "mask_amax", "mask_scale")
+    named |= {"x": window_corner(problem), "bias": tables.bias if problem.biased else NOTHING}
+    return window_arguments(problem) | named | {"shares": mask_shares(problem)}
 
 
 def finish_arguments(problem: Problem) -> dict[str, Any]:
-    tables, variant = lay_out_tables(problem), problem.variant
-    named = {name: getattr(tables, name) for name in ("output_affine", "product_affine", "mask_scale")}
-    return window_arguments(problem) | named | {"GATE_LAST": variant.gate_last, "ADD": variant.add}
+    return window_arguments(problem) | lay_out_tables(problem).named(
+        "output_affine", "product_affine", "mask_scale"
+    )
 
 
 @plan_pass.register
 def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
     """For weights stored as these are, and a mask with these strides or None."""
     tables = lay_out_tables(problem)
-    filled = "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
     arguments = dict(
         **point_at_weights(weights, swap),
-        **{name: getattr(tables, name) for name in filled},
+        **tables.named(
+            "input_affine", "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
+        ),
         **dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)),
         mask=Pointer("mask"),
         packed_mask=tables.mask,
         n=problem.n,
         height=problem.height,
-        row_tiles=ceil_div(problem.n, TILE),
-        tiles=problem.mask_tiles,
+        shares=mask_shares(problem),
         limit=math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
         DIM=problem.dim,
         HIDDEN=problem.hidden,
         GATE_LAST=problem.variant.gate_last,
-        DIM_SPAN=power_of_two(problem.padded_dim),
-        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+        SPAN=power_of_two(max(problem.padded_dim, problem.padded_hidden)),
         ROWS=config.rows,
+        DEPENDENT=config.dependent,
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    return Launch(pack_kernel, weight_rows // config.rows + mask_shares(problem), arguments, {"num_warps": 4})
+    programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
+    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
 
 
 @plan_pass.register
 def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
     arguments = dict(
         **project_arguments(problem),
-        planes=Pointer(planes, 0, problem.operand),
+        planes=Pointer(planes, 0, problem.plane_dtype),
         weights=window_tables(problem).projection,
         row_stride=problem.planes.strides[0],
         channel_stride=problem.planes.strides[1],
@@ -109,9 +111,12 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
         CHUNK=config.chunk,
         POSITIONS=config.positions,
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
+        X_FIRST=config.x_first,
+        PRECISION=config.precision,
     )
     options = {"num_warps": config.warps, "num_stages": config.stages}
-    return Launch(project_kernel, problem.tiles * TILE // config.positions, arguments, options)
+    programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
+    return Launch(project_kernel, programs, arguments, options)
 
 
 def loop_count(count: int) -> object:
@@ -177,7 +182,7 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
     arguments = dict(
         **finish_arguments(problem),
-        product=Pointer("product", 0, problem.operand),
+        product=Pointer("product", 0, problem.plane_dtype),
         gate=operand_in(planes, problem, problem.operand_channels).start,
         y=window_corner(problem, result=True),
         weights=lay_out_tables(problem).output,
@@ -189,7 +194,10 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         HIDDEN=problem.hidden,
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         POSITIONS=config.positions,
-        OUTPUTS=config.outputs,
+        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+        GATE_LAST=problem.variant.gate_last,
+        ADD=problem.variant.add,
+        PRECISION=config.precision,
     )
     options = {"num_warps": config.warps, "num_stages": 1}
     return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)

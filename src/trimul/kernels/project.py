@@ -9,36 +9,74 @@ from trimul.kernels.common import (
     SHARES,
     gated,
     locate,
-    normalise,
+    matmul,
     packed_row,
     padded,
     reciprocal,
+    rounded,
     scale_above,
+    standardise,
 )
 
 
 @triton.jit
-def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def normalise(
+    x: tl.tensor, real: tl.tensor, norm: tl.tuple, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """LayerNorm of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces."""
+    affine, eps = norm
+    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
+    origin, columns = tl.load(x, real, 0.0).to(tl.float32)[:, None], tl.arange(0, CHUNK)[None, :]
+    pieces: tl.tuple = ()
+    for first in tl.static_range(0, DIM, CHUNK):
+        used = columns < DIM - first
+        piece = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - origin
+        pieces = pieces + (tl.where(used, piece, 0.0) if first + CHUNK > DIM else piece,)
+    total, squares = pieces[0], pieces[0] * pieces[0]
+    for chunk in tl.static_range(1, CHUNKS):
+        total, squares = total + pieces[chunk], squares + pieces[chunk] * pieces[chunk]
+    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
+    normed: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        gamma, beta = (
+            tl.load(affine + chunk * CHUNK + columns),
+            tl.load(affine + (CHUNKS + chunk) * CHUNK + columns),
+        )
+        normed = normed + (((pieces[chunk] * rstd + shift) * gamma + beta).to(dtype),)
+    return normed
+
+
+@triton.jit
+def project_rows(
+    inputs: tl.tuple, rows: tl.tensor, X_FIRST: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
     """[rows, positions]: some rows of the packed projection against the chunks of normalised x."""
+    normed, weights = inputs[0], inputs[1]
     CHUNK: tl.constexpr = normed[0].shape[1]
-    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
+    total = tl.zeros(
+        [normed[0].shape[0], rows.shape[0]] if X_FIRST else [rows.shape[0], normed[0].shape[0]], tl.float32
+    )
     for chunk in tl.static_range(len(normed)):
         columns = chunk * CHUNK + tl.arange(0, CHUNK)
         weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
-        total = tl.dot(weight, tl.trans(normed[chunk]), total, input_precision="ieee")
-    return total + tl.load(bias + rows)[:, None]
+        if X_FIRST:
+            total = matmul(normed[chunk], tl.trans(weight), total, PRECISION)
+        else:
+            total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
+    total = tl.trans(total) if X_FIRST else total
+    return total + tl.load(inputs[2] + rows)[:, None] if len(inputs) > 2 else total
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
 def project_kernel(
     x: tl.tensor,
     planes: tl.tensor,
+    input_affine: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
     mask_amax: tl.tensor,
     mask_scale: tl.tensor,
-    next_tile: tl.tensor,
     n: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
@@ -52,27 +90,35 @@ def project_kernel(
     CHUNK: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    X_FIRST: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, rows, columns)
-    steps = start % BLOCK + tl.arange(0, POSITIONS)
-    x += (line.to(tl.int64) * n + column + steps) * DIM
-    normed = normalise(x, column + steps < columns, eps, planes.dtype.element_ty, DIM, CHUNK)
-    scale = scale_above(tl.max(tl.load(mask_amax + tl.arange(0, SHARES), tl.arange(0, SHARES) < shares, 0.0)))
-    if tl.program_id(0) == 0:
-        tl.store(mask_scale, scale)
-        tl.store(next_tile, 0)
-    keep = tl.load(mask + line * padded(n) + column + steps) * reciprocal(scale)
-    planes += row.to(tl.int64) * row_stride + offset + steps[None, :]
+    """A program takes POSITIONS positions of one batch element."""
+    positions = rows * padded(columns)
+    programs = tl.cdiv(positions, POSITIONS)
+    element, start = tl.program_id(0) // programs, tl.program_id(0) % programs * POSITIONS
+    steps = start + tl.arange(0, POSITIONS)
+    line, column, row, offset = locate((element * positions + steps) // BLOCK, rows, columns)
+    column, live = column + steps % BLOCK, steps < positions
+    x += (line.to(tl.int64) * n + column) * DIM
+    normed = normalise(
+        x, live & (column < columns), (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK
+    )
+    share = tl.arange(0, SHARES)
+    scale = scale_above(tl.max(tl.load(mask_amax + element * shares + share, share < shares, 0.0)))
+    tl.store(mask_scale + element, scale, start == 0)
+    keep = tl.load(mask + line * padded(n) + column, live, 0.0) * reciprocal(scale)
+    planes += (row.to(tl.int64) * row_stride + offset + steps % BLOCK)[None, :]
+    inputs = (normed, weights) if bias is None else (normed, weights, bias)
 
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels))
-        logit = project_rows(normed, weights, bias, packed_row(channels) + BLOCK)
-        tl.store(
-            planes + channels.to(tl.int64)[:, None] * channel_stride, gated(value * keep[None, :], logit)
-        )
+        value = project_rows(inputs, packed_row(channels), X_FIRST, PRECISION) * keep[None, :]
+        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, X_FIRST, PRECISION))
+        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
+        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        logit = project_rows(normed, weights, bias, channels + OPERANDS)
-        tl.store(planes + channels.to(tl.int64)[:, None] * channel_stride, gated(CEILING, logit))
+        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, X_FIRST, PRECISION))
+        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
+        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])

@@ -40,11 +40,11 @@ class Gemm(NamedTuple):
 
 def operand_in(tensor: str, problem: Problem, channel: int = 0) -> Operand:
     """The projection's planes from a channel on."""
-    start = Pointer(tensor, 0, problem.operand).plus(channel * problem.planes.strides[1])
+    start = Pointer(tensor, 0, problem.plane_dtype).plus(channel * problem.planes.strides[1])
     return Operand(start, problem.planes, problem.variant.incoming)
 
 
 def product_gemm(problem: Problem, left: Operand, right: Operand) -> Gemm:
     """The contraction that gives the product in the problem's window."""
-    out, window = Operand(Pointer("product", 0, problem.operand), problem.product), problem.window
+    out, window = Operand(Pointer("product", 0, problem.plane_dtype), problem.product), problem.window
     return Gemm(left, right, out, problem.hidden, problem.batch, window.rows, window.columns, problem.n)

@@ -62,6 +62,7 @@ class Problem:
     hidden: int
     dtype: torch.dtype
     variant: Variant
+    biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
@@ -69,8 +70,17 @@ class Problem:
 
     @property
     def operand(self) -> torch.dtype:
-        """The dtype of the planes and the packed weights."""
+        """The dtype of the packed weights, and of what they multiply."""
         return torch.float32 if self.variant.ieee else torch.float16
+
+    @property
+    def plane_dtype(self) -> torch.dtype:
+        """A bfloat16 result gets float32's range throughout."""
+        return (
+            torch.bfloat16
+            if self.variant.output == torch.bfloat16 and not self.variant.ieee
+            else self.operand
+        )
 
     @property
     def height(self) -> int:
@@ -91,8 +101,8 @@ class Problem:
 
     @property
     def mask_tiles(self) -> int:
-        """The same in all of x."""
-        return self.batch * self.height * ceil_div(self.n, TILE)
+        """The same in all of one batch element."""
+        return self.height * ceil_div(self.n, TILE)
 
     @property
     def padded_dim(self) -> int:

@@ -12,38 +12,43 @@ from trimul.runtime.launch import Buffer, Pointer
 class Tables(NamedTuple):
     """Where each table lies in their buffer."""
 
+    input_affine: Pointer  # [2, padded_dim]: the first LayerNorm's weight and bias
     # [projection_rows, padded_dim]. Runs of TILE value rows and their TILE gate rows, for left and then for
-    # right; after them the output gate. The first LayerNorm's weight is folded in.
+    # right; after them the output gate.
     projection: Pointer
-    bias: Pointer  # [projection_rows]: with the first LayerNorm's bias projected into it
+    bias: Pointer  # [projection_rows]
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
     output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
-    # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias. If the output gate
-    # comes last, those two are folded into the output projection instead.
-    product_affine: Pointer
-    mask: Pointer  # [mask_tiles, TILE]
-    mask_amax: Pointer  # [MASK_SHARES]: the largest magnitude in each program's share of the mask
-    mask_scale: Pointer  # [1]. The projection writes this and the next.
-    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
+    product_affine: (
+        Pointer  # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias
+    )
+    mask: Pointer  # [batch, rows, padded columns]
+    mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
+    mask_scale: Pointer  # [batch]. The projection writes this and the next.
+    next_pair: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
+
+    def named(self, *names: str) -> dict[str, Pointer]:
+        return {name: getattr(self, name) for name in names}
 
 
 def mask_shares(problem: Problem) -> int:
-    return min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+    return torch.sym_min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem) -> Tables:
     rows, dim, hidden = problem.projection_rows, problem.padded_dim, problem.padded_hidden
     contents = {
+        "input_affine": (2 * dim, torch.float32),
         "projection": (rows * dim, problem.operand),
         "bias": (rows, torch.float32),
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
         "product_affine": (3 * hidden, torch.float32),
-        "mask": (problem.mask_tiles * TILE, torch.float32),
-        "mask_amax": (MASK_SHARES, torch.float32),
-        "mask_scale": (1, torch.float32),
-        "next_tile": (1, torch.int32),
+        "mask": (problem.batch * problem.mask_tiles * TILE, torch.float32),
+        "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
+        "mask_scale": (problem.batch, torch.float32),
+        "next_pair": (1, torch.int32),
         "end": (0, torch.uint8),
     }
     pointers, offset = {}, 0

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from trimul.kernels.backward.common import find_channels, find_positions, narrow, within
+from trimul.kernels.common import padded
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def renormalise_kernel(
     rows = load_source(source, first, (n, positions), WIDTH, POSITIONS, SPAN, PRODUCT).to(tl.float32)
     if PRODUCT:
         origin = 0.0
-        rows = unscale(rows, scales, mask_scale, real, WIDTH, SPAN)
+        rows = unscale(rows, scales, mask_scale + first // (n * padded(n)), real, WIDTH, SPAN)
     else:  # as in the forward pass
         origin = tl.load(values + pairs * WIDTH, real, 0.0).to(tl.float32)
         rows = tl.where(used, rows - origin[:, None], 0.0)
@@ -159,7 +160,7 @@ def norm_backward_kernel(
 
     rows = stored.to(tl.float32)
     if PRODUCT:
-        rows = unscale(rows, scales, mask_scale, real, WIDTH, SPAN)
+        rows = unscale(rows, scales, mask_scale + first // (n * padded(n)), real, WIDTH, SPAN)
     rows = tl.where(used, (rows - mean) * rstd, 0.0)
     if partials is not None:
         partials += tl.program_id(0).to(tl.int64) * (2 * WIDTH) + channels

@@ -1,48 +1,74 @@
-"""The LayerNorm and the sigmoid of the Hopper kernels."""
+"""The products, the LayerNorm and the sigmoid of the Hopper kernels."""
 
 from trimul.kernels.common import standardise
-from trimul.kernels.hopper.gluon import gl, gluon
+from trimul.kernels.hopper.gluon import gl, gluon, hopper
+from trimul.kernels.hopper.memory import await_stage, signal
+
+
+@gluon.constexpr_function
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """A warpgroup's accumulator, [64, columns]."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
-def approximate(INSTRUCTION: gl.constexpr, values: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [values], dtype=gl.float32, is_pure=True, pack=1)
+def halves(values: gl.tensor) -> gl.tuple:
+    first, second = gl.split(values.reshape([64, 2, values.shape[1] // 2]).permute((0, 2, 1)))
+    layout: gl.constexpr = mma_layout(first.shape[1])
+    return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
+
+
+@gluon.jit
+def multiply(
+    operands: gl.tuple, ring: gl.tuple, first: gl.tensor, fresh: gl.tensor, CYCLING: gl.constexpr
+) -> gl.tensor:
+    """[64, rows]: operands of [64, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+
+    Weights that are not CYCLING stay where they are, and are waited for only while the warpgroup is `fresh`.
+    """
+    stages, ready, _ = ring
+    ROWS: gl.constexpr = stages.shape[1]
+    total = gl.zeros([64, ROWS], gl.float32, mma_layout(ROWS))
+    empties: gl.tuple = ()
+    for chunk in gl.static_range(len(operands)):
+        if CYCLING:
+            weight, empty = await_stage(ring, first + chunk, True)
+            empties = empties + (empty,)
+        else:
+            hopper.mbarrier.wait(ready.index(first + chunk), 0, pred=fresh)
+            weight = stages.index(first + chunk)
+        total = hopper.warpgroup_mma(
+            operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
+        )
+        if CYCLING and chunk > 0:
+            total = hopper.warpgroup_mma_wait(1, (total,))
+            signal(empties[chunk - 1])
+    total = hopper.warpgroup_mma_wait(0, (total,))
+    if CYCLING:
+        signal(empties[len(operands) - 1])
+    return total
 
 
 @gluon.jit
 def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
     """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
-    odds = approximate("ex2.approx.ftz.f32 $0, $1;", logit)
-    return approximate("rcp.approx.ftz.f32 $0, $1;", odds * (1.0 / SCALE) + 1.0 / SCALE)
+    odds = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [logit], gl.float32, True, 1)
+    total = odds * (1.0 / SCALE) + 1.0 / SCALE
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
 
 
 @gluon.jit
-def normalise_chunks(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
-    """LayerNorm without weight or bias, of float32 rows that are held as chunks of 64 columns.
-
-    Moments are taken about one of the row's elements. That is exact for a constant row, and a large offset
-    cancels before anything is squared.
-    """
+def find_moments(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
+    """(origin, rstd, shift) of float32 rows that are held as chunks of 64 columns."""
     origin = gl.max(chunks[0], 1)[:, None]
-    centred: gl.tuple = ()
-    for chunk in gl.static_range(len(chunks)):
-        centred = centred + (chunks[chunk] - origin,)
-    if len(chunks) > 2 and chunks[0].shape[0] == 64:  # There are no registers for two more such chunks.
-        total = gl.sum(centred[0], 1)
-        squares = gl.sum(centred[0] * centred[0], 1)
-        for chunk in gl.static_range(1, len(chunks)):
-            total += gl.sum(centred[chunk], 1)
-            squares += gl.sum(centred[chunk] * centred[chunk], 1)
-    else:
-        sums = centred[0]
-        products = centred[0] * centred[0]
-        for chunk in gl.static_range(1, len(chunks)):
-            sums += centred[chunk]
-            products += centred[chunk] * centred[chunk]
-        total = gl.sum(sums, 1)
-        squares = gl.sum(products, 1)
-    rstd, shift = standardise(total, squares, eps, 64 * len(chunks))
-    normed: gl.tuple = ()
-    for chunk in gl.static_range(len(chunks)):
-        normed = normed + (centred[chunk] * rstd[:, None] + shift[:, None],)
-    return normed
+    total, squares = chunks[0] - origin, (chunks[0] - origin) * (chunks[0] - origin)
+    for chunk in gl.static_range(1, len(chunks)):
+        centred = chunks[chunk] - origin
+        total, squares = total + centred, squares + centred * centred
+    return (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * len(chunks))
+
+
+@gluon.jit
+def normalise_chunk(chunk: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor) -> gl.tensor:
+    origin, rstd, shift = moments
+    return ((chunk - origin) * rstd + shift) * gamma + beta

@@ -1,325 +1,329 @@
-"""Pass 3 on Hopper: a persistent kernel of two computing warpgroups and a loading warp.
+"""Pass 3 on Hopper: a persistent kernel whose warps have three roles. Every block is 64 by 64.
 
-The weights stay in shared memory. Everything else reaches a warpgroup in blocks of 64 by 64: the product
-and then the stored output gate through one ring, or x, to compute the gate from, through another. The loader
-draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in order, and
-tells each warpgroup its tile in a tile_queue.
+    counter -> load tiles (1 warp) ------> [tile queue] ------------------> every other role
+    product, any stored gate --TMA--> [a plane ring for each] --ready/empty--> finish -> [staging] --TMA--> y
+    x, for gate and residual --TMA--> [an x ring for each] ----ready/empty--> (2 warpgroups)
+    weights -> load (1 warp) --TMA--> [weight ring] -----------ready/empty--> both warpgroups
+
+The loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in
+order. A tile past the end reads zeros or padding, and its stores are clipped.
 """
 
-from trimul.kernels.common import CEILING, locate
-from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
-from trimul.kernels.hopper.gluon import gl, gluon, hopper, tma_load
+from typing import NamedTuple
+
+from trimul.kernels.common import CEILING, follow_last_kernel, standardise
+from trimul.kernels.hopper.arithmetic import fast_sigmoid, find_moments, mma_layout, multiply, normalise_chunk
+from trimul.kernels.hopper.gluon import gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
-    await_empty,
-    await_last_kernel,
-    await_ready,
+    await_stage,
     fill,
     load_vectors,
-    make_barriers,
+    locate_tile,
     make_ring,
     signal,
     store_block,
 )
 
 
+class FinishShape(NamedTuple):
+    """All that is compiled in. Counts are of blocks."""
+
+    chunks: int  # across x
+    blocks: int  # across the product
+    gate_last: bool
+    biased: bool
+    add: bool
+    cycling: bool  # The weights do not all fit their ring.
+    plane_stages: int
+    x_stages: int  # none if the gate is stored
+    staging: int
+    weight_stages: int
+    parked: int
+
+
+@gluon.constexpr_function
+def count_reads(blocks: int, stages: int) -> int:
+    """A wide tile is read twice, for its moments and to normalise it. Unless it fits its ring, it comes twice."""
+    return 2 if blocks > max(2, stages) else 1
+
+
+@gluon.constexpr_function
+def as_constants(shape: FinishShape) -> FinishShape:
+    return FinishShape._make(map(gl.constexpr, shape))
+
+
 @gluon.jit
-def push(tile_queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
-    stage, ready = await_empty(tile_queue, iteration)
+def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
+    stage, ready = await_stage(queue, iteration, False)
     stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     signal(ready)
 
 
 @gluon.jit
-def pop(tile_queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
-    stage, empty = await_ready(tile_queue, iteration)
-    tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
+    stage, empty = await_stage(queue, iteration, True)
+    tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
     signal(empty)
     return tile
 
 
 @gluon.jit
 def feed(
-    source: hopper.tma.tensor_descriptor,
-    rings: gl.tuple,
-    places: gl.tuple,
-    use: gl.tensor,
-    COUNT: gl.constexpr,
-    PLANES: gl.constexpr,
-) -> None:
+    source: gl.tuple, places: gl.tuple, use: gl.tensor, COUNT: gl.constexpr, PLANES: gl.constexpr
+) -> gl.tensor:
     """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
+    array, rings = source
     for block in range(COUNT):
-        for group in gl.static_range(len(rings)):
-            line, column, row, offset, real = places[group]
-            if real:
-                corner = (row, block * 64, offset) if PLANES else (line, column, block * 64)
-                fill(rings[group], use + block, source, corner)
+        for group in gl.static_range(2):
+            line, column, row, offset = places[group]
+            fill(
+                rings[group],
+                use + block,
+                array,
+                (row, block * 64, offset) if PLANES else (line, column, block * 64),
+            )
+    return use + COUNT
 
 
 @gluon.jit
-def take(ring: gl.tuple, use: gl.tensor, mma: gl.constexpr, PLANES: gl.constexpr) -> gl.tensor:
-    """A ring's `use`-th block, as float32 [positions, channels]."""
-    stage, empty = await_ready(ring, use)
-    block = stage.reshape([64, 64])
-    values = block.permute((1, 0)).load(mma) if PLANES else block.load(mma)
-    hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
-    signal(empty)
+def load_tiles_role(
+    sources: gl.tuple, queue: gl.tuple, next_pair: gl.tensor, sizes: gl.tuple, S: gl.constexpr
+) -> None:
+    product, gate_source = sources
+    iteration, plane_use, x_use, first = 0, 0, 0, 2 * gl.program_id(0)
+    while first < sizes[3]:
+        push(queue, iteration, first)
+        places = (locate_tile(first, sizes), locate_tile(first + 1, sizes))
+        if S.x_stages and not S.gate_last:
+            x_use = feed(gate_source, places, x_use, S.chunks, False)
+        for _ in range(count_reads(S.blocks, S.plane_stages)):
+            plane_use = feed(product, places, plane_use, S.blocks, True)
+        if S.gate_last:  # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
+            for _ in range(count_reads(S.chunks, S.x_stages) + (S.add and S.x_stages < S.chunks)):
+                x_use = feed(gate_source, places, x_use, S.chunks, False)
+        elif not S.x_stages:
+            plane_use = feed(gate_source, places, plane_use, S.blocks, True)
+        iteration += 1
+        first = 2 * (gl.num_programs(0) + gl.atomic_add(next_pair, 1, sem="relaxed"))
+    push(queue, iteration, first)  # This tells the others to stop.
+
+
+@gluon.jit
+def fill_row(
+    ring: gl.tuple, use: gl.tensor, weights: gl.tensor, row: gl.tensor, COUNT: gl.constexpr
+) -> gl.tensor:
+    for block in range(COUNT):
+        fill(ring, use + block, weights, (row * 64, block * 64))
+    return use + COUNT
+
+
+@gluon.jit
+def cycle_weights_role(
+    weights: gl.tuple, ring: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr
+) -> None:
+    """In the order of their use: once if they fit, and otherwise for each pair of tiles."""
+    gate, output = weights
+    iteration, use = 0, 0
+    while pop(queue, iteration) < tiles:
+        if S.cycling or iteration == 0:
+            for block in range(S.blocks if S.x_stages and not S.gate_last else 0):
+                use = fill_row(ring, use, gate, block, S.chunks)
+            for chunk in range(S.chunks):
+                if S.gate_last:
+                    use = fill_row(ring, use, gate, chunk, S.chunks)
+                use = fill_row(ring, use, output, chunk, S.blocks)
+        iteration += 1
+
+
+@gluon.jit
+def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = True) -> gl.tensor:
+    """A ring's `use`-th block, as [positions, channels]."""
+    stage, empty = await_stage(ring, use, True)
+    values = (stage.reshape([64, 64]).permute((1, 0)) if PLANES else stage.reshape([64, 64])).load(
+        mma_layout(64)
+    )
+    if RELEASE:
+        hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
+        signal(empty)
     return values.to(gl.float32)
 
 
 @gluon.jit
-def load_role(
-    sources: gl.tuple,
-    rings: gl.tuple,
-    next_tile: gl.tensor,
-    sizes: gl.tuple,
-    BLOCKS: gl.constexpr,
-    GATE_BLOCKS: gl.constexpr,
-    RECOMPUTE_GATE: gl.constexpr,
-) -> None:
-    product, gate_source = sources
-    plane_rings, x_rings, tile_queues = rings
-    _, rows, columns, tiles = sizes
-    WARPGROUPS: gl.constexpr = len(tile_queues)
-    iteration = 0
-    first = WARPGROUPS * gl.program_id(0)
-    while first < tiles:
-        places: gl.tuple = ()
-        for group in gl.static_range(WARPGROUPS):
-            push(
-                tile_queues[group], iteration, first + group
-            )  # A tile past the end tells the warpgroup to stop.
-            line, column, row, offset = locate(first + group, rows, columns)
-            places = places + ((line, column, row, offset, first + group < tiles),)
-        if RECOMPUTE_GATE:
-            feed(gate_source, x_rings, places, iteration * GATE_BLOCKS, GATE_BLOCKS, False)
-            feed(product, plane_rings, places, iteration * BLOCKS, BLOCKS, True)
-        else:
-            use = iteration * (BLOCKS + GATE_BLOCKS)
-            feed(product, plane_rings, places, use, BLOCKS, True)
-            feed(gate_source, plane_rings, places, use + BLOCKS, GATE_BLOCKS, True)
-        iteration += 1
-        first = WARPGROUPS * (gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed"))
-    for group in gl.static_range(WARPGROUPS):
-        push(tile_queues[group], iteration, tiles)
+def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
+    return table.index(row).load(gl.SliceLayout(0, mma_layout(64)))[None, :]
 
 
 @gluon.jit
-def across(table: gl.shared_memory_descriptor, row: gl.tensor, mma: gl.constexpr) -> gl.tensor:
-    return table.index(row).load(gl.SliceLayout(0, mma))[None, :]
+def as_operand(chunk: gl.tensor) -> gl.tensor:
+    """Rounding is declared impure, or the compiler would put it off and keep all its inputs in registers."""
+    chunk = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2)
+    return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
 
 
 @gluon.jit
-def as_operand(chunk: gl.tensor, mma: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(chunk.to(gl.float16), gl.DotOperandLayout(0, mma, 2), assert_trivial=True)
+def read(source: gl.tuple, use: gl.tensor, block: gl.tensor, RELEASE: gl.constexpr) -> gl.tensor:
+    """A block of x, from (ring, norm); or of the product, unscaled, from (ring, norm, the mask's scale squared)."""
+    values = take(source[0], use + block, len(source) > 2, RELEASE)
+    return values * (across(source[1], block) * source[2]) if len(source) > 2 else values
 
 
 @gluon.jit
-def start_product(
-    operands: gl.tuple,
-    weights: gl.shared_memory_descriptor,
-    block: gl.tensor,
-    total: gl.tensor,
-    ADD: gl.constexpr,
-) -> hopper.warpgroup_mma_accumulator:
-    """Start multiplying the operands by the `block`-th 64 rows of the weights."""
-    for part in gl.static_range(len(operands)):
-        weight = weights.index(block * len(operands) + part).permute((1, 0))
-        total = hopper.warpgroup_mma(operands[part], weight, total, use_acc=ADD or part > 0, is_async=True)
-    return total
-
-
-@gluon.jit
-def compute_gates(
-    ring: gl.tuple, gating: gl.tuple, iteration: gl.tensor, eps: gl.tensor, mma: gl.constexpr
+def survey(
+    source: gl.tuple, use: gl.tensor, eps: gl.tensor, COUNT: gl.constexpr, HOLD: gl.constexpr
 ) -> gl.tuple:
-    """The output gate from x, as float16 blocks."""
-    weights, bias = gating
-    GATES: gl.constexpr = bias.shape[0]
-    CHUNKS: gl.constexpr = weights.shape[0] // GATES
-    x: gl.tuple = ()
-    for chunk in gl.static_range(CHUNKS):
-        x = x + (take(ring, iteration * CHUNKS + chunk, mma, False),)
-    x = normalise_chunks(x, eps)
-    operands: gl.tuple = ()
-    for chunk in gl.static_range(CHUNKS):
-        operands = operands + (as_operand(x[chunk], mma),)
-    logits: gl.tuple = ()
-    for block in gl.static_range(GATES):
-        logits = logits + (
-            start_product(operands, weights, block, across(bias, block, mma).broadcast_to([64, 64]), True),
-        )
-    gates: gl.tuple = ()
-    for block in gl.static_range(GATES):
-        logit = hopper.warpgroup_mma_wait((GATES - 1 - block) * CHUNKS, (logits[block],))
-        gates = gates + (fast_sigmoid(logit, CEILING).to(gl.float16),)
-    return gates
-
-
-@gluon.jit
-def gate_block(
-    computed: gl.tuple, ring: gl.tuple, first: gl.tensor, block: gl.constexpr, mma: gl.constexpr
-) -> gl.tensor:
-    if len(computed) > 0:
-        return computed[block].to(gl.float32)
+    """A tile's moments; its blocks, if there are registers for them; and the use at which to find them again."""
+    AGAIN: gl.constexpr = count_reads(COUNT, source[0][0].shape[0]) - 1
+    if COUNT <= 2:
+        blocks: gl.tuple = ()
+        for block in gl.static_range(COUNT):
+            blocks = blocks + (read(source, use, block, not HOLD),)
+        return find_moments(blocks, eps), blocks, use
     else:
-        return take(ring, first + block, mma, True)
+        values = read(source, use, 0, AGAIN)
+        origin = gl.max(values, 1)[:, None]
+        total, squares = values - origin, (values - origin) * (values - origin)
+        for later in range(1, COUNT):
+            values = read(source, use, later, AGAIN) - origin
+            total, squares = total + values, squares + values * values
+        moments = (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * COUNT)
+        return moments, (), use + AGAIN * COUNT
 
 
 @gluon.jit
-def load_residual(
-    x: gl.tensor, line: gl.tensor, column: gl.tensor, sizes: gl.tuple, DIM: gl.constexpr, mma: gl.constexpr
+def normalise_block(source: gl.tuple, tile: gl.tuple, BLOCK: gl.constexpr, HOLD: gl.constexpr) -> gl.tensor:
+    moments, blocks, use = tile
+    values = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD)
+    COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
+    gamma = across(source[1], (len(source) - 2) * COUNT + BLOCK)
+    return normalise_chunk(values, moments, gamma, across(source[1], (len(source) - 1) * COUNT + BLOCK))
+
+
+@gluon.jit
+def normalise_x(source: gl.tuple, use: gl.tensor, eps: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """Its operands, and the use at which to find x to add it."""
+    HOLD: gl.constexpr = S.add and S.x_stages >= S.chunks
+    tile = survey(source, use, eps, S.chunks, HOLD)
+    operands: gl.tuple = ()
+    for chunk in gl.static_range(S.chunks):
+        operands = operands + (as_operand(normalise_block(source, tile, chunk, HOLD)),)
+    return operands, tile[2] + (S.add and not HOLD) * S.chunks
+
+
+@gluon.jit
+def compute_gate(
+    x: gl.tuple, weights: gl.tuple, use: gl.tensor, block: gl.tensor, S: gl.constexpr
 ) -> gl.tensor:
-    run = column + gl.arange(0, 64, gl.SliceLayout(1, mma))
-    starts = (line.to(gl.int64) * sizes[0] + run) * DIM
-    return gl.load(
-        x + starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, mma))[None, :], (run < sizes[2])[:, None]
-    )
+    ring, fresh, bias = weights
+    logit = multiply(x, ring, use, fresh, S.cycling)
+    return fast_sigmoid(logit + across(bias, block) if S.biased else logit, CEILING)
 
 
 @gluon.jit
 def finish_role(
-    y: hopper.tma.tensor_descriptor,
-    inputs: gl.tuple,
-    rings: gl.tuple,
-    staging: gl.shared_memory_descriptor,
-    GROUP: gl.constexpr,
-    GATE_LAST: gl.constexpr,
-    ADD: gl.constexpr,
+    out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr, GROUP: gl.constexpr
 ) -> None:
-    weights, weights_ready, product_affine, output_affine, gating, x, sizes, eps = inputs
-    ring, tile_queue = rings[0][GROUP], rings[2][GROUP]
-    _, rows, columns, tiles = sizes
-    BLOCKS: gl.constexpr = product_affine.shape[0] // (1 if GATE_LAST else 3)
-    CHUNKS: gl.constexpr = output_affine.shape[0] // 2
-    STORED_GATES: gl.constexpr = 0 if len(gating) > 0 else CHUNKS if GATE_LAST else BLOCKS
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
-    hopper.mbarrier.wait(weights_ready, 0)
-    stored = 0
-    iteration = 0
-    tile = pop(tile_queue, iteration)
-    while tile < tiles:
-        gates: gl.tuple = ()
-        if len(gating) > 0:
-            gates = compute_gates(rings[1][GROUP], gating, iteration, eps, mma)
-        use = iteration * (BLOCKS + STORED_GATES)
+    queue, weight_ring, tables, mask_scale, sizes, eps = inputs
+    input_affine, gate_bias, product_affine, output_affine = tables
+    plane_ring, x_ring, parking = rings
+    _, rows, _, tiles, _ = sizes
+    stored, iteration, plane_use, x_use, use, first = 0, 0, 0, 0, 0, pop(queue, 0)
+    while first < tiles:
+        line, column, _, _ = locate_tile(first + GROUP, sizes)
+        scale = gl.load(mask_scale + line // rows, first + GROUP < tiles, 1.0)
+        product, gating = (
+            (plane_ring, product_affine, scale * scale),
+            (weight_ring, iteration == 0, gate_bias),
+        )
+        if S.x_stages and not S.gate_last:
+            x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-        scaled: gl.tuple = ()
-        for block in gl.static_range(BLOCKS):
-            scaled = scaled + (take(ring, use + block, mma, True),)
+        tile = survey(product, plane_use, eps, S.blocks, False)
+        plane_use = tile[2] + S.blocks
         z: gl.tuple = ()
-        for block in gl.static_range(BLOCKS):  # Within the loop above, the scales would crowd the registers.
-            z = z + (scaled[block] * across(product_affine, block, mma),)
-        z = normalise_chunks(z, eps)
-        operands: gl.tuple = ()
-        for block in gl.static_range(BLOCKS):
-            normed = z[block]
-            if not GATE_LAST:
-                normed *= across(product_affine, BLOCKS + block, mma)
-                normed += across(product_affine, 2 * BLOCKS + block, mma)
-                normed *= gate_block(gates, ring, use + BLOCKS, block, mma)
-            operands = operands + (as_operand(normed, mma),)
+        for block in gl.static_range(S.blocks):
+            values = normalise_block(product, tile, block, False)
+            if not S.x_stages:
+                values *= take(plane_ring, plane_use, True)
+                plane_use += 1
+            elif not S.gate_last:
+                values *= compute_gate(x, gating, use, block, S)
+                use += S.chunks
+            if block < S.parked:
+                parking.index(block).store(values.to(gl.float16))
+                hopper.fence_async_shared()  # The tensor cores must see it. Each warp reads its own rows.
+            z = z + (parking.index(block) if block < S.parked else as_operand(values),)
+        if S.gate_last:
+            x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
-        place = locate(tile, rows, columns)
-        line, column = place[0], place[1]
-        for chunk in gl.static_range(CHUNKS):
-            if ADD:
-                residual = load_residual(x + chunk * 64, line, column, sizes, 64 * CHUNKS, mma)
-            total = start_product(operands, weights, chunk, gl.zeros([64, 64], gl.float32, mma), False)
-            scale = across(output_affine, chunk, mma)
-            update = hopper.warpgroup_mma_wait(0, (total,)) * scale
-            if GATE_LAST:
-                update += across(output_affine, CHUNKS + chunk, mma)
-                update *= gate_block(gates, ring, use + BLOCKS, chunk, mma)
-            if ADD:
-                update += residual.to(gl.float32)
-            stored = store_block(y, staging, stored, update, (line, column, chunk * 64), False)
-        iteration += 1
-        tile = pop(tile_queue, iteration)
+        for chunk in range(S.chunks):
+            if S.gate_last:
+                gate = compute_gate(x, gating, use, chunk, S)
+                use += S.chunks
+            update = multiply(z, weight_ring, use, iteration == 0, S.cycling) * across(output_affine, chunk)
+            use += S.blocks
+            if S.biased:
+                update += across(output_affine, S.chunks + chunk)
+            if S.gate_last:
+                update *= gate
+            if S.add:
+                update += take(x_ring, x_use + chunk, False)
+            stored = store_block(out, stored, update, (line, column, chunk * 64), False)
+        iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
+        first = pop(queue, iteration)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
-@gluon.jit
-def load_resident(
-    source: hopper.tma.tensor_descriptor,
-    ready: gl.shared_memory_descriptor,
-    DOWN: gl.constexpr,
-    ACROSS: gl.constexpr,
-) -> gl.shared_memory_descriptor:
-    blocks = gl.allocate_shared_memory(gl.float16, [DOWN * ACROSS, 64, 64], source.layout)
-    hopper.mbarrier.expect(ready, DOWN * ACROSS * source.block_type.nbytes)
-    for index in range(DOWN * ACROSS):
-        tma_load(source, [index // ACROSS * 64, index % ACROSS * 64], ready, blocks.index(index))
-    return blocks
-
-
-@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles"])
+@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
 def finish_hopper_kernel(
     product: hopper.tma.tensor_descriptor,
     gate_source: hopper.tma.tensor_descriptor,
     y: hopper.tma.tensor_descriptor,
     weights: hopper.tma.tensor_descriptor,
     gate_weights: hopper.tma.tensor_descriptor,
-    x: gl.tensor,
+    input_affine: gl.tensor,
     gate_bias: gl.tensor,
     output_affine: gl.tensor,
     product_affine: gl.tensor,
     mask_scale: gl.tensor,
-    next_tile: gl.tensor,
+    next_pair: gl.tensor,
     n: gl.int32,
     rows: gl.int32,
     columns: gl.int32,
     tiles: gl.int32,
+    row_step: gl.int32,
     eps: gl.float32,
-    CHUNKS: gl.constexpr,
-    BLOCKS: gl.constexpr,
-    GATE_LAST: gl.constexpr,
-    RECOMPUTE_GATE: gl.constexpr,
-    ADD: gl.constexpr,
-    PLANE_STAGES: gl.constexpr,
-    X_STAGES: gl.constexpr,
-    STAGING: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> None:
-    GATES: gl.constexpr = CHUNKS if GATE_LAST else BLOCKS
-    ready = make_barriers(1, 2 if RECOMPUTE_GATE else 1).index(0)
-    resident = load_resident(weights, ready, CHUNKS, BLOCKS)
-    gating: gl.tuple = ()
-    if RECOMPUTE_GATE:
-        gating = (load_resident(gate_weights, ready, GATES, CHUNKS), load_vectors(gate_bias, GATES, 64))
-    product_table = load_vectors(product_affine, BLOCKS * (1 if GATE_LAST else 3), 64)
-    output_table = load_vectors(output_affine, 2 * CHUNKS, 64)
-    plane_rings: gl.tuple = ()
-    x_rings: gl.tuple = ()
-    tile_queues: gl.tuple = ()
-    staging: gl.tuple = ()
+    """The gate's source is x if there are `x_stages`, and otherwise its planes."""
+    S: gl.constexpr = as_constants(SHAPE)
+    queue = make_ring(gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 3)
+    weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
+    rings: gl.tuple = ()
+    outs: gl.tuple = ()
     for _ in gl.static_range(2):
-        plane_rings = plane_rings + (make_ring(allocate_blocks(product, PLANE_STAGES), 1),)
-        if RECOMPUTE_GATE:
-            x_rings = x_rings + (make_ring(allocate_blocks(gate_source, X_STAGES), 1),)
-        letters = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        tile_queues = tile_queues + (make_ring(letters, 1),)
-        staging = staging + (allocate_blocks(y, STAGING),)
-    # So far this one has read only what pack wrote, and project admits no kernel until pack has ended.
-    await_last_kernel()
-    scale = gl.load(mask_scale)
-    for block in gl.static_range(BLOCKS):
-        scales = product_table.index(block)
-        scales.store(scales.load(gl.BlockedLayout([1], [32], [4], [0])) * scale * scale)
-
-    sizes = (n, rows, columns, tiles)
-    rings = (plane_rings, x_rings, tile_queues)
-    inputs = (resident, ready, product_table, output_table, gating, x, sizes, eps)
-    GATE_BLOCKS: gl.constexpr = CHUNKS if RECOMPUTE_GATE else GATES
+        plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)
+        source_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
+        rings = rings + ((plane_ring, source_ring, allocate_blocks(weights, S.parked) if S.parked else ()),)
+        outs = outs + ((y, allocate_blocks(y, S.staging)),)
+    follow_last_kernel()
+    tables = (
+        load_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
+        load_vectors(gate_bias, S.chunks, 64) if S.biased else (),
+        load_vectors(product_affine, 3 * S.blocks, 64),
+        load_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
+    )
+    sizes = (n, rows, columns, tiles, row_step)
+    inputs = (queue, weight_ring, tables, mask_scale, sizes, eps)
+    sources = ((product, (rings[0][0], rings[1][0])), (gate_source, (rings[0][1], rings[1][1])))
     gl.warp_specialize(
         [
-            (finish_role, (y, inputs, rings, staging[0], 0, GATE_LAST, ADD)),
-            (finish_role, (y, inputs, rings, staging[1], 1, GATE_LAST, ADD)),
-            (
-                load_role,
-                ((product, gate_source), rings, next_tile, sizes, BLOCKS, GATE_BLOCKS, RECOMPUTE_GATE),
-            ),
+            (finish_role, (outs[0], rings[0], inputs, S, 0)),
+            (finish_role, (outs[1], rings[1], inputs, S, 1)),
+            (load_tiles_role, (sources, queue, next_pair, sizes, S)),
+            (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
         ],
-        [4, 1],
-        [232, 40],  # registers; the first role gets the rest
+        [4, 1, 1],
+        [232, 40, 40],  # registers; the first role gets the rest
     )

@@ -1,18 +1,22 @@
 """From a configuration to its launch: the Hopper kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from trimul.kernels.configs import HopperFinish, HopperProject
-from trimul.kernels.hopper.finish import finish_hopper_kernel
+from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
+from trimul.kernels.hopper.contract import contract_hopper_kernel
+from trimul.kernels.hopper.finish import FinishShape, finish_hopper_kernel
 from trimul.kernels.hopper.gluon import TensorDescriptor, gl
 from trimul.kernels.hopper.project import project_hopper_kernel
 from trimul.kernels.launches import finish_arguments, plan_pass, project_arguments, window_corner
-from trimul.problem.gemm import operand_in
+from trimul.problem.gemm import Gemm, operand_in
 from trimul.problem.sizes import Planes, Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
 from trimul.runtime.launch import Descriptor, Launch, Pointer
+
+TWO_WARPGROUPS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
 
 
 def describe(
@@ -32,7 +36,20 @@ def describe_matrix(start: Pointer, rows: int, columns: int, block_rows: int) ->
 
 
 def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
-    return describe(start, planes.shape, planes.strides, (1, 64, 64))
+    """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
+    (rows, channels, width), (_, stride, _) = planes
+    shape, strides = (
+        planes if stride == width else ((1, channels, rows * width), (channels * stride, stride, 1))
+    )
+    return describe(start, shape, strides, (1, 64, 64))
+
+
+def tile_arguments(problem: Problem) -> dict[str, Any]:
+    row_step, stride, _ = problem.product.strides
+    return lay_out_tables(problem).named("next_pair") | {
+        "tiles": problem.tiles,
+        "row_step": row_step * (row_step < stride),
+    }
 
 
 def describe_pairs(start: Pointer, problem: Problem) -> Descriptor:
@@ -47,13 +64,15 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
     arguments = dict(
         **project_arguments(problem),
         weights=describe_matrix(window_tables(problem).projection, steps * 128, problem.dim, 128),
-        planes=describe_planes(Pointer(planes, 0, problem.operand), problem.planes),
-        tiles=problem.tiles,
+        planes=describe_planes(Pointer(planes, 0, problem.plane_dtype), problem.planes),
+        **tile_arguments(problem),
         CHUNKS=chunks,
         PAIRS=problem.operand_channels // 64,
         GATES=problem.stored_gates // 64,
         WARPGROUPS=config.warpgroups,
+        REGISTERS=config.registers,
         PIECE_ROWS=config.piece_rows,
+        ROW_THREADS=config.row_threads,
         X_STAGES=config.x_stages,
         WEIGHT_STAGES=min(config.weight_stages, steps * chunks),  # One side alone has fewer steps.
         STAGING=config.staging,
@@ -63,32 +82,56 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
 
 
 @plan_pass.register
+def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
+    """For planes that keep a row's channels together."""
+    matrices, arguments = gemm.channels * gemm.batch, {}
+    for name, lines, block in (
+        ("left", gemm.rows, 64),
+        ("right", gemm.columns, config.columns),
+        ("out", gemm.rows, 64),
+    ):
+        operand = gemm.operands[name]
+        step, stride = gemm.strides(operand)
+        rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
+        arguments |= {
+            name: describe(operand.start, (rows, matrices * step), (stride, 1), box),
+            f"{name}_step": step,
+        }
+    tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
+    arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
+    arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
+    return Launch(contract_hopper_kernel, min(config.num_sms, tiles), arguments, TWO_WARPGROUPS)
+
+
+@plan_pass.register
 def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
-    tables, y, gate_row = lay_out_tables(problem), window_corner(problem, result=True), 4 * problem.hidden
+    tables, gate_row, variant = lay_out_tables(problem), 4 * problem.hidden, problem.variant
+    chunks, blocks, gates = problem.dim // 64, problem.hidden // 64, problem.gates // 64
     if problem.recompute_gate:
         gate_source = describe_pairs(window_corner(problem), problem)
     else:
         rows, width = problem.plane_shape
         stored = problem.planes._replace(shape=(rows, problem.gates, width))
         gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored)
-    gate_weights = tables.projection.plus(gate_row * problem.dim)
+    cycling = config.weight_stages < chunks * (blocks + gates * problem.recompute_gate)
+    rings = {
+        name: getattr(config, name)
+        for name in ("plane_stages", "x_stages", "staging", "weight_stages", "parked")
+    }
+    shape = FinishShape(chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings)
     arguments = dict(
-        **finish_arguments(problem),
-        product=describe_planes(Pointer("product", 0, problem.operand), problem.product),
+        **finish_arguments(problem) | tile_arguments(problem),
+        product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product),
         gate_source=gate_source,
-        y=describe_pairs(y, problem),
+        y=describe_pairs(window_corner(problem, result=True), problem),
         weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
-        gate_weights=describe_matrix(gate_weights, problem.gates, problem.dim, 64),
-        x=y,
+        gate_weights=describe_matrix(
+            tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64
+        ),
+        input_affine=tables.input_affine,
         gate_bias=tables.bias.plus(gate_row),
-        next_tile=tables.next_tile,
-        tiles=problem.tiles,
-        CHUNKS=problem.dim // 64,
-        BLOCKS=problem.hidden // 64,
-        RECOMPUTE_GATE=problem.recompute_gate,
-        PLANE_STAGES=config.plane_stages,
-        X_STAGES=config.x_stages,
-        STAGING=config.staging,
+        SHAPE=shape,
     )
-    options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
-    return Launch(finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, options)
+    return Launch(
+        finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, TWO_WARPGROUPS
+    )

@@ -1,19 +1,15 @@
 """How the Hopper kernels move blocks through shared memory: barriers and rings."""
 
+from trimul.kernels.common import locate
 from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps, tma_load, tma_store
 
 
 @gluon.jit
-def await_last_kernel() -> None:
-    """A kernel launched with `launch_pdl` may start while the one before it is ending."""
-    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def admit_next_kernel() -> None:
-    """Let such a kernel have each SM as soon as this one leaves it."""
-    text: gl.constexpr = "griddepcontrol.launch_dependents; // $0"
-    gl.inline_asm_elementwise(text, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+def locate_tile(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
+    """`locate` for descriptors, which see planes that keep each channel whole as one long row."""
+    _, rows, columns, _, row_step = sizes
+    line, column, row, offset = locate(tile, rows, columns)
+    return line, column, row * (row_step == 0), offset + row * row_step
 
 
 @gluon.jit
@@ -21,6 +17,7 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
+    hopper.fence_async_shared()  # The copy engine must see them initialised.
     return barriers
 
 
@@ -31,45 +28,31 @@ def signal(barrier: gl.shared_memory_descriptor) -> None:
 
 
 @gluon.jit
+def allocate_blocks(like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
+
+
+@gluon.jit
 def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
     """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
     return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
 
 
 @gluon.jit
-def place_in_ring(use: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+def await_stage(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> gl.tuple:
+    """The stage of a ring's `use`-th block once it is FULL, or else free; and the barrier that undoes that."""
+    stages, ready, empty = ring
     use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
-    return use % STAGES, use // STAGES & 1
-
-
-@gluon.jit
-def await_empty(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-    """The stage for a ring's `use`-th block once it is free, and the barrier that says that it is full."""
-    stages, ready, empty = ring
-    stage, phase = place_in_ring(use, stages.shape[0])
-    hopper.mbarrier.wait(empty.index(stage), phase ^ 1)
-    return stages.index(stage), ready.index(stage)
-
-
-@gluon.jit
-def await_ready(ring: gl.tuple, use: gl.tensor) -> gl.tuple:
-    """The stage of a ring's `use`-th block once it is full, and the barrier that says that it is free."""
-    stages, ready, empty = ring
-    stage, phase = place_in_ring(use, stages.shape[0])
-    hopper.mbarrier.wait(ready.index(stage), phase)
-    return stages.index(stage), empty.index(stage)
+    stage, phase = use % stages.shape[0], use // stages.shape[0] & 1
+    hopper.mbarrier.wait((ready if FULL else empty).index(stage), phase if FULL else phase ^ 1)
+    return stages.index(stage), (empty if FULL else ready).index(stage)
 
 
 @gluon.jit
 def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
-    stage, ready = await_empty(ring, use)
+    stage, ready = await_stage(ring, use, False)
     hopper.mbarrier.expect(ready, source.block_type.nbytes)
     tma_load(source, corner, ready, stage)
-
-
-@gluon.jit
-def allocate_blocks(like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(like.dtype, [COUNT, 1, 64, 64], like.layout)
 
 
 @gluon.jit
@@ -87,22 +70,14 @@ def load_vectors(source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr) -
 
 @gluon.jit
 def store_block(
-    target: hopper.tma.tensor_descriptor,
-    staging: gl.shared_memory_descriptor,
-    stored: gl.tensor,
-    values: gl.tensor,
-    corner: gl.tuple,
-    TRANSPOSE: gl.constexpr,
+    out: gl.tuple, stored: gl.tensor, values: gl.tensor, corner: gl.tuple, TRANSPOSE: gl.constexpr
 ) -> gl.tensor:
     """Send [64, 64] values out through the next staging block. `stored` counts them, and is returned."""
-    values = values.to(staging.dtype)
-    block = staging.index(stored % staging.shape[0])
+    target, staging = out
+    values, block = values.to(staging.dtype), staging.index(stored % staging.shape[0])
     hopper.tma.store_wait(staging.shape[0] - 1)
     sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
-    if TRANSPOSE:
-        block.reshape([64, 64]).permute((1, 0)).store(values)
-    else:
-        block.reshape([64, 64]).store(values)
+    (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape([64, 64])).store(values)
     hopper.fence_async_shared()  # The copy engine must see every warp's writes.
     sync_warps()
     tma_store(target, corner, block)

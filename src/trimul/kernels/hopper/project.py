@@ -1,20 +1,29 @@
 """Pass 1 on Hopper: a persistent kernel whose warps have three roles.
 
-One warpgroup normalises tiles of 64 positions. Two or three others take turns at those: each holds its tile
-in registers and multiplies it by every block of 128 packed rows, one *step* a block. While one gates and
-stores a step, another has the tensor cores. A last warp loads the weights.
+    x --cp.async--> [pieces] -> normalise -> [normed] --ready, one for each--> multiply -> [staging] --TMA--> planes
+                                (4 warps)             <--------empty-------- (2 or 3 warpgroups)
+    weights -> load (1 warp) --TMA--> [weight ring] --ready/empty--> every multiplying warpgroup
+
+The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
+it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 """
 
-from trimul.kernels.common import CEILING, SHARES, locate, padded, reciprocal, scale_above
-from trimul.kernels.hopper.arithmetic import fast_sigmoid, normalise_chunks
-from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper
+from trimul.kernels.common import CEILING, SHARES, follow_last_kernel, padded, reciprocal, scale_above
+from trimul.kernels.hopper.arithmetic import (
+    fast_sigmoid,
+    find_moments,
+    halves,
+    mma_layout,
+    multiply,
+    normalise_chunk,
+)
+from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
-    admit_next_kernel,
     allocate_blocks,
-    await_last_kernel,
-    await_ready,
+    await_stage,
     fill,
     load_vectors,
+    locate_tile,
     make_barriers,
     make_ring,
     signal,
@@ -23,13 +32,9 @@ from trimul.kernels.hopper.memory import (
 
 
 @gluon.jit
-def count_iterations(tiles: gl.tensor) -> gl.tensor:
+def count_iterations(sizes: gl.tuple) -> gl.tensor:
+    _, _, _, tiles, _ = sizes
     return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
-
-
-@gluon.jit
-def tile_of(iteration: gl.tensor) -> gl.tensor:
-    return iteration * gl.num_programs(0) + gl.program_id(0)
 
 
 @gluon.jit
@@ -39,54 +44,58 @@ def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constex
 
 
 @gluon.constexpr_function
-def piece_layout(bits: int) -> gl.BlockedLayout:
-    """Eight threads to a row, and 16 bytes to a thread."""
-    return gl.BlockedLayout([1, 128 // bits], [4, 8], [4, 1], [1, 0])
+def piece_layout(bits: int, threads: int) -> gl.BlockedLayout:
+    """So many threads to a row of 64, and up to 16 bytes to a thread."""
+    return gl.BlockedLayout([1, min(128 // bits, 64 // threads)], [32 // threads, threads], [4, 1], [1, 0])
 
 
 @gluon.jit
-def request_piece(
-    x: gl.tensor, pieces: gl.shared_memory_descriptor, piece: gl.tensor, sizes: gl.tuple, CHUNKS: gl.constexpr
-) -> None:
+def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> None:
     """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-    n, rows, columns, tiles = sizes
+    x, pieces, sizes = source
+    n, _, columns, tiles, _ = sizes
     ROWS: gl.constexpr = pieces.shape[1]
-    layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-    tile = tile_of(piece // (64 // ROWS))
-    line, column, _, _ = locate(tile, rows, columns)
-    run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    real = ((run < columns) & (tile < tiles))[:, None]
-    starts = (line.to(gl.int64) * n + run) * (64 * CHUNKS)
-    x += starts[:, None] + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+    layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, 8)
+    tile = piece // (64 // ROWS) * gl.num_programs(0) + gl.program_id(0)
+    line, column, _, _ = locate_tile(tile, sizes)
+    run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    x += (line.to(gl.int64) * n + run) * (64 * CHUNKS) + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
     for chunk in gl.static_range(CHUNKS):
-        stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)
-        async_load(stage, x + chunk * 64, real)
+        stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)  # [ROWS, 64]
+        async_load(stage, x + chunk * 64, (run < columns) & (tile < tiles))
     hopper.async_copy.commit_group()
 
 
 @gluon.jit
 def normalise_role(
-    x: gl.tensor, pieces: gl.shared_memory_descriptor, handover: gl.tuple, sizes: gl.tuple, eps: gl.tensor
+    source: gl.tuple, handover: gl.tuple, affine: gl.tensor, eps: gl.tensor, THREADS: gl.constexpr
 ) -> None:
-    """Each thread copies its own elements of x ahead of time, so loads stay in flight while it computes."""
+    """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
+    _, pieces, sizes = source
     normed, ready, empty = handover
     CHUNKS: gl.constexpr = normed.shape[0]
     ROWS: gl.constexpr = pieces.shape[1]
     AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
-    layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth)
-    for iteration in range(count_iterations(sizes[3])):
+    layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
+    norm: gl.tuple = ()
+    for row in gl.static_range(2 * CHUNKS):
+        norm = norm + (gl.load(affine + row * 64 + gl.arange(0, 64, gl.SliceLayout(0, layout)))[None, :],)
+    for iteration in range(count_iterations(sizes)):
         for part in gl.static_range(64 // ROWS):
             piece = iteration * (64 // ROWS) + part
             hopper.async_copy.wait_group(AHEAD - 1)
+            sync_warps()  # A thread reads what others copied.
             chunks: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
                 chunks = chunks + (pieces.index(piece % AHEAD * CHUNKS + chunk).load(layout).to(gl.float32),)
-            request_piece(x, pieces, piece + AHEAD, sizes, CHUNKS)
-            chunks = normalise_chunks(chunks, eps)
+            sync_warps()  # They must not copy over what it has yet to read.
+            request_piece(source, piece + AHEAD, CHUNKS)
+            moments = find_moments(chunks, eps)
             if part == 0:
                 hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             for chunk in gl.static_range(CHUNKS):
-                normed.index(chunk).slice(part * ROWS, ROWS).store(chunks[chunk].to(gl.float16))
+                values = normalise_chunk(chunks[chunk], moments, norm[chunk], norm[CHUNKS + chunk])
+                normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
         # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
         signal(ready.index(iteration % ready.shape[0]))
     hopper.async_copy.wait_group(0)
@@ -109,166 +118,139 @@ def load_weights_role(
 def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
     """Let stages go by that only other warpgroups need."""
     for use in range(first, last):
-        signal(await_ready(ring, use)[1])
-
-
-@gluon.jit
-def multiply(
-    operands: gl.tuple, ring: gl.tuple, step: gl.tensor, total: gl.tensor, STEPS: gl.constexpr
-) -> gl.tensor:
-    """Add the product of the operands and the weights of the program's `step`-th step to `total`."""
-    CHUNKS: gl.constexpr = len(operands)
-    if ring[0].shape[0] == STEPS * CHUNKS:
-        for chunk in gl.static_range(CHUNKS):
-            weight = ring[0].index(step % STEPS * CHUNKS + chunk)
-            total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
-        total = hopper.warpgroup_mma_wait(0, (total,))
-    else:
-        empties: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            weight, empty = await_ready(ring, step * CHUNKS + chunk)
-            empties = empties + (empty,)
-            total = hopper.warpgroup_mma(operands[chunk], weight.permute((1, 0)), total, is_async=True)
-            if chunk > 0:
-                total = hopper.warpgroup_mma_wait(1, (total,))
-                signal(empties[chunk - 1])
-        total = hopper.warpgroup_mma_wait(0, (total,))
-        signal(empties[CHUNKS - 1])
-    return total
+        signal(await_stage(ring, use, True)[1])
 
 
 @gluon.jit
 def multiply_role(
-    planes: hopper.tma.tensor_descriptor,
-    inputs: gl.tuple,
-    staging: gl.shared_memory_descriptor,
-    WARPGROUP: gl.constexpr,
-    PAIRS: gl.constexpr,
-    GATES: gl.constexpr,
+    out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
 ) -> None:
-    handover, weight_ring, biases, mask, mask_factor, sizes, steps = inputs
+    handover, ring, biases, masks, sizes, steps = inputs
     normed, ready, empty = handover
-    n, rows, columns, tiles = sizes
+    mask, mask_amax, mask_scale, shares = masks
+    n, rows, _, _, _ = sizes
     CHUNKS: gl.constexpr = normed.shape[0]
     WARPGROUPS: gl.constexpr = ready.shape[0]
-    STEPS: gl.constexpr = biases.shape[0]
-    CYCLING: gl.constexpr = weight_ring[0].shape[0] < STEPS * CHUNKS
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
-    half: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+    STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
+    CYCLING: gl.constexpr = ring[0].shape[0] < STEPS * CHUNKS
 
     reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
     if CYCLING:
-        skip_weights(weight_ring, 0, reached * CHUNKS)
-    else:
-        for use in range(STEPS * CHUNKS):
-            await_ready(weight_ring, use)
-    stored = 0
-    for iteration in range(WARPGROUP, count_iterations(tiles), WARPGROUPS):
-        line, column, row, offset = locate(tile_of(iteration), rows, columns)
-        keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, half)))
+        skip_weights(ring, 0, reached * CHUNKS)
+    stored, element, factor = 0, -1, 1.0
+    for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
+        line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
+        keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(64))))
+        if line // rows != element:  # Each batch element's mask has a scale of its own.
+            element, share = (
+                line // rows,
+                gl.arange(0, SHARES, gl.BlockedLayout([SHARES // 32], [32], [4], [0])),
+            )
+            scale = scale_above(gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0))
+            gl.store(mask_scale + element, scale)
+            factor = reciprocal(scale)
         hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
         operands: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
-            operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma, 2)),)
+            operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
         signal(empty)
 
         for step in range(reached, reached + STEPS):
             block = step % STEPS
-            bias = biases.index(block).load(gl.SliceLayout(0, mma))
-            total = multiply(operands, weight_ring, step, bias[None, :].broadcast_to([64, 128]), STEPS)
-            first, second = gl.split(total.reshape([64, 2, 64]).permute((0, 2, 1)))
-            first = gl.convert_layout(first, half, assert_trivial=True)
-            second = gl.convert_layout(second, half, assert_trivial=True)
-            if GATES == 0 or block < PAIRS:  # left or right: 64 values, then their gates
-                values = first * (keep * mask_factor)[:, None] * fast_sigmoid(second, 1.0)
-                stored = store_block(planes, staging, stored, values, (row, block * 64, offset), True)
-            else:  # 128 output gates
+            total = multiply(
+                operands, ring, (step if CYCLING else block) * CHUNKS, iteration == WARPGROUP, CYCLING
+            )
+            if len(biases) > 0:
+                total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
+            first, second = halves(total)  # [64 positions, 64 channels]
+            if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
+                values = first * (keep * factor)[:, None] * fast_sigmoid(second, 1.0)
+                stored = store_block(out, stored, values, (row, block * 64, offset), True)
+            else:  # output gates
                 channel = (2 * block - PAIRS) * 64
-                stored = store_block(
-                    planes, staging, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
-                )
+                stored = store_block(out, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True)
                 if GATES % 2 == 0 or block < STEPS - 1:
-                    corner = (row, channel + 64, offset)
-                    stored = store_block(planes, staging, stored, fast_sigmoid(second, CEILING), corner, True)
+                    stored = store_block(
+                        out, stored, fast_sigmoid(second, CEILING), (row, channel + 64, offset), True
+                    )
         reached += STEPS
     if CYCLING:
-        skip_weights(weight_ring, reached * CHUNKS, steps * CHUNKS)
+        skip_weights(ring, reached * CHUNKS, steps * CHUNKS)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
-@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "shares"])
+@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
 def project_hopper_kernel(
     weights: hopper.tma.tensor_descriptor,
     planes: hopper.tma.tensor_descriptor,
     x: gl.tensor,
+    input_affine: gl.tensor,
     bias: gl.tensor,
     mask: gl.tensor,
     mask_amax: gl.tensor,
     mask_scale: gl.tensor,
-    next_tile: gl.tensor,
+    next_pair: gl.tensor,
     n: gl.int32,
     rows: gl.int32,
     columns: gl.int32,
     tiles: gl.int32,
+    row_step: gl.int32,
     shares: gl.int32,
     eps: gl.float32,
     CHUNKS: gl.constexpr,
     PAIRS: gl.constexpr,
     GATES: gl.constexpr,
     WARPGROUPS: gl.constexpr,
+    REGISTERS: gl.constexpr,
     PIECE_ROWS: gl.constexpr,
+    ROW_THREADS: gl.constexpr,
     X_STAGES: gl.constexpr,
     WEIGHT_STAGES: gl.constexpr,
     STAGING: gl.constexpr,
 ) -> None:
     """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
     STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-    sizes = (n, rows, columns, tiles)
+    sizes = (n, rows, columns, tiles, row_step)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
+    source = (
+        x,
+        gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain),
+        sizes,
+    )
     for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
-        request_piece(x, pieces, piece, sizes, CHUNKS)
-    await_last_kernel()  # It does not write these positions of x.
-    admit_next_kernel()
-
-    share = gl.arange(0, SHARES, gl.BlockedLayout([4], [32], [4], [0]))
-    amax = gl.load(mask_amax + share, share < shares, 0.0)
-    biases = load_vectors(bias, STEPS, 128)
-    scale = scale_above(gl.max(amax, 0))
-    if gl.program_id(0) == 0:
-        gl.store(mask_scale, scale)
-        gl.store(next_tile, 0)
-
+        request_piece(source, piece, CHUNKS)
     normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
     handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
-    weight_stages = gl.allocate_shared_memory(gl.float16, [WEIGHT_STAGES, 128, 64], weights.layout)
-    weight_ring = make_ring(weight_stages, WARPGROUPS)
-    staging: gl.tuple = ()
+    ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
+    outs: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
-        staging = staging + (allocate_blocks(planes, STAGING),)
+        outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
+    follow_last_kernel()  # It does not write these positions of x.
+    gl.store(next_pair, 0, gl.program_id(0) == 0)
 
-    steps = first_step(count_iterations(tiles) - 1, WARPGROUPS, STEPS) + STEPS
-    inputs = (handover, weight_ring, biases, mask, reciprocal(scale), sizes, steps)
+    steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
+    biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
+    inputs = (handover, ring, biases, (mask, mask_amax, mask_scale, shares), sizes, steps)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
-                (normalise_role, (x, pieces, handover, sizes, eps)),
-                (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
-                (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
-                (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
+                (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
             ],
             [4, 4, 1],
-            [192, 192, 24],  # registers; the first role gets the rest
+            [REGISTERS, REGISTERS, 24],  # The first role gets the rest.
         )
     else:
         gl.warp_specialize(
             [
-                (normalise_role, (x, pieces, handover, sizes, eps)),
-                (multiply_role, (planes, inputs, staging[0], 0, PAIRS, GATES)),
-                (multiply_role, (planes, inputs, staging[1], 1, PAIRS, GATES)),
-                (multiply_role, (planes, inputs, staging[2], 2, PAIRS, GATES)),
-                (load_weights_role, (weights, weight_ring, steps, CHUNKS, STEPS)),
+                (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+                (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
+                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
             ],
             [4, 4, 4, 1],
-            [128, 128, 128, 24],
+            [REGISTERS, REGISTERS, REGISTERS, 24],
         )
