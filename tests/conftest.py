@@ -1,16 +1,18 @@
 """Where the tests run: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
-import dataclasses
 import os
 
 import pytest
 import torch
 
-from trimul import explanation, op, route
-from trimul.support import Support, find_support, interpreting
+from trimul.dispatch import decision, pytorch
+from trimul.dispatch.cache import PLANS
+from trimul.runtime.release import interpreting
+from trimul.runtime.support import Support, find_support
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
+os.environ.pop("TRIMUL_KERNELS", None)  # Each test chooses for itself.
 
 ON_GPU = not interpreting()
 FAMILIES = ("hopper", "portable") if ON_GPU else ("interpreter",)
@@ -44,9 +46,21 @@ def families(device):
 
 
 @pytest.fixture
-def use_family(device, families, monkeypatch):
+def ask_for(monkeypatch):
+    """A function that sets TRIMUL_KERNELS for later calls."""
+
+    def ask(value):
+        monkeypatch.setenv("TRIMUL_KERNELS", value)
+        PLANS.clear()  # It is read when a call is planned.
+
+    yield ask
+    PLANS.clear()
+
+
+@pytest.fixture
+def use_family(device, families, ask_for, monkeypatch):
     """A function that sends later calls to one family, and makes a fall back to plain PyTorch fail."""
-    naive_update = route.naive_update
+    naive_update = pytorch.naive_update
 
     def only_if_empty(x, *arguments):
         assert x.numel() == 0, "the call took plain PyTorch instead of the kernels"
@@ -55,14 +69,10 @@ def use_family(device, families, monkeypatch):
     def use(name):
         if name not in families:
             pytest.skip(f"the {name} kernels cannot run: {find_support(device).reason}")
-        monkeypatch.setattr(
-            route, "find_support", lambda on: dataclasses.replace(find_support(on), family=name)
-        )
-        monkeypatch.setattr(route, "naive_update", only_if_empty)
-        route.ROUTES.clear()
+        ask_for("portable" if name == "portable" else "")
+        monkeypatch.setattr(pytorch, "naive_update", only_if_empty)
 
-    yield use
-    route.ROUTES.clear()
+    return use
 
 
 @pytest.fixture(params=FAMILIES)
@@ -88,19 +98,17 @@ def give_memory_back():
 
 
 @pytest.fixture
-def pretend(monkeypatch):
-    """A function that makes every device seem to have some `Support`."""
+def pretend(ask_for, monkeypatch):
+    """A function that makes every device seem to have some `Support`. It is for other hardware than ours."""
 
     def use(*fields):
-        for module in (route, op, explanation):
-            monkeypatch.setattr(module, "find_support", lambda device: Support(*fields))
-        route.ROUTES.clear()
+        monkeypatch.setattr(decision, "find_support", lambda device: Support(*fields))
+        ask_for("")
 
-    yield use
-    route.ROUTES.clear()
+    return use
 
 
 @pytest.fixture
-def plain(pretend):
+def plain(ask_for):
     """Send calls to plain PyTorch. For tests of wiring, which would be slow in the interpreter."""
-    pretend("pytorch", "the test says so")
+    ask_for("pytorch")

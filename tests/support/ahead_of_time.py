@@ -1,25 +1,32 @@
 """Compile, with no GPU, exactly the kernels that a call would launch on one.
 
-The real route runs on CPU tensors. Triton gets a stand-in driver that names the target, and each launch
+The real plan runs on CPU tensors. Triton gets a stand-in driver that names the target, and each launch
 stops once it has compiled. That cannot be undone, nor share a process with the interpreter, so it all happens
 in the process that `start_compiler` returns.
 """
 
+import functools
 import importlib
 import multiprocessing
 import os
+import re
+import subprocess
+import tempfile
 import traceback
-import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 from inputs import Source, draw_fields
 
-from trimul.autograd import plan_gradients
-from trimul.problem import Problem, Variant, Weights
-from trimul.support import HOPPER_RELEASES, Support, triton_release
+from trimul.dispatch import decision, plans
+from trimul.dispatch.autograd import plan_gradients
+from trimul.problem.sizes import Problem, Variant
+from trimul.problem.weights import Weights
+from trimul.runtime.release import HOPPER_RELEASES, triton_release
+from trimul.runtime.support import Support
 
 KIB = 1024
 HAS_HOPPER = triton_release() in HOPPER_RELEASES
@@ -35,7 +42,7 @@ class Target(NamedTuple):
 
     @property
     def support(self):
-        return Support(self.family, processors=132, shared_memory=self.shared_memory)
+        return Support(self.family, num_sms=132, smem_bytes=self.shared_memory)
 
 
 TARGETS = {
@@ -49,7 +56,7 @@ TARGETS = {
 
 
 class Call(NamedTuple):
-    """The form of a call. The defaults are the leaderboard's."""
+    """The signature of a call. The defaults are the leaderboard's."""
 
     dim: int = 128
     hidden: int = 128
@@ -84,6 +91,7 @@ class Binary(NamedTuple):
     arch: int | str
     shared_memory: int
     tensor_memory: int  # columns, on Blackwell
+    spill_bytes: int  # of stack for each thread, which is where registers spill to
     identity: int  # the same for two launches only if Triton gave them the same specialisation key
 
 
@@ -102,11 +110,26 @@ class Driver(NamedTuple):
         return GPUTarget(self.target.backend, self.target.arch, self.target.warp_size)
 
 
-def compile_call(target_name, call, module="trimul.route"):
-    """The binaries of a call, in the order of their launches. `module` is where `choose_route` is."""
+@functools.cache
+def spill_bytes(binary):
     import triton
 
-    route, target, binaries = importlib.import_module(module), TARGETS[target_name], []
+    if "cubin" not in binary.asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", binary.asm["amdgcn"])[1])
+    cuobjdump = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder) / "kernel.cubin"
+        cubin.write_bytes(binary.asm["cubin"])
+        usage = subprocess.check_output([cuobjdump, "-res-usage", cubin], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
+
+
+def compile_call(target_name, call, bundle=None):
+    """The binaries of a call, in the order of their launches: from the package, or the module `bundle`."""
+    import triton
+
+    decider, planner = [importlib.import_module(bundle)] * 2 if bundle else (decision, plans)
+    target, binaries = TARGETS[target_name], []
     launch = triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **options):
@@ -116,24 +139,24 @@ def compile_call(target_name, call, module="trimul.route"):
             raise RuntimeError(traceback.format_exc()) from None
         about = binary.metadata
         columns = getattr(about, "tmem_size", 0) or 0
-        binaries.append(Binary(binary.name, about.target.arch, about.shared, columns, id(binary)))
+        resources = about.shared, columns, spill_bytes(binary)
+        binaries.append(Binary(binary.name, about.target.arch, *resources, id(binary)))
 
     triton.runtime.driver.set_active(Driver(target))
     torch.backends.cuda.matmul.allow_fp16_accumulation = not call.cublas
     x, mask, weights = call.tensors()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(route, "find_support", return_value=target.support),
+        mock.patch.object(decider, "find_support", return_value=target.support),
         mock.patch.object(torch, "bmm"),
-        warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", "trimul is using")
+        decided = decider.decide(x, mask, weights, call.problem.variant)
         if call.backward:
             wanted = [tensor is not None for tensor in (x, *weights)]
             saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.operand, torch.uint8)]
-            plan_gradients(x, weights, call.problem.variant, wanted)(x, weights, *saved, x)
+            plan_gradients(decided, x, weights, wanted)(x, x, *saved, weights)
         else:
-            route.choose_route(x, mask, weights, call.problem.variant)(x, mask, weights)
+            planner.plan_forward(decided, x, mask, weights)(x, mask, weights)
     return binaries
 
 

@@ -5,13 +5,14 @@ from unittest import mock
 
 import torch
 
-from trimul import route, shortcuts
+from trimul.dispatch.cache import PLANS
+from trimul.runtime.compat import GUARDS
 
 ALLOCATORS = (
     (torch, "empty"),
     (torch, "empty_like"),
     (torch.Tensor, "new_empty"),
-    (shortcuts.GUARDS, "_empty_strided_cuda"),
+    (GUARDS, "_empty_strided_cuda"),
 )
 
 
@@ -22,7 +23,8 @@ def on_allocation(hook):
     def hooked(name, allocate):
         def allocate_and_tell(*arguments, **options):
             tensor = allocate(*arguments, **options)
-            if tensor.numel():  # The interpreter makes empty ones of its own.
+            # The interpreter makes empty ones of its own, and planning takes strides from meta ones.
+            if tensor.numel() and not tensor.is_meta:
                 hook(tensor, name)
             return tensor
 
@@ -31,7 +33,7 @@ def on_allocation(hook):
     with contextlib.ExitStack() as stack:
         for owner, name in ALLOCATORS:
             stack.enter_context(mock.patch.object(owner, name, hooked(name, getattr(owner, name))))
-        stack.enter_context(mock.patch.dict(route.ROUTES, clear=True))  # They hold on to their allocators.
+        stack.enter_context(mock.patch.dict(PLANS, clear=True))  # They hold on to their allocators.
         yield
 
 

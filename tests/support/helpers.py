@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from inputs import Data
 
 from reference import formula
 from trimul import custom_kernel
+from trimul.dispatch import decision
+from trimul.dispatch.cache import PLANS
 from trimul.harness.measure import tolerance_used
+from trimul.kernels.configs import CublasContract
 
 
 def in_float64(data):
@@ -40,6 +44,25 @@ def need_transformers():
     """Skip the test if it is missing, unless the hosts are required."""
     if os.environ.get("TRIMUL_REQUIRE_HOSTS") != "1":
         pytest.importorskip("transformers", reason="needs transformers")
+
+
+def contraction(config, bmm):
+    """A contraction's configuration, changed to torch.bmm or to our own kernel."""
+    ours = config.otherwise if isinstance(config, CublasContract) else config
+    return CublasContract(ours) if bmm else ours
+
+
+@contextlib.contextmanager
+def contracting_by_bmm():
+    """As for long rows on the GPU, which the interpreter would otherwise never try."""
+    choose = decision.choose_kernels
+
+    def with_bmm(*arguments):
+        problem, kernels = choose(*arguments)
+        return problem, kernels._replace(contract=contraction(kernels.contract, bmm=True))
+
+    with mock.patch.object(decision, "choose_kernels", with_bmm), mock.patch.dict(PLANS, clear=True):
+        yield
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from trimul.support import interpreting
+from trimul.runtime.release import interpreting
 
 # Sizes
 

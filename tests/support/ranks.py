@@ -5,10 +5,10 @@ each case's failure, or "", to FOLDER/RANK.json.
 """
 
 import contextlib
-import dataclasses
 import datetime
 import functools
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -18,6 +18,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import contracting_by_bmm
 from inputs import normal, random_mask, random_weights, strided
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,14 +26,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trimul
-from trimul import distributed, route
-from trimul.problem import TILE, round_up
-from trimul.support import Support, interpreting
+from trimul.dispatch import dtensor
+from trimul.dispatch.cache import PLANS
+from trimul.dispatch.decision import allowed_support
+from trimul.problem.constants import TILE
+from trimul.problem.sizes import round_up
+from trimul.runtime.launch import Launch
+from trimul.runtime.release import interpreting
 
 ON_GPU = torch.cuda.is_available() and not interpreting()
 # (dim, hidden, dtype, bias), as in test_workspace.py, so that the GPU has compiled them already.
 ODD = (21, 24 if ON_GPU else 6, torch.float32, True)
-REGATED = (128, 128, torch.bfloat16, False)
+RECOMPUTED = (128, 128, torch.bfloat16, False)
 STORED = (192, 128, torch.float32, True)
 N = 203 if ON_GPU else 5  # Neither 2 nor 3 divides these.
 
@@ -52,7 +57,7 @@ class Call:
     """`x`, `mask` and `weights` are whole. `arguments` are this rank's."""
 
     def __init__(self, mesh, direction="outgoing", form=None, n=N, batch=(), mask=lambda mask: mask):
-        dim, hidden, dtype, bias = form or (REGATED if ON_GPU else ODD)
+        dim, hidden, dtype, bias = form or (RECOMPUTED if ON_GPU else ODD)
         device = mesh.device_type
         self.mesh, self.direction = mesh, direction
         self.x = normal(*batch, n, n, dim, device=device).to(dtype)
@@ -84,7 +89,7 @@ class Call:
 
 def uneven_rows(mesh):
     for direction in DIRECTIONS:
-        for form in (REGATED, STORED, ODD) if ON_GPU else ((21, 7, torch.float32, True),):
+        for form in (RECOMPUTED, STORED, ODD) if ON_GPU else ((21, 7, torch.float32, True),):
             Call(mesh, direction, form, batch=(2,)).check()
 
 
@@ -171,11 +176,11 @@ class Largest(TorchDispatchMode):
 
 
 def holds_and_sends_only_its_share(mesh):
-    kernels = route.find_support(torch.device(mesh.device_type)).family != "pytorch"
-    n, form = (384, REGATED) if ON_GPU else (48, (TILE, TILE, torch.float16, False))
+    kernels = allowed_support(torch.device(mesh.device_type)).family != "pytorch"
+    n, form = (384, RECOMPUTED) if ON_GPU else (48, (TILE, TILE, torch.float16, False))
     call = Call(mesh, form=form, n=n)
     # Values do not matter here, and the interpreter would take a minute over them.
-    launches = mock.patch("trimul.launch.Launch.__call__") if interpreting() else contextlib.nullcontext()
+    launches = mock.patch.object(Launch, "run") if interpreting() else contextlib.nullcontext()
     with launches, mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         call()
         exchange.reset_mock()
@@ -189,9 +194,7 @@ def holds_and_sends_only_its_share(mesh):
 
 
 def by_torch_bmm(mesh):
-    """As for long rows on the GPU, which the interpreter would otherwise never try."""
-    choose = route.choose
-    with mock.patch.object(route, "choose", lambda *args: dataclasses.replace(choose(*args), cublas=True)):
+    with contracting_by_bmm():
         for direction in DIRECTIONS:
             Call(mesh, direction, batch=(2,)).check()
 
@@ -231,18 +234,18 @@ def refusals(mesh):
 
 
 def in_plain_pytorch(case, mesh):
-    with mock.patch.object(route, "find_support", lambda device: Support("pytorch", "the test says so")):
+    with mock.patch.dict(os.environ, TRIMUL_KERNELS="pytorch"):
         case(mesh)
 
 
 def on_the_kernels(case, mesh):
-    shards = distributed.in_pytorch_shards
+    shards = dtensor.in_pytorch_shards
 
     def only_if_needed(variant, exchange, x, *arguments):
         assert x.dtype == torch.float64 or not x.shape[:-3].numel(), "it took plain PyTorch"
         return shards(variant, exchange, x, *arguments)
 
-    with mock.patch.object(distributed, "in_pytorch_shards", only_if_needed):
+    with mock.patch.object(dtensor, "in_pytorch_shards", only_if_needed):
         case(mesh)
 
 
@@ -281,7 +284,7 @@ def main(folder, backend, ranks, rank):
         report.write_text(json.dumps({"skip": f"gloo's all-to-all takes no CUDA tensors: {reason}"}))
     else:
         for name, case in CASES.items():
-            route.ROUTES.clear()
+            PLANS.clear()
             try:
                 case(mesh)
                 results[name] = ""
