@@ -11,8 +11,9 @@ import torch
 from inputs import DIM, HIDDEN, normal, random_mask, random_weights, randomise
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error, weights_of
 
-from trimul import TriangleMultiplication, explain, route, triangle_multiplicative_update
-from trimul.launch import Launch
+from trimul import TriangleMultiplication, explain, triangle_multiplicative_update
+from trimul.dispatch import pytorch
+from trimul.runtime.launch import LaunchList
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
@@ -267,8 +268,8 @@ def no_launches(monkeypatch):
     def launch(*arguments):
         pytest.fail("something was computed")
 
-    monkeypatch.setattr(Launch, "__call__", launch)
-    monkeypatch.setattr(route, "naive_update", launch)
+    monkeypatch.setattr(LaunchList, "__call__", launch)
+    monkeypatch.setattr(pytorch, "naive_update", launch)
 
 
 @pytest.fixture(params=[triangle_multiplicative_update, explain], ids=lambda entry: entry.__name__)
@@ -579,7 +580,7 @@ def test_explain_says_which_gradients_take_plain_pytorch(pretend, no_launches):
     text = explain(torch.ones(5, 5, 8), mask=torch.ones(5, 5, requires_grad=True), **random_weights(8, 8))
     assert text == "plain PyTorch, because the mask needs a gradient"
     text = explain(torch.ones(5, 5, 384, requires_grad=True), **random_weights(384, 8))
-    assert text.startswith("plain PyTorch, because the backward kernels take")
+    assert text.startswith("plain PyTorch, because the kernels for gradients take")
 
 
 @pytest.mark.parametrize(
@@ -604,7 +605,7 @@ def test_explain_says_how_a_bound_is_kept(pretend, no_launches, direction, megab
 def test_explain_says_how_plain_pytorch_keeps_a_bound(plain, no_launches):
     text = explain(torch.ones(5, 5, 8), **random_weights(8, 6), max_workspace_bytes=2**13)
     assert text.splitlines() == [
-        "plain PyTorch, because the test says so",
+        "plain PyTorch, because TRIMUL_KERNELS is pytorch",
         "memory:   one operand whole, and the other 2 rows at a time",
     ]
 

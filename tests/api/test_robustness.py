@@ -13,7 +13,7 @@ from torch.nn.functional import layer_norm, linear
 
 from trimul import custom_kernel
 from trimul.harness.measure import tolerance_used
-from trimul.launch import Launch
+from trimul.runtime.launch import Launch
 
 gpu = pytest.mark.gpu
 PROJECTIONS = ("left_proj.weight", "right_proj.weight")
@@ -107,7 +107,7 @@ def test_tiny_hidden_width(hidden, fastest_family, device):
 def test_hopper_configuration(widths, use_family, device):
     use_family("hopper")
     for batch, n in (
-        (1, 5),  # fewer tiles than processors, and an odd number
+        (1, 5),  # fewer tiles than SMs, and an odd number
         (3, 45),  # 135 tiles: of an H100's 132 programs, a few get a second
         (2, 100),  # a turn for every warpgroup
         (1, 259),  # every ring goes round several times
@@ -117,13 +117,13 @@ def test_hopper_configuration(widths, use_family, device):
 
 @gpu
 def test_forty_new_lengths_compile_at_most_two_kernels(family, device, monkeypatch):
-    binaries, bind = set(), Launch.bind
+    binaries, lower = set(), Launch.lower
 
-    def record(launch, binary, descriptors):
+    def record(launch, binary, *arguments):
         binaries.add(binary.hash)
-        return bind(launch, binary, descriptors)
+        return lower(launch, binary, *arguments)
 
-    monkeypatch.setattr(Launch, "bind", record)
+    monkeypatch.setattr(Launch, "lower", record)
     x, mask, weights, config = draw(device, 197)
     counts = []
     for n in range(37, 198, 4):
@@ -475,7 +475,7 @@ def test_side_stream(n, family, device):
 
 
 def test_threads_that_all_make_their_first_call_at_once(family, device):
-    # Two share a form and two differ. On the GPU, the first pair uses cuBLAS and the second does not.
+    # Two share a signature and two differ. On the GPU, the first pair uses cuBLAS and the second does not.
     lengths = pick(gpu=[N, N, 67, 40], interpreter=[2, 2, 3, 1])
     inputs = [draw(device, n, seed=seed) for seed, n in enumerate(lengths)]
     streams = [torch.cuda.Stream() if device.type == "cuda" else None for _ in inputs]

@@ -16,17 +16,19 @@ from unittest import mock
 import pytest
 import torch
 from allocations import fresh_memory_holding
-from helpers import need_memory, need_transformers
+from helpers import contraction, need_memory, need_transformers
 from inputs import normal, pick, random_mask, random_weights, randomise, strided, transposed, unaligned
 from model_helpers import DIRECTIONS, IEEE_BOUND, formula, relative_error, weights_of
 from torch import distributed
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from trimul import TriangleMultiplication, autograd, patch, route
+from trimul import TriangleMultiplication, patch
 from trimul import triangle_multiplicative_update as update
-from trimul.launch import Launch
+from trimul.dispatch import pytorch
+from trimul.kernels.backward.heuristics import choose_backward
 from trimul.naive import naive_update
+from trimul.runtime.launch import Launch, LaunchList
 
 pytestmark = pytest.mark.usefixtures("fastest_family")
 gpu = pytest.mark.gpu
@@ -88,14 +90,16 @@ def gradients_of(function, call, upstream):
 @contextlib.contextmanager
 def backward_kernels():
     """Yields the launches of backward kernels within it, and fails if there are none."""
-    launches, run = [], Launch.__call__
+    launches, run = [], LaunchList.__call__
 
-    def record(launch, *tensors):
-        if launch.kernel.fn.__module__.startswith("trimul.kernels.backward."):
-            launches.append(launch)
-        run(launch, *tensors)
+    def record(launch_list, *tensors):
+        results = run(launch_list, *tensors)
+        for step in launch_list.steps:
+            if isinstance(step, Launch) and step.kernel.fn.__module__.startswith("trimul.kernels.backward."):
+                launches.append(step)
+        return results
 
-    with mock.patch.object(Launch, "__call__", record):
+    with mock.patch.object(LaunchList, "__call__", record):
         yield launches
     assert launches, "no backward kernel ran"
 
@@ -349,10 +353,12 @@ def test_an_input_overwritten_before_the_backward_pass_is_refused(device, name):
 )
 def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, odd):
     """The contraction is forced, so that a CPU also checks the views that torch.bmm is given."""
-    choose = autograd.choose_backward
-    monkeypatch.setattr(
-        autograd, "choose_backward", lambda *given: dataclasses.replace(choose(*given), cublas=bmm)
-    )
+
+    def forced(*arguments):
+        choice = choose_backward(*arguments)
+        return dataclasses.replace(choice, contract=contraction(choice.contract, bmm))
+
+    monkeypatch.setattr("trimul.backward.steps.choose_backward", forced)
     options = {"widths": ODD, "biases": ("g_in_bias", "p_out_bias")} if odd else {}
     n = pick(gpu=N if bmm else 67, interpreter=2)
     call = draw(device, n, pick(gpu=(2,), interpreter=(1,)), direction=direction, **options)
@@ -360,8 +366,14 @@ def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, od
     with fresh_memory_holding(0x00):
         clean = check(call, upstream)
     with fresh_memory_holding(0xFF) as filled:  # NaN in any float
-        assert_same_bits(fused_gradients(call, upstream), clean)
-    assert "new_empty" in filled
+
+        def forward(**call):
+            y = update(**call)
+            filled.clear()
+            return y
+
+        assert_same_bits(fused_gradients(call, upstream, forward), clean)
+    assert len(filled) >= 3  # in the backward pass: its work, and the gradients of x and the parameters
 
 
 @gpu
@@ -398,9 +410,10 @@ def test_frozen_weights_skip_their_work(device, wanted, gates, norms):
         leaf.requires_grad_(name in wanted)
     with backward_kernels() as launches:
         assert set(check(call)) == set(wanted)
-    sums = [(c["WEIGHTS"], c["BIASES"]) for launch in launches if "WEIGHTS" in (c := launch.constants)]
+    sums = [(c["WEIGHTS"], c["BIASES"]) for launch in launches if "WEIGHTS" in (c := launch.arguments)]
     counts = Counter(launch.kernel.fn.__name__ for launch in launches)
-    assert (sums, counts["norm_backward_kernel"], counts["regate_kernel"]) == (gates, norms, len(gates) - 1)
+    assert (sums, counts["norm_backward_kernel"]) == (gates, norms)
+    assert counts["recompute_operands_kernel"] == len(gates) - 1
 
 
 def test_thawing_a_weight_is_noticed(device):
@@ -522,7 +535,7 @@ def test_inductor_under_autocast(device):
 
 @pytest.fixture
 def may_fall_back(fastest_family, monkeypatch):
-    monkeypatch.setattr(route, "naive_update", naive_update)
+    monkeypatch.setattr(pytorch, "naive_update", naive_update)
 
 
 @pytest.mark.usefixtures("may_fall_back")
@@ -582,4 +595,4 @@ class TestPlainPyTorch:
 
 def test_the_upload_has_no_backward_code():
     text = (Path(__file__).parents[2] / "submission.py").read_text().lower()
-    assert not [word for word in ("backward", "autograd.function", "regate_kernel") if word in text]
+    assert not [word for word in ("backward", "autograd.function", "recompute_operands") if word in text]

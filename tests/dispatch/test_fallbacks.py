@@ -9,11 +9,14 @@ import torch
 from outside import run_python
 
 from reference import formula, ref_kernel
-from trimul import custom_kernel, route, support
+from trimul import custom_kernel
+from trimul.dispatch.cache import PLANS
+from trimul.dispatch.plans import warn_once
 from trimul.harness.cases import Case, draw
 from trimul.harness.measure import tolerance_used
-from trimul.launch import Launch
-from trimul.support import Support, find_support, warn_once
+from trimul.runtime import support
+from trimul.runtime.launch import Launch
+from trimul.runtime.support import Support, find_support
 
 SMALL = Case(5, 2, 32, 16, nomask=False)
 GPU = torch.device("cuda", 0)
@@ -27,7 +30,7 @@ def forgetful():
     def forget():
         find_support.cache_clear()
         warn_once.cache_clear()
-        route.ROUTES.clear()
+        PLANS.clear()
 
     forget()
     yield
@@ -35,10 +38,10 @@ def forgetful():
 
 
 @pytest.fixture
-def pretend(monkeypatch, tmp_path):
+def install(monkeypatch, tmp_path):
     """A function that mocks a machine: by default an H100 that has everything."""
 
-    def pretend(card="H100", major=9, hip=None, triton="3.7.0", programs=("gcc",), **environment):
+    def install(card="H100", major=9, hip=None, triton="3.7.0", programs=("gcc",), **environment):
         properties = SimpleNamespace(name=card, major=major, multi_processor_count=132)
         if not hip:
             properties.shared_memory_per_block_optin = SHARED_MEMORY
@@ -52,7 +55,7 @@ def pretend(monkeypatch, tmp_path):
         for name, value in {"PATH": str(tmp_path), **environment}.items():
             monkeypatch.setenv(name, value)
 
-    return pretend
+    return install
 
 
 @pytest.mark.parametrize(
@@ -65,8 +68,8 @@ def pretend(monkeypatch, tmp_path):
     ],
     ids=str,
 )
-def test_an_h100_takes_the_hopper_kernels(pretend, machine):
-    pretend(**machine)
+def test_an_h100_takes_the_hopper_kernels(install, machine):
+    install(**machine)
     assert find_support(GPU) == Support("hopper", "", 132, SHARED_MEMORY)
 
 
@@ -91,8 +94,8 @@ def test_an_h100_takes_the_hopper_kernels(pretend, machine):
     ],
     ids=str,
 )
-def test_any_other_machine_takes_a_slower_path_for_a_reason(pretend, machine, family, reason):
-    pretend(**machine)
+def test_any_other_machine_takes_a_slower_path_for_a_reason(install, machine, family, reason):
+    install(**machine)
     found = find_support(GPU)
     assert found.family == family
     assert reason in found.reason
@@ -102,13 +105,13 @@ def test_any_other_machine_takes_a_slower_path_for_a_reason(pretend, machine, fa
     ("device", "interpret", "family"),
     [("cpu", "0", "pytorch"), ("cpu", "1", "interpreter"), ("mps", "1", "pytorch"), ("meta", "1", "pytorch")],
 )
-def test_only_the_interpreter_runs_kernels_off_a_gpu(pretend, device, interpret, family):
-    pretend(TRITON_INTERPRET=interpret)
+def test_only_the_interpreter_runs_kernels_off_a_gpu(install, device, interpret, family):
+    install(TRITON_INTERPRET=interpret)
     assert find_support(torch.device(device)).family == family
 
 
-def test_a_broken_triton_is_not_taken_for_a_missing_one(pretend, monkeypatch, tmp_path):
-    pretend()
+def test_a_broken_triton_is_not_taken_for_a_missing_one(install, monkeypatch, tmp_path):
+    install()
     (tmp_path / "triton.py").write_text("import something_that_triton_needs")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "triton")
@@ -137,10 +140,10 @@ def warnings_from(cases, device):
 @pytest.mark.parametrize(
     ("name", "path"), [("pytorch", "plain PyTorch"), ("portable", "its portable kernels")]
 )
-def test_a_slower_path_warns_once(device, monkeypatch, name, path):
+def test_a_slower_path_warns_once(device, pretend, monkeypatch, name, path):
     pytest.importorskip("triton")
-    monkeypatch.setattr(Launch, "__call__", lambda *tensors: None)
-    monkeypatch.setattr(route, "find_support", lambda device: Support(name, "of this machine"))
+    monkeypatch.setattr(Launch, "run", lambda *tensors: None)
+    pretend(name, "of this machine")
     (warning,) = warnings_from([SMALL, SMALL, Case(3, 1, 32, 16)], device)
     assert str(warning.message) == f"trimul is using {path}, because of this machine."
     assert warning.category is RuntimeWarning
@@ -157,7 +160,7 @@ def test_an_h100_warns_only_of_a_shape_that_its_kernels_cannot_serve(device, use
 @pytest.mark.parametrize("wanted", ["x", "weights"])
 def test_gradients_are_right(device, wanted):
     x, mask, weights, _ = data = draw(SMALL, device)
-    custom_kernel(data)  # Its route must not be reused once gradients are wanted.
+    custom_kernel(data)  # Its plan must not be reused once gradients are wanted.
     leaves = [leaf.requires_grad_() for leaf in ([x] if wanted == "x" else weights.values())]
     with pytest.warns(RuntimeWarning, match="asked for gradients"):
         y = custom_kernel(data)
@@ -176,7 +179,7 @@ def test_parameters_take_the_kernels_under_no_grad(device, family):
         assert tolerance_used(custom_kernel(data), want) <= 0.5
 
 
-# The lookup of a route catches these two, so they are the likeliest to be swallowed.
+# The lookup of a plan catches these two, so they are the likeliest to be swallowed.
 @pytest.mark.parametrize("kind", [RuntimeError, ValueError])
 def test_an_error_in_a_launch_is_raised_and_the_next_call_works(device, family, monkeypatch, kind):
     from trimul.kernels.pack import pack_kernel
@@ -187,7 +190,7 @@ def test_an_error_in_a_launch_is_raised_and_the_next_call_works(device, family, 
     data = draw(SMALL, device)
     with monkeypatch.context() as broken:
         broken.setattr(pack_kernel, "run", fail)
-        for _ in range(2):  # on a new route, and on a remembered one
+        for _ in range(2):  # on a new plan, and on a remembered one
             with pytest.raises(kind, match="the launch failed"):
                 custom_kernel(data)
     assert tolerance_used(custom_kernel(data), ref_kernel(data)) <= 0.5

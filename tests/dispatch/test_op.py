@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from trimul import TriangleMultiplication, triangle_multiplicative_update
-from trimul.arguments import weights_by_name
+from trimul.dispatch.arguments import weights_by_name
 
 # The compiler is slow to import, so one worker runs them all.
 pytestmark = pytest.mark.xdist_group("compile")

@@ -6,6 +6,7 @@ from inputs import draw, pick
 
 from trimul import custom_kernel
 from trimul.leaderboard import SHAPES
+from trimul.runtime.launch import Launch
 
 ELSEWHERE = pick(gpu="cpu", interpreter="meta")
 FLOATS = "float32, bfloat16, float16 or float64"
@@ -109,7 +110,7 @@ for name, sizes in SHAPES.items():
 def launches(fastest_family, monkeypatch):
     """The kernels that would have been launched. None is compiled or run."""
     launched = []
-    monkeypatch.setattr("trimul.launch.Launch.__call__", lambda launch, *_: launched.append(launch.kernel))
+    monkeypatch.setattr(Launch, "run", lambda launch, *_: launched.append(launch.kernel))
     return launched
 
 
@@ -119,12 +120,12 @@ def test_refusal_says_what_is_wrong_and_launches_nothing(name, served, launches,
     spoil, error, argument, came, expected = REFUSALS[name]
     data = draw(device, n=3, batch=2, widths=(64, 32))
     spoilt = spoil(data)
-    if served:  # Later calls of the same form skip the checks.
+    if served:  # Later calls of the same signature skip the checks.
         custom_kernel(data)
         assert launches
         launches.clear()
 
-    for _ in range(2):  # A refused form must not be remembered as a good one.
+    for _ in range(2):  # A refused signature must not be remembered as a good one.
         with pytest.raises(error) as refusal:
             custom_kernel(spoilt)
         complaint, _, remedy = str(refusal.value).partition("; expected ")

@@ -27,11 +27,20 @@ def assert_gradient(call, got, upstream):
 
 
 def test_a_lazily_negated_x(call, device):
-    update(**call)  # Its route must not be reused.
+    update(**call)  # Its plan must not be reused.
     negated = call | {"x": torch._neg_view(call["x"])}
     assert relative_error(update(**negated), formula(**call | {"x": -call["x"]})) <= IEEE_BOUND
     data = draw(device, 3)
     assert_accurate(data._replace(x=-data.x), custom_kernel(data._replace(x=torch._neg_view(data.x))))
+
+
+def test_explain_agrees_with_the_call_on_a_lazily_negated_x(call, fastest_family):
+    negated = call | {"x": torch._neg_view(call["x"])}
+    assert explain(**call).startswith("project:")
+    update(**call)
+    assert explain(**negated).startswith("plain PyTorch, because a Tensor among the arguments")
+    with pytest.raises(AssertionError, match="the call took plain PyTorch"):
+        update(**negated)
 
 
 def test_a_weight_that_wraps_others(call):

@@ -7,7 +7,7 @@ import pytest
 from helpers import need_transformers
 from inputs import pick
 
-from trimul import route
+from trimul.dispatch import pytorch
 
 pytestmark = pytest.mark.xdist_group("hosts")
 
@@ -43,14 +43,14 @@ def test_the_loss_falls(example, plain, monkeypatch, capsys):
 
 @pytest.mark.parametrize("factor", [0.0, math.nan])
 def test_wrong_gradients_part_the_curves(example, plain, monkeypatch, factor):
-    naive_update = route.naive_update
+    naive_update = pytorch.naive_update
 
     def spoilt(*arguments):
         y = naive_update(*arguments)
         y.register_hook(lambda gradient: factor * gradient)
         return y
 
-    monkeypatch.setattr(route, "naive_update", spoilt)
+    monkeypatch.setattr(pytorch, "naive_update", spoilt)
     monkeypatch.setattr(example, "EXAMPLES", 1)
     with pytest.raises(SystemExit, match="curves part"):
         example.main([*TINY, "--steps", "5"])

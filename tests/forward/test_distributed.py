@@ -16,7 +16,7 @@ if not dist.is_available():
 
 from ranks import CASES
 
-from trimul.distributed import shares
+from trimul.forward.sharded import shares
 
 pytestmark = pytest.mark.xdist_group("distributed")
 

@@ -4,18 +4,26 @@ import functools
 import gc
 import itertools
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 import torch
+from allocations import on_allocation
+from helpers import contracting_by_bmm
 from inputs import LAYOUTS, normal, pick, random_mask, random_weights, strided
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error
 
-from trimul import forward, route, shortcuts, triangle_multiplicative_update, workspace
-from trimul.problem import TILE, Problem, Variant
+from trimul import explain, triangle_multiplicative_update
+from trimul.dispatch import workspace
+from trimul.dispatch.cache import PLANS
+from trimul.forward import chunked
+from trimul.forward.chunked import Division
+from trimul.problem.constants import TILE
+from trimul.problem.sizes import Problem, Variant
+from trimul.runtime import launch
+from trimul.runtime.support import find_support
 
-bounded = pytest.importorskip("trimul.bounded", reason="needs Triton", exc_type=ModuleNotFoundError)
+pytest.importorskip("triton")
 
 
 class Form(NamedTuple):
@@ -32,10 +40,10 @@ class Form(NamedTuple):
 
 # For the portable kernels. A position of x is no multiple of 16 bytes.
 ODD = Form(21, pick(gpu=24, interpreter=6), torch.float32, True)
-REGATED = Form(128, 128, torch.bfloat16, False)  # On Hopper, the last pass computes the output gate.
+RECOMPUTED = Form(128, 128, torch.bfloat16, False)  # On Hopper, the last pass computes the output gate.
 STORED = Form(192, 128, torch.float32, True)  # At 192, the first pass stores it.
-USUAL = pick(gpu=REGATED, interpreter=ODD)
-FORMS = pick(gpu=[REGATED, STORED, ODD], interpreter=[ODD])
+USUAL = pick(gpu=RECOMPUTED, interpreter=ODD)
+FORMS = pick(gpu=[RECOMPUTED, STORED, ODD], interpreter=[ODD])
 N = pick(gpu=203, interpreter=5)  # On the GPU, long enough for cuBLAS.
 LINES = pick(gpu=TILE, interpreter=2)  # The interpreter needs no alignment, so it can have short blocks.
 AMPLE = 2**40
@@ -82,12 +90,12 @@ def divide(monkeypatch):
     """A function that fixes how bounded calls are divided, whatever their bound."""
 
     def use(group=1, lines=LINES):
-        monkeypatch.setattr(bounded, "divide", lambda *arguments: (group, lines))
+        monkeypatch.setattr(workspace, "divide", lambda *arguments: Division(group, lines))
         monkeypatch.setattr(workspace, "pytorch_lines", lambda *arguments: lines or N)
-        route.ROUTES.clear()
+        PLANS.clear()
 
     yield use
-    route.ROUTES.clear()
+    PLANS.clear()
 
 
 def extra_bytes(call, device):
@@ -142,12 +150,26 @@ def test_two_real_blocks_under_the_smallest_bound(device, fastest_family, direct
 
 @each_direction
 @pytest.mark.parametrize("division", [(1, LINES), (2, 0)], ids=["blocks", "groups"])
-def test_the_contraction_by_torch_bmm(device, fastest_family, divide, monkeypatch, direction, division):
-    """As for long rows on the GPU, which the interpreter would otherwise never try."""
-    choose = bounded.choose
-    monkeypatch.setattr(bounded, "choose", lambda *arguments: replace(choose(*arguments), cublas=True))
+def test_the_contraction_by_torch_bmm(device, fastest_family, divide, direction, division):
     divide(*division)
-    Call(device, direction, n=pick(gpu=100, interpreter=3), batch=(3,)).check(True, AMPLE)
+    with contracting_by_bmm():
+        Call(device, direction, n=pick(gpu=100, interpreter=3), batch=(3,)).check(True, AMPLE)
+
+
+@each_direction
+def test_a_side_with_fewer_channels_than_the_portable_projections_tile(
+    device, fastest_family, pretend, divide, direction
+):
+    """At this dim a roomy GPU's tile has 128 channels, and the operand that is projected whole has 64."""
+    pretend(pick(gpu="portable", interpreter="interpreter"), "it is not a Hopper GPU", 108, 163 * 1024)
+    if device.type == "cuda" and find_support(device).smem_bytes < 163 * 1024:
+        pytest.skip("needs as much shared memory as an A100 has")
+    call = Call(device, direction, Form(256, 64, torch.float32, False), n=pick(gpu=N, interpreter=3))
+    bound = call.smallest_bound(True)
+    text = explain(call.x, direction, call.mask, **call.weights, max_workspace_bytes=bound)
+    assert "project:  portable kernel" in text
+    divide()
+    call.check(True, bound)
 
 
 @each_direction
@@ -158,12 +180,12 @@ def test_groups_with_a_remainder(device, fastest_family, divide, direction, add)
 
 
 @pytest.mark.parametrize("incoming", [False, True])
-@pytest.mark.parametrize("regate", [False, True])
-def test_the_division_fits_and_wastes_little(incoming, regate):
-    problem = Problem(5, 1000, 128, 128, torch.bfloat16, Variant(incoming, True), regate)
+@pytest.mark.parametrize("recompute_gate", [False, True])
+def test_the_division_fits_and_wastes_little(incoming, recompute_gate):
+    problem = Problem(5, 1000, 128, 128, torch.bfloat16, Variant(incoming, True), recompute_gate)
 
     def need(group, lines):
-        return 777 + sum(bounded.buffer_sizes(problem, group, lines))
+        return 777 + chunked.workspace_bytes(problem, Division(group, lines))
 
     for division, just_under in {
         (5, 0): (4, 0),
@@ -172,10 +194,10 @@ def test_the_division_fits_and_wastes_little(incoming, regate):
         (1, 4 * TILE): (1, 2 * TILE),
         (1, 2 * TILE): (1, TILE),
     }.items():
-        assert bounded.divide(problem, need(*division), 777) == division
-        assert bounded.divide(problem, need(*division) - 1, 777) == just_under
-    assert bounded.divide(problem, AMPLE, 777) == (5, 0)
-    assert bounded.divide(problem, need(1, TILE), 777) == (1, TILE)
+        assert chunked.divide(problem, need(*division), 777) == division
+        assert chunked.divide(problem, need(*division) - 1, 777) == just_under
+    assert chunked.divide(problem, AMPLE, 777) == (5, 0)
+    assert chunked.divide(problem, need(1, TILE), 777) == (1, TILE)
 
 
 MASKS = {
@@ -275,24 +297,13 @@ def test_the_bound_is_kept(device, path, direction, add, awkward):
 
 
 @pytest.mark.parametrize("bound", [None, AMPLE])
-def test_running_out_of_memory_leaves_x_whole(device, fastest_family, divide, monkeypatch, bound):
+def test_running_out_of_memory_leaves_x_whole(device, fastest_family, divide, bound):
     """No allocation follows a write to x, so none can fail after one."""
     divide()
     call, whole = Call(device, batch=(2,), n=pick(gpu=N, interpreter=3)), []
     before = call.x.clone()
-
-    def watched(allocate):
-        def watch(*arguments, **options):
-            tensor = allocate(*arguments, **options)
-            if tensor.numel():  # The interpreter makes empty ones for each launch.
-                whole.append(torch.equal(call.x, before))
-            return tensor
-
-        return watch
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", watched(torch.Tensor.new_empty))
-    monkeypatch.setattr(forward, "allocator", lambda *arguments: watched(shortcuts.allocator(*arguments)))
-    call(True, bound)
+    with on_allocation(lambda tensor, allocator: whole.append(torch.equal(call.x, before))):
+        call(True, bound)
     assert len(whole) >= 3 and all(whole) and not torch.equal(call.x, before)
 
 
@@ -317,7 +328,7 @@ def test_an_ordinary_call_that_runs_out_of_memory_gives_advice(device, fastest_f
     def none_left():
         raise torch.OutOfMemoryError("none left")
 
-    monkeypatch.setattr(forward, "allocator", lambda *arguments: none_left)
+    monkeypatch.setattr(launch, "allocator", lambda *arguments: none_left)
     with pytest.raises(
         torch.OutOfMemoryError, match=r"(?s)^none left.*add_to_input=True.*max_workspace_bytes"
     ):

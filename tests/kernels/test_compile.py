@@ -7,7 +7,8 @@ import pytest
 import torch
 from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, start_compiler
 
-from trimul.tiles import FinishRings, ProjectRings, choose
+from trimul.kernels.configs import CublasContract, HopperFinish, HopperProject
+from trimul.kernels.heuristics import choose_kernels
 
 pytest.importorskip("triton")
 
@@ -67,9 +68,9 @@ def build():
     ("target", "call"), [on(target, call, name=label(call)) for target in CALLS for call in CALLS[target]]
 )
 def test_a_call_compiles_and_fits(build, target, call):
-    choice = choose(call.problem, TARGETS[target].support)
+    _, kernels = choose_kernels(call.problem, TARGETS[target].support)
     project = "project_hopper" if target == "hopper" else "project"
-    finish = "finish_hopper" if isinstance(choice.finish, FinishRings) else "finish"
+    finish = "finish_hopper" if isinstance(kernels.finish, HopperFinish) else "finish"
     binaries = build(target, call)
     assert [binary.name for binary in binaries] == [
         f"{p}_kernel" for p in ("pack", project, "contract", finish)
@@ -96,23 +97,31 @@ BACKWARD_CALLS = [
 @pytest.mark.parametrize(("target", "call"), [on(*case, name=label(case[1])) for case in BACKWARD_CALLS])
 def test_a_backward_pass_compiles_and_fits(build, target, call):
     binaries = build(target, call)
-    kernels = "join", "renormalise", "gate_backward", "add_up", "norm_backward", "regate", "contract"
+    kernels = (
+        "join",
+        "renormalise",
+        "gate_backward",
+        "add_up",
+        "norm_backward",
+        "recompute_operands",
+        "contract",
+    )
     assert {binary.name for binary in binaries} == {f"{kernel}_kernel" for kernel in kernels}
     assert_fit(binaries, target)
 
 
 def rules(target, call):
-    """What tiles.py decides for a call, apart from the counts that merely follow its sizes."""
-    choice = choose(call.problem, TARGETS[target].support)
-    project, finish = choice.project, choice.finish
-    yield choice.contract
-    if isinstance(project, ProjectRings):
+    """What the heuristics decide for a call, apart from the counts that merely follow its sizes."""
+    problem, kernels = choose_kernels(call.problem, TARGETS[target].support)
+    project, finish = kernels.project, kernels.finish
+    yield kernels.contract.otherwise if isinstance(kernels.contract, CublasContract) else kernels.contract
+    if isinstance(project, HopperProject):
         yield from ((name, getattr(project, name)) for name in ("warpgroups", "piece_rows", "staging"))
     else:
         yield from (replace(project, chunk=0), ("chunk", project.chunk))
-    if isinstance(finish, FinishRings):
-        yield from (("finish", *field) for field in vars(finish).items())
-        yield "regate and gate_last", choice.problem.regate, call.model
+    if isinstance(finish, HopperFinish):
+        yield from (("finish", *field) for field in vars(finish).items() if field[0] != "why")
+        yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:
         yield finish
 

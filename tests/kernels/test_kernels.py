@@ -5,20 +5,27 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import contraction
 from inputs import Source, draw_fields, pick
 from torch.nn.functional import layer_norm, linear, pad
 
-from trimul import route
+from trimul.dispatch.decision import decide
+from trimul.forward.passes import passes
+from trimul.forward.whole import plan_whole, whole_schedule
 from trimul.harness.measure import tolerance_used
+from trimul.kernels.configs import HopperFinish, HopperProject
+from trimul.kernels.heuristics import choose_contract
 from trimul.naive import naive_update
-from trimul.problem import TILE, Problem, Variant, Weights
-from trimul.tables import lay_out_tables, mask_shares
-from trimul.tiles import FinishRings, ProjectRings, choose, contract_tiles
+from trimul.problem.constants import TILE
+from trimul.problem.sizes import Problem, Variant
+from trimul.problem.tables import lay_out_tables, mask_shares, tables_buffer
+from trimul.problem.weights import Weights
+from trimul.runtime.launch import LaunchList
+from trimul.runtime.support import Support
 
 pytest.importorskip("triton")
 
-from trimul.kernels.contract import plan_contract, plan_cublas
-from trimul.plan import plan_forward, whole_products
+from trimul.kernels.planner import plan_pass
 
 BATCH = 2
 N = pick(gpu=133, interpreter=3)
@@ -43,6 +50,11 @@ def assert_close(got, want):
     torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=2**-9 * want.abs().max().item())
 
 
+def run(step, device, **tensors):
+    """One step alone. A step serves only one launch list, so each is run once."""
+    LaunchList([step], list(tensors), {}, (), device)(*tensors.values())
+
+
 def read_tables(problem, buffer):
     shapes = {
         "projection": (problem.projection_rows, problem.padded_dim),
@@ -51,13 +63,13 @@ def read_tables(problem, buffer):
         "output_affine": (2, problem.padded_dim),
         "product_affine": (3, problem.padded_hidden),
         "mask": (problem.batch, problem.n, problem.row_tiles * TILE),
-        "mask_peaks": (mask_shares(problem),),
-        "mask_unit": (),
+        "mask_amax": (mask_shares(problem),),
+        "mask_scale": (),
         "next_tile": (),
     }
-    pointers = lay_out_tables(problem, 0)._asdict()
+    pointers = lay_out_tables(problem)._asdict()
     return SimpleNamespace(
-        **{name: pointers[name].view([buffer])[: math.prod(to)].view(to) for name, to in shapes.items()}
+        **{name: pointers[name].view(buffer)[: math.prod(to)].view(to) for name, to in shapes.items()}
     )
 
 
@@ -98,21 +110,23 @@ def call(request, family, device):
     """A planned call whose weights have been packed."""
     dim, hidden, variant = CASES[request.param]
     source = Source(device=device)
-    support = route.find_support(device)
-    choice = choose(Problem(BATCH, N, dim, hidden, torch.float32, variant), support)
-    assert isinstance(choice.project, ProjectRings) == (family == "hopper")
-    assert isinstance(choice.finish, FinishRings) == (family == "hopper")
-    problem = choice.problem
+    gates = dim if variant.gate_last else hidden
     x = source.normal(BATCH, N, N, dim)
-    weights = Weights(**draw_fields(source, dim, hidden, problem.gates, biases=variant.gate_last))
+    weights = Weights(**draw_fields(source, dim, hidden, gates, biases=variant.gate_last))
     mask = source.normal(BATCH, N, N).clamp(0, 1)
-    mask[-1, -1, -1] = -3  # Its unit is then 4, which only the last share of the mask can tell.
-    forward = plan_forward(choice, support, weights, mask.stride())
-    buffer = forward.new_tables().fill_(0xFF)
-    forward.pack(*weights, mask, buffer)
+    mask[-1, -1, -1] = -3  # Its scale is then 4, which only the last share of the mask can tell.
+    decision = decide(x, mask, weights, variant)
+    problem, kernels = decision.problem, decision.kernels
+    assert isinstance(kernels.project, HopperProject) == (family == "hopper")
+    assert isinstance(kernels.finish, HopperFinish) == (family == "hopper")
+    pack, project, _, finish = passes(whole_schedule(problem), kernels, weights, mask.stride())
+    buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
+    run(pack, device, **weights._asdict(), mask=mask, tables=buffer)
     return SimpleNamespace(
         problem=problem,
-        forward=forward,
+        kernels=kernels,
+        project=project,
+        finish=finish,
         x=x,
         mask=mask,
         weights=weights,
@@ -147,12 +161,14 @@ def test_pack_folds_the_first_norm_into_the_projections(call):
     for name in ("left_gate", "right_gate", "out_gate"):
         want = folded(call.weights, name) / -math.log(2)
         torch.testing.assert_close(packed[name], want, rtol=2**-10, atol=1e-5)
-    units = []
+    scales = []
     for name in ("left", "right"):
         want = folded(call.weights, name)
-        units.append(2 ** (want.norm(dim=1) / packed[name].norm(dim=1)).log2().round())
-        torch.testing.assert_close(packed[name] * units[-1][:, None], want, rtol=2**-10, atol=1e-5)
-    torch.testing.assert_close(call.tables.product_affine[0, : call.problem.hidden], math.prod(units).float())
+        scales.append(2 ** (want.norm(dim=1) / packed[name].norm(dim=1)).log2().round())
+        torch.testing.assert_close(packed[name] * scales[-1][:, None], want, rtol=2**-10, atol=1e-5)
+    torch.testing.assert_close(
+        call.tables.product_affine[0, : call.problem.hidden], math.prod(scales).float()
+    )
 
 
 def test_pack_scales_so_that_the_product_nearly_fills_float16_at_worst(call):
@@ -163,7 +179,7 @@ def test_pack_scales_so_that_the_product_nearly_fills_float16_at_worst(call):
         reach, gate_reach = (math.sqrt(call.problem.dim) * rows[:, :-1].norm(dim=1) for rows in (value, gate))
         worst = worst * (value[:, -1].abs() + reach) / (1 + (gate[:, -1] - gate_reach).exp2())
     assert worst.max() <= 2**15
-    assert worst.min() >= 2**12  # Rounding each side's unit up to a power of two may cost a bit.
+    assert worst.min() >= 2**12  # Rounding each side's scale up to a power of two may cost a bit.
 
 
 def test_pack_keeps_the_second_norm_and_the_output_projection_equivalent(call):
@@ -181,22 +197,22 @@ def test_pack_keeps_the_second_norm_and_the_output_projection_equivalent(call):
     assert not tables.output[dim:].any() and not tables.output[:, hidden:].any()
 
 
-def test_pack_pads_the_mask_and_finds_its_peak(call):
+def test_pack_pads_the_mask_and_finds_its_amax(call):
     assert torch.equal(call.tables.mask, pad(call.mask, (0, -N % TILE)))
-    assert call.tables.mask_peaks.max() == 3
+    assert call.tables.mask_amax.max() == 3
 
 
 def test_project(call, device):
     problem = call.problem
     buffer, planes = new_planes(problem, problem.planes, device)
-    call.forward.project(call.x, call.buffer, buffer)
+    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer)
 
     left, right, gate = project_twin(problem, call.tables, call.x)
     operands = 2 * problem.padded_hidden
-    assert call.tables.mask_unit == 4 and call.tables.next_tile == 0
+    assert call.tables.mask_scale == 4 and call.tables.next_tile == 0
     assert_close(planes[:, :, :N, :operands], torch.cat([left, right], -1) * call.mask[..., None] / 4)
     assert not planes[:, :, N:, :operands].any()  # The contraction sums over the padding.
-    if problem.regate:
+    if problem.recompute_gate:
         assert planes.shape[-1] == operands
     else:
         assert_close(planes[:, :, :N, operands : operands + problem.gates], gate[..., : problem.gates])
@@ -205,25 +221,27 @@ def test_project(call, device):
 def test_finish(call, device):
     problem = call.problem
     product_buffer, product = new_planes(problem, problem.product, device)
-    # In true units z is then about as large as the root of MODEL's eps, so a wrong unit shows too.
-    unit = 16 * call.tables.product_affine[0, : problem.hidden].double()
-    product[:, :, :N] = 0.3 * call.normal(BATCH, N, N, problem.hidden) / unit
-    call.tables.mask_unit.fill_(4)
+    # In true units z is then about as large as the root of MODEL's eps, so a wrong scale shows too.
+    scale = 16 * call.tables.product_affine[0, : problem.hidden].double()
+    product[:, :, :N] = 0.3 * call.normal(BATCH, N, N, problem.hidden) / scale
+    call.tables.mask_scale.fill_(4)
     call.tables.next_tile.zero_()
-    if problem.regate:
-        source, gate = call.x, project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
+    if problem.recompute_gate:
+        stored, gate = None, project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
     else:
-        source, planes = new_planes(problem, problem.planes, device)
+        stored, planes = new_planes(problem, problem.planes, device)
         gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
         gate.copy_(2**15 * call.normal(*gate.shape).sigmoid())
     y = torch.full_like(call.x, math.nan)
-    call.forward.finish(product_buffer, source, call.buffer, y)
-    assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * unit, gate))
+    run(call.finish, device, product=product_buffer, x=call.x, planes=stored, tables=call.buffer, y=y)
+    assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * scale, gate))
 
 
 def test_the_passes_together_give_the_formula(call):
     want = naive_update(call.x.double(), call.mask, call.weights, call.problem.variant)
-    assert tolerance_used(call.forward(call.x, call.mask, call.weights), want) <= 0.5
+    launches = plan_whole(call.problem, call.kernels, call.x, call.weights, call.mask.stride())
+    (y,) = launches(call.x, call.mask, *call.weights)
+    assert tolerance_used(y, want) <= 0.5
 
 
 @pytest.mark.parametrize("incoming", [False, True], ids=["outgoing", "incoming"])
@@ -242,20 +260,17 @@ def test_the_passes_together_give_the_formula(call):
 @pytest.mark.usefixtures("fastest_family")
 def test_contract(batch, n, library, incoming, device):
     hidden = 3
-    # With regate there are no planes for the gate, which saves memory.
-    problem = Problem(batch, n, 64, hidden, torch.float32, Variant(incoming), regate=True)
+    # With recompute_gate there are no planes for the gate, which saves memory.
+    problem = Problem(batch, n, 64, hidden, torch.float32, Variant(incoming), recompute_gate=True)
     buffer, planes = new_planes(problem, problem.planes, device)
     left, right = Source().normal(2, batch, n, n, hidden).half().to(device)
     for first, operand in ((0, left), (problem.padded_hidden, right)):
         planes[..., first : first + hidden] = pad(operand, (0, 0, 0, -n % TILE))
     product_buffer, product = new_planes(problem, problem.product, device)
 
-    if library == "triton":
-        plan_contract(whole_products(problem), problem.operand, contract_tiles(problem))(
-            buffer, buffer, product_buffer
-        )
-    else:
-        plan_cublas(whole_products(problem), otherwise=None)(buffer, buffer, product_buffer)
+    config = contraction(choose_contract(problem, Support("portable"), problem.operand), library == "cublas")
+    (block,) = whole_schedule(problem).blocks
+    run(plan_pass(config, block.gemm), device, planes=buffer, product=product_buffer)
 
     equation = "bkih,bkjh->bijh" if incoming else "bikh,bjkh->bijh"
     assert_close(product[:, :, :n], torch.einsum(equation, left.double(), right.double()))

@@ -51,6 +51,17 @@ def test_it_keeps_the_upload_rules():
     assert [line for line in TEXT.splitlines() if "stream" in line.lower()] == []
 
 
+def test_it_opens_with_the_entry_point_and_the_passes():
+    starts = {node.name: node.lineno for node in ast.parse(TEXT).body if isinstance(node, ast.FunctionDef)}
+    assert starts["custom_kernel"] < starts["passes"] <= 150
+    assert starts["passes"] < starts["pack_kernel"]
+
+
+def test_it_leaves_out_what_the_leaderboard_never_reaches():
+    assert hasattr(trimul.leaderboard, "leaderboard_update")
+    assert "leaderboard_update" not in TEXT
+
+
 def test_it_imports_only_the_standard_library_torch_and_triton():
     imported = set()
     for node in ast.walk(ast.parse(TEXT)):
@@ -115,6 +126,15 @@ def test_the_bundler_refuses_a_name_that_two_modules_define(second):
 def test_the_bundler_refuses_the_banned_word_even_within_a_comment():
     with pytest.raises(ValueError, match=r"refuses 'stream', which is in: second$"):
         bundle.bundle({"first": '"""One."""\n', "second": '"""Two."""\n# UpStreaming\n'})
+
+
+def test_the_bundler_keeps_only_what_is_reached_and_keeps_its_comments():
+    pytest.importorskip("ruff", reason="the bundler needs ruff")
+    opening = "".join(f"def {name}():\n    return direct()\n" for name in bundle.OPENING)
+    rest = "# Why.\nINDIRECT = 1\ndef direct():\n    return INDIRECT\ndef unreached():\n    return direct()\n"
+    text = bundle.bundle({"first": f'"""One."""\n{rest}', "second": f'"""Two."""\n{opening}'})
+    assert "# Why.\nINDIRECT = 1" in text and "def direct" in text
+    assert "unreached" not in text
 
 
 def test_the_check_notices_a_stale_file_and_leaves_it_alone(monkeypatch, tmp_path, capsys):
