@@ -1,0 +1,230 @@
+"""Launch lists: their wiring and their buffers, which need no GPU, and their warm launches on one."""
+
+import contextlib
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_accurate
+from inputs import N, draw, each_width
+
+from trimul import custom_kernel
+from trimul.runtime import compat, launch
+from trimul.runtime.launch import NOTHING, Buffer, Descriptor, HostStep, Launch, LaunchList, Pointer
+
+CPU = torch.device("cpu")
+VECTOR = Buffer((4,), torch.float32)
+ADDRESSES = 300  # more than a plan may remember
+
+
+class Kernel:
+    """What a launch needs of a Triton kernel."""
+
+    arg_names = ("source", "target", "bias", "count")
+    fn = SimpleNamespace(__name__="copy_kernel")
+
+    def __getitem__(self, grid):
+        return lambda *arguments, **options: "a binary"
+
+
+def arguments(**changes):
+    """In another order than the kernel's."""
+    source = Descriptor(Pointer("x", 16, torch.float32), lambda base: SimpleNamespace(base=base))
+    return {"count": 4, "bias": NOTHING, "target": Pointer("y", 8, torch.float32), "source": source} | changes
+
+
+# Wiring
+
+
+def test_a_missing_kernel_argument_fails_when_planning():
+    with pytest.raises(TypeError, match=r"^copy_kernel lacks or does not take target$"):
+        Launch(Kernel(), 1, {name: value for name, value in arguments().items() if name != "target"})
+
+
+def test_an_unknown_kernel_argument_fails_when_planning():
+    with pytest.raises(TypeError, match=r"^copy_kernel lacks or does not take cuont$"):
+        Launch(Kernel(), 1, arguments(cuont=4))
+
+
+def test_a_scalar_in_place_of_a_pointer_fails_when_planning():
+    with pytest.raises(TypeError, match=r"^copy_kernel must take descriptors, then pointers, then scalars"):
+        Launch(Kernel(), 1, arguments(target=4))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "buffer", "output", "host", "unknown"),
+    [
+        ([], "y", "y", "y", "x"),  # a descriptor's
+        (["x"], "z", "z", "z", "y"),  # a pointer's
+        (["x"], "y", "result", "y", "result"),
+        (["x"], "y", "y", "work", "work"),
+    ],
+    ids=["input", "buffer", "output", "host step"],
+)
+def test_an_unknown_tensor_fails_when_planning(inputs, buffer, output, host, unknown):
+    steps = [Launch(Kernel(), 1, arguments()), HostStep(print, [host])]
+    with pytest.raises(TypeError, match=f"^a launch list has no tensor named {unknown}$"):
+        LaunchList(steps, inputs, {buffer: VECTOR}, [output], CPU)
+
+
+# Buffers
+
+
+def test_buffers_are_allocated_late_and_freed_early(monkeypatch):
+    made, alive = {}, []
+
+    def allocator(shape, dtype, device):
+        def allocate():
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+            made["abcd"[shape[0] - 1]] = weakref.ref(tensor)
+            return tensor
+
+        return allocate
+
+    def look(*tensors):
+        alive.append("".join(name for name, tensor in sorted(made.items()) if tensor() is not None))
+
+    monkeypatch.setattr(launch, "allocator", allocator)
+    buffers = {name: Buffer((size,), torch.float32) for size, name in enumerate("abcd", 1)}
+    steps = [HostStep(look, names) for names in ("xa", "ab", "c", "cd", "x")]
+    launches = LaunchList(steps, ["x"], buffers, ["d", "b"], CPU)
+    assert not made
+    for _ in range(2):
+        assert [len(output) for output in launches(torch.ones(1))] == [4, 2]
+        look()
+        assert alive == ["a", "ab", "bc", "bcd", "bd", ""]
+        alive.clear()
+
+
+# Lowering, with a launcher that only takes notes
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """A function that makes a warm launch, and the arguments and encoded addresses of every one so far."""
+    started, encoded = [], []
+
+    def encode(index, descriptor):
+        encoded.append(descriptor.base.data_ptr())
+        return [f"descriptor {index}", encoded[-1]]
+
+    launcher = compat.Launcher(lambda queue, flat: started.append((queue, *flat)), encode)
+    monkeypatch.setattr(launch, "make_launcher", lambda binary, programs: launcher)
+    launches = LaunchList([Launch(Kernel(), 1, arguments())], ["y", "x"], {}, [], CPU)
+    launches(torch.ones(8), torch.ones(8))
+    return (lambda x, y: launches.run(7, [y, x, *launches.blanks])), started, encoded
+
+
+def test_a_warm_launch_gets_addresses_in_the_kernels_order(lowered):
+    run, started, _ = lowered
+    x, y = torch.ones(2, 8)
+    run(x, y)
+    assert started == [(7, "descriptor 0", x.data_ptr() + 16, y.data_ptr() + 8, 0, 4)]
+
+
+def test_only_recent_descriptors_are_remembered(lowered):
+    run, _, encoded = lowered
+    y, *inputs = torch.ones(1 + ADDRESSES, 8)
+    for x in (*inputs, inputs[-1]):
+        run(x, y)
+    assert len(encoded) == ADDRESSES
+    run(inputs[0], y)
+    assert len(encoded) == ADDRESSES + 1
+
+
+# On a GPU
+
+each_contraction = pytest.mark.parametrize("n", [67, N])  # ours, and cuBLAS's
+
+
+@pytest.fixture
+def ordinary(monkeypatch):
+    """The kernels that have gone through Triton's ordinary launch, by name."""
+    names, run = [], Launch.run
+
+    def record(step, *given):
+        names.append(step.kernel.fn.__name__)
+        run(step, *given)
+
+    monkeypatch.setattr(Launch, "run", record)
+    return names
+
+
+@pytest.mark.gpu
+@each_width
+@each_contraction
+def test_the_direct_launcher_gives_the_same_bits_as_tritons(n, widths, family, device, ordinary):
+    data = draw(device, n, 2, widths)
+    first = custom_kernel(data)
+    assert_accurate(data, first)
+    assert ordinary
+    ordinary.clear()
+    # Other values pass through the scratch memory first, so a launch that did nothing would show.
+    other = draw(device, n, 2, widths, seed=1)
+    assert_accurate(other)
+    assert torch.equal(custom_kernel(data.map(torch.clone)), first)
+    assert not ordinary
+
+
+@contextlib.contextmanager
+def hooked(name):
+    """Yields the names of the kernels for which one of Triton's launch hooks is called."""
+    chain, names = getattr(pytest.importorskip("triton.knobs").runtime, name), []
+    if not hasattr(chain, "add"):
+        pytest.skip("this Triton has no chains of hooks")
+
+    def hook(metadata):
+        names.append(metadata.get()["name"])
+
+    chain.add(hook)
+    try:
+        yield names
+    finally:
+        chain.remove(hook)
+
+
+@pytest.mark.gpu
+@each_contraction
+@pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_hook_fires_on_every_launch_while_it_is_set(hook, n, family, device, ordinary):
+    data = draw(device, n)
+    want = custom_kernel(data)
+    kernels = list(ordinary)
+    assert len(kernels) >= 3
+    custom_kernel(data)
+    with hooked(hook) as seen:
+        results = [custom_kernel(data), custom_kernel(data)]
+    assert seen == 2 * kernels
+    ordinary.clear()
+    results.append(custom_kernel(data))
+    assert seen == 2 * kernels and not ordinary
+    assert all(torch.equal(y, want) for y in results)
+
+
+@pytest.mark.gpu
+def test_a_plan_remembers_a_bounded_number_of_descriptors(use_family, device, monkeypatch):
+    use_family("hopper")
+    encoded = []
+
+    def make_launcher(binary, programs):
+        start, encode = compat.make_launcher(binary, programs)
+
+        def record(index, descriptor):
+            encoded.append(descriptor.base.data_ptr())
+            return encode(index, descriptor)
+
+        return compat.Launcher(start, record)
+
+    monkeypatch.setattr(launch, "make_launcher", make_launcher)
+    data = draw(device, 5)  # At this width the finish reads x through a descriptor.
+    want = custom_kernel(data)
+    copies = [data._replace(x=data.x.clone()) for _ in range(ADDRESSES)]
+    for _ in range(2):  # By the second round each has been forgotten.
+        encoded.clear()
+        assert all(torch.equal(custom_kernel(copy), want) for copy in copies)
+        assert {copy.x.data_ptr() for copy in copies} <= set(encoded)
+    encoded.clear()
+    for _ in range(100):
+        custom_kernel(data)
+    assert encoded.count(data.x.data_ptr()) <= 10  # A recent one is not encoded again.
