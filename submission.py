@@ -117,7 +117,7 @@ TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
 MASK_RUN = 32
 """Tiles of the mask that a program packs at a time."""
-MASK_SHARES = 256
+MASK_SHARES = 128
 """The most programs that share the packing of one batch element's mask."""
 HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""
@@ -483,6 +483,18 @@ if has_gluon():
         return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
 
     @gluon.jit
+    def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+        return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+    @gluon.jit
+    def write_number(place: gl.shared_memory_descriptor, number: gl.tensor) -> None:
+        place.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+    @gluon.jit
+    def read_number(place: gl.shared_memory_descriptor) -> gl.tensor:
+        return gl.max(place.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+
+    @gluon.jit
     def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
         """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
         return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
@@ -602,11 +614,11 @@ if has_gluon():
 
 
 # ======================================== kernels/hopper/project.py =========================================
-# Pass 1 on Hopper: a persistent kernel whose warps have three roles.
+# Pass 1 on Hopper: a persistent kernel whose warps have four roles.
 #
-#     x --cp.async--> [pieces] -> normalise -> [normed] --ready, one for each--> multiply -> [staging] --TMA--> planes
-#                                 (4 warps)             <--------empty-------- (2 or 3 warpgroups)
-#     weights -> load (1 warp) --TMA--> [weight ring] --ready/empty--> every multiplying warpgroup
+#     x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
+#     mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
+#     weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
 #
 # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
 # it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
@@ -654,7 +666,7 @@ if has_gluon():
     ) -> None:
         """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
         _, pieces, sizes = source
-        normed, ready, empty = handover
+        normed, _, _, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         ROWS: gl.constexpr = pieces.shape[1]
         AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
@@ -685,6 +697,29 @@ if has_gluon():
         hopper.async_copy.wait_group(0)
 
     @gluon.jit
+    def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
+        """It hands over each tile's mask, in the scale of its batch element, and its corner in the planes."""
+        mask, mask_amax, mask_scale, shares = masks
+        _, keep, corner, ready, empty = handover
+        n, rows, _, _, _ = sizes
+        lanes: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+        element, scale = -1, 1.0
+        for iteration in range(count_iterations(sizes)):
+            line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
+            values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
+            if line // rows != element:
+                element, share = line // rows, gl.arange(0, SHARES, lanes)
+                scale = scale_above(
+                    gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0)
+                )
+                gl.store(mask_scale + element, scale)
+            hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
+            keep.store(values * reciprocal(scale))
+            write_number(corner.index(0), row)
+            write_number(corner.index(1), offset)
+            signal(ready.index(iteration % ready.shape[0]))
+
+    @gluon.jit
     def load_weights_role(
         weights: hopper.tma.tensor_descriptor,
         ring: gl.tuple,
@@ -706,10 +741,8 @@ if has_gluon():
     def multiply_role(
         out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
     ) -> None:
-        handover, ring, biases, masks, sizes, steps = inputs
-        normed, ready, empty = handover
-        mask, mask_amax, mask_scale, shares = masks
-        n, rows, _, _, _ = sizes
+        handover, ring, biases, sizes, steps = inputs
+        normed, mask, corner, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         WARPGROUPS: gl.constexpr = ready.shape[0]
         STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
@@ -718,23 +751,11 @@ if has_gluon():
         reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
         if CYCLING:
             skip_weights(ring, 0, reached * CHUNKS)
-        stored, element, factor = 0, -1, 1.0
+        stored = 0
         for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
-            line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
-            keep = gl.load(
-                mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(64)))
-            )
-            if line // rows != element:  # Each batch element's mask has a scale of its own.
-                element, share = (
-                    line // rows,
-                    gl.arange(0, SHARES, gl.BlockedLayout([SHARES // 32], [32], [4], [0])),
-                )
-                scale = scale_above(
-                    gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0)
-                )
-                gl.store(mask_scale + element, scale)
-                factor = reciprocal(scale)
             hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
+            row, offset = read_number(corner.index(0)), read_number(corner.index(1))
+            keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
             operands: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
                 operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
@@ -749,7 +770,7 @@ if has_gluon():
                     total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
                 first, second = halves(total)  # [64 positions, 64 channels]
                 if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
-                    values = first * (keep * factor)[:, None] * fast_sigmoid(second, 1.0)
+                    values = first * keep * fast_sigmoid(second, 1.0)
                     stored = store_block(out, stored, values, (row, block * 64, offset), True)
                 else:  # output gates
                     channel = (2 * block - PAIRS) * 64
@@ -806,7 +827,14 @@ if has_gluon():
         for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
             request_piece(source, piece, CHUNKS)
         normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
-        handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
+        keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        handover = (
+            normed,
+            keep,
+            allocate_numbers(2),
+            make_barriers(WARPGROUPS, 2),
+            make_barriers(1, 1).index(0),
+        )
         ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
         outs: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
@@ -816,7 +844,7 @@ if has_gluon():
 
         steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
         biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
-        inputs = (handover, ring, biases, (mask, mask_amax, mask_scale, shares), sizes, steps)
+        inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
         if WARPGROUPS == 2:
             gl.warp_specialize(
                 [
@@ -824,9 +852,10 @@ if has_gluon():
                     (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
                     (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                     (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                    (mask_role, (masks, handover, sizes)),
                 ],
-                [4, 4, 1],
-                [REGISTERS, REGISTERS, 24],  # The first role gets the rest.
+                [4, 4, 1, 1],
+                [REGISTERS, REGISTERS, 24, 24],  # The first role gets the rest.
             )
         else:
             gl.warp_specialize(
@@ -836,9 +865,10 @@ if has_gluon():
                     (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                     (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
                     (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                    (mask_role, (masks, handover, sizes)),
                 ],
-                [4, 4, 4, 1],
-                [REGISTERS, REGISTERS, REGISTERS, 24],
+                [4, 4, 4, 1, 1],
+                [REGISTERS, REGISTERS, REGISTERS, 24, 24],
             )
 
 
@@ -980,18 +1010,18 @@ if has_gluon():
 
     @gluon.constexpr_function
     def as_constants(shape: FinishShape) -> FinishShape:
-        return FinishShape._make(map(gl.constexpr, shape))
+        return FinishShape(*map(gl.constexpr, shape))
 
     @gluon.jit
     def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
         stage, ready = await_stage(queue, iteration, False)
-        stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        write_number(stage, tile)
         signal(ready)
 
     @gluon.jit
     def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
         stage, empty = await_stage(queue, iteration, True)
-        tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+        tile = read_number(stage)
         signal(empty)
         return tile
 
@@ -1077,10 +1107,14 @@ if has_gluon():
 
     @gluon.jit
     def as_operand(chunk: gl.tensor) -> gl.tensor:
-        """Rounding is declared impure, or the compiler would put it off and keep all its inputs in registers."""
+        """Both compilers would put off the rounding, and spill its inputs: it is impure, and a branch follows."""
         chunk = gl.inline_asm_elementwise(
             "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2
         )
+        never: gl.constexpr = (
+            "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
+        )
+        gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
         return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
 
     @gluon.jit
@@ -1218,9 +1252,7 @@ if has_gluon():
     ) -> None:
         """The gate's source is x if there are `x_stages`, and otherwise its planes."""
         S: gl.constexpr = as_constants(SHAPE)
-        queue = make_ring(
-            gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 3
-        )
+        queue = make_ring(allocate_numbers(2), 3)
         weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
         rings: gl.tuple = ()
         outs: gl.tuple = ()
@@ -1249,7 +1281,7 @@ if has_gluon():
                 (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
             ],
             [4, 1, 1],
-            [232, 40, 40],  # registers; the first role gets the rest
+            [240, 24, 24],  # registers; the first role gets the rest
         )
 
 
@@ -2190,7 +2222,7 @@ class Kernels(NamedTuple):
 
 KIB = 1024
 BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
-HOPPER_SMEM = 226 * KIB  # less the barriers
+HOPPER_SMEM = 226 * KIB  # less barriers and the like
 FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
 """Three TF32 products are as accurate as one in float32, and are several times faster."""
 
@@ -2256,7 +2288,8 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
         options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        options = [(4, 0, 2)] * (chunks <= 2 * blocks) + [(2, 0, 2), (2, 0, 1)]
+        least = max(2, blocks)  # The gate follows the product through its ring, and they are used together.
+        options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
     room = {
         o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
     }

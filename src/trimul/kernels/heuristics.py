@@ -22,7 +22,7 @@ from trimul.runtime.support import Support
 
 KIB = 1024
 BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
-HOPPER_SMEM = 226 * KIB  # less the barriers
+HOPPER_SMEM = 226 * KIB  # less barriers and the like
 FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
 """Three TF32 products are as accurate as one in float32, and are several times faster."""
 
@@ -88,7 +88,8 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
         options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        options = [(4, 0, 2)] * (chunks <= 2 * blocks) + [(2, 0, 2), (2, 0, 1)]
+        least = max(2, blocks)  # The gate follows the product through its ring, and they are used together.
+        options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
     room = {
         o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
     }

@@ -16,13 +16,16 @@ from trimul.kernels.hopper.arithmetic import fast_sigmoid, find_moments, mma_lay
 from trimul.kernels.hopper.gluon import gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
+    allocate_numbers,
     await_stage,
     fill,
     load_vectors,
     locate_tile,
     make_ring,
+    read_number,
     signal,
     store_block,
+    write_number,
 )
 
 
@@ -50,20 +53,20 @@ def count_reads(blocks: int, stages: int) -> int:
 
 @gluon.constexpr_function
 def as_constants(shape: FinishShape) -> FinishShape:
-    return FinishShape._make(map(gl.constexpr, shape))
+    return FinishShape(*map(gl.constexpr, shape))
 
 
 @gluon.jit
 def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
     stage, ready = await_stage(queue, iteration, False)
-    stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    write_number(stage, tile)
     signal(ready)
 
 
 @gluon.jit
 def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
     stage, empty = await_stage(queue, iteration, True)
-    tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+    tile = read_number(stage)
     signal(empty)
     return tile
 
@@ -156,8 +159,10 @@ def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(chunk: gl.tensor) -> gl.tensor:
-    """Rounding is declared impure, or the compiler would put it off and keep all its inputs in registers."""
+    """Both compilers would put off the rounding, and spill its inputs: it is impure, and a branch follows."""
     chunk = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2)
+    never: gl.constexpr = "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
+    gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
     return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
 
 
@@ -298,7 +303,7 @@ def finish_hopper_kernel(
 ) -> None:
     """The gate's source is x if there are `x_stages`, and otherwise its planes."""
     S: gl.constexpr = as_constants(SHAPE)
-    queue = make_ring(gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 3)
+    queue = make_ring(allocate_numbers(2), 3)
     weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
     rings: gl.tuple = ()
     outs: gl.tuple = ()
@@ -325,5 +330,5 @@ def finish_hopper_kernel(
             (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
         ],
         [4, 1, 1],
-        [232, 40, 40],  # registers; the first role gets the rest
+        [240, 24, 24],  # registers; the first role gets the rest
     )

@@ -33,6 +33,21 @@ def allocate_blocks(like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> 
 
 
 @gluon.jit
+def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write_number(place: gl.shared_memory_descriptor, number: gl.tensor) -> None:
+    place.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+
+@gluon.jit
+def read_number(place: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.max(place.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+
+
+@gluon.jit
 def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
     """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
     return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)

@@ -1,8 +1,8 @@
-"""Pass 1 on Hopper: a persistent kernel whose warps have three roles.
+"""Pass 1 on Hopper: a persistent kernel whose warps have four roles.
 
-    x --cp.async--> [pieces] -> normalise -> [normed] --ready, one for each--> multiply -> [staging] --TMA--> planes
-                                (4 warps)             <--------empty-------- (2 or 3 warpgroups)
-    weights -> load (1 warp) --TMA--> [weight ring] --ready/empty--> every multiplying warpgroup
+    x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
+    mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
+    weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
 
 The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
 it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
@@ -20,14 +20,17 @@ from trimul.kernels.hopper.arithmetic import (
 from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
+    allocate_numbers,
     await_stage,
     fill,
     load_vectors,
     locate_tile,
     make_barriers,
     make_ring,
+    read_number,
     signal,
     store_block,
+    write_number,
 )
 
 
@@ -72,7 +75,7 @@ def normalise_role(
 ) -> None:
     """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
     _, pieces, sizes = source
-    normed, ready, empty = handover
+    normed, _, _, ready, empty = handover
     CHUNKS: gl.constexpr = normed.shape[0]
     ROWS: gl.constexpr = pieces.shape[1]
     AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
@@ -102,6 +105,28 @@ def normalise_role(
 
 
 @gluon.jit
+def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
+    """It hands over each tile's mask, in the scale of its batch element, and its corner in the planes."""
+    mask, mask_amax, mask_scale, shares = masks
+    _, keep, corner, ready, empty = handover
+    n, rows, _, _, _ = sizes
+    lanes: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    element, scale = -1, 1.0
+    for iteration in range(count_iterations(sizes)):
+        line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
+        values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
+        if line // rows != element:
+            element, share = line // rows, gl.arange(0, SHARES, lanes)
+            scale = scale_above(gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0))
+            gl.store(mask_scale + element, scale)
+        hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
+        keep.store(values * reciprocal(scale))
+        write_number(corner.index(0), row)
+        write_number(corner.index(1), offset)
+        signal(ready.index(iteration % ready.shape[0]))
+
+
+@gluon.jit
 def load_weights_role(
     weights: hopper.tma.tensor_descriptor,
     ring: gl.tuple,
@@ -125,10 +150,8 @@ def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
 def multiply_role(
     out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
 ) -> None:
-    handover, ring, biases, masks, sizes, steps = inputs
-    normed, ready, empty = handover
-    mask, mask_amax, mask_scale, shares = masks
-    n, rows, _, _, _ = sizes
+    handover, ring, biases, sizes, steps = inputs
+    normed, mask, corner, ready, empty = handover
     CHUNKS: gl.constexpr = normed.shape[0]
     WARPGROUPS: gl.constexpr = ready.shape[0]
     STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
@@ -137,19 +160,11 @@ def multiply_role(
     reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
     if CYCLING:
         skip_weights(ring, 0, reached * CHUNKS)
-    stored, element, factor = 0, -1, 1.0
+    stored = 0
     for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
-        line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
-        keep = gl.load(mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(64))))
-        if line // rows != element:  # Each batch element's mask has a scale of its own.
-            element, share = (
-                line // rows,
-                gl.arange(0, SHARES, gl.BlockedLayout([SHARES // 32], [32], [4], [0])),
-            )
-            scale = scale_above(gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0))
-            gl.store(mask_scale + element, scale)
-            factor = reciprocal(scale)
         hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
+        row, offset = read_number(corner.index(0)), read_number(corner.index(1))
+        keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
         operands: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
             operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
@@ -164,7 +179,7 @@ def multiply_role(
                 total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
             first, second = halves(total)  # [64 positions, 64 channels]
             if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
-                values = first * (keep * factor)[:, None] * fast_sigmoid(second, 1.0)
+                values = first * keep * fast_sigmoid(second, 1.0)
                 stored = store_block(out, stored, values, (row, block * 64, offset), True)
             else:  # output gates
                 channel = (2 * block - PAIRS) * 64
@@ -220,7 +235,8 @@ def project_hopper_kernel(
     for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
         request_piece(source, piece, CHUNKS)
     normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
-    handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
+    keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    handover = (normed, keep, allocate_numbers(2), make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0))
     ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
     outs: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
@@ -230,7 +246,7 @@ def project_hopper_kernel(
 
     steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
     biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
-    inputs = (handover, ring, biases, (mask, mask_amax, mask_scale, shares), sizes, steps)
+    inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
@@ -238,9 +254,10 @@ def project_hopper_kernel(
                 (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
                 (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                 (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                (mask_role, (masks, handover, sizes)),
             ],
-            [4, 4, 1],
-            [REGISTERS, REGISTERS, 24],  # The first role gets the rest.
+            [4, 4, 1, 1],
+            [REGISTERS, REGISTERS, 24, 24],  # The first role gets the rest.
         )
     else:
         gl.warp_specialize(
@@ -250,7 +267,8 @@ def project_hopper_kernel(
                 (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                 (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
                 (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                (mask_role, (masks, handover, sizes)),
             ],
-            [4, 4, 4, 1],
-            [REGISTERS, REGISTERS, REGISTERS, 24],
+            [4, 4, 4, 1, 1],
+            [REGISTERS, REGISTERS, REGISTERS, 24, 24],
         )
