@@ -115,9 +115,7 @@ def has_gluon() -> bool:
 
 TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
-MASK_RUN = 32
-"""Tiles of the mask that a program packs at a time."""
-MASK_SHARES = 128
+MASK_SHARES = 512
 """The most programs that share the packing of one batch element's mask."""
 HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""
@@ -244,7 +242,7 @@ def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
 
 
-RUN = constant(MASK_RUN)
+RUN = constant(1024)  # columns of the mask at a time
 TO_LOGIT = constant(-1 / math.log(2))
 
 
@@ -318,21 +316,21 @@ def store_operand(
 def pack_mask(
     mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
 ) -> tl.tensor:
-    """Copy a share of one batch element as float32, and return the largest finite magnitude in that."""
+    """Copy every `shares`-th row of one batch element as float32, and return their largest finite magnitude."""
     n, height, shares = sizes
-    element, row_tiles = (program // shares).to(tl.int64), padded(n) // BLOCK
-    amax, first, tiles = tl.zeros([RUN, BLOCK], tl.float32), program % shares * RUN, height * row_tiles
-    while first < tiles:
-        tile, steps = first + tl.arange(0, RUN)[:, None], tl.arange(0, BLOCK)[None, :]
-        row, column = (tile // row_tiles).to(tl.int64), (tile % row_tiles * BLOCK + steps).to(tl.int64)
-        real = (tile < tiles) & (column < n)
-        values = real.to(tl.float32)
-        if mask is not None:
-            source = mask + element * strides[0] + row * strides[1] + column * strides[2]
-            values = tl.load(source, real, 0).to(tl.float32)
-        tl.store(packed + (element * tiles + tile) * BLOCK + steps, values, tile < tiles)
-        amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-        first += shares * RUN
+    element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
+    while row < height:
+        start = 0
+        while start < n:
+            columns = start + tl.arange(0, RUN)
+            values = (columns < n).to(tl.float32)
+            if mask is not None:
+                source = mask + element * strides[0] + row * strides[1] + columns * strides[2]
+                values = tl.load(source, columns < n, 0).to(tl.float32)
+            tl.store(packed + (element * height + row) * padded(n) + columns, values, columns < padded(n))
+            amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+            start += RUN
+        row += shares
     return tl.max(amax)
 
 
@@ -582,12 +580,14 @@ if has_gluon():
             total = hopper.warpgroup_mma(
                 operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
             )
-            if CYCLING and chunk > 0:
+            if CYCLING and chunk > 0 and ROWS > 64:
                 total = hopper.warpgroup_mma_wait(1, (total,))
                 signal(empties[chunk - 1])
         total = hopper.warpgroup_mma_wait(0, (total,))
         if CYCLING:
-            signal(empties[len(operands) - 1])
+            sync_warps()
+            for chunk in gl.static_range(len(operands) - 1 if ROWS > 64 else 0, len(operands)):
+                hopper.mbarrier.arrive(empties[chunk])
         return total
 
     @gluon.jit
@@ -708,10 +708,11 @@ if has_gluon():
             line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
             values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
             if line // rows != element:
-                element, share = line // rows, gl.arange(0, SHARES, lanes)
-                scale = scale_above(
-                    gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0)
-                )
+                element, scale = line // rows, 0.0
+                for first in range(0, shares, 256):
+                    share = first + gl.arange(0, 256, lanes)
+                    amax = gl.load(mask_amax + element * shares + share, share < shares, 0.0)
+                    scale = gl.maximum(scale, scale_above(gl.max(amax, 0)))
                 gl.store(mask_scale + element, scale)
             hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             keep.store(values * reciprocal(scale))
@@ -1945,11 +1946,6 @@ class Problem:
         return self.batch * self.window.rows * self.row_tiles
 
     @property
-    def mask_tiles(self) -> int:
-        """The same in all of one batch element."""
-        return self.height * ceil_div(self.n, TILE)
-
-    @property
     def padded_dim(self) -> int:
         return round_up(self.dim, TILE)
 
@@ -2028,7 +2024,7 @@ class Tables(NamedTuple):
 
 
 def mask_shares(problem: Problem) -> int:
-    return torch.sym_min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+    return torch.sym_min(problem.height, MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem) -> Tables:
@@ -2040,7 +2036,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
         "product_affine": (3 * hidden, torch.float32),
-        "mask": (problem.batch * problem.mask_tiles * TILE, torch.float32),
+        "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
         "next_pair": (1, torch.int32),
@@ -2134,7 +2130,8 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    dependent: bool = False  # It may start while the kernel before it is ending.
+    dependent: bool = False  # The projection may start while it runs.
+    warps: int = 1
 
 
 @dataclass(frozen=True)
@@ -2193,6 +2190,7 @@ class Finish(Config):
     positions: int
     outputs: int
     warps: int
+    stages: int = 1
     precision: Precision = "ieee"
 
 
@@ -2234,7 +2232,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         project = replace(portable_project(problem, support), why=f"because {obstacle}")
         finish = replace(portable_finish(problem), why=project.why)
         return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
+            Pack(TILE if support.family == "interpreter" else 1), project, contract, finish
         )
     if problem.hidden % 64 or problem.hidden > 384:
         last: Finish | HopperFinish
@@ -2243,7 +2241,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
         problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
         last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
+    return problem, Kernels(Pack(1, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -2261,13 +2259,13 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
-    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16 if chunks <= 4 else 8
+    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks in (2, 5, 6) else 8
+    row_threads = 16 if chunks == 2 else 8 if chunks <= 4 else 32
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
@@ -2311,7 +2309,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
     if dim <= 128:
         return Project(128, 64, chunk, warps=8)
     if dim <= 384 and roomy:
-        return Project(128, 32, chunk, warps=8, x_first=True)
+        return Project(64, 128, chunk, warps=8)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
@@ -2323,7 +2321,7 @@ def choose_contract(
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
-    n, longest = problem.n, 1024 if support.family == "hopper" else 128
+    n, longest = problem.n, 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side = 64 if n <= 128 else 128
     ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     if support.family == "interpreter":
@@ -2416,7 +2414,7 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
-    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
+    return Launch(pack_kernel, programs, arguments, {"num_warps": config.warps})
 
 
 @plan_pass.register
@@ -2521,7 +2519,7 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         ADD=problem.variant.add,
         PRECISION=config.precision,
     )
-    options = {"num_warps": config.warps, "num_stages": 1}
+    options = {"num_warps": config.warps, "num_stages": config.stages}
     return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)
 
 

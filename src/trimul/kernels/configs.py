@@ -17,7 +17,8 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    dependent: bool = False  # It may start while the kernel before it is ending.
+    dependent: bool = False  # The projection may start while it runs.
+    warps: int = 1
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Finish(Config):
     positions: int
     outputs: int
     warps: int
+    stages: int = 1
     precision: Precision = "ieee"
 
 

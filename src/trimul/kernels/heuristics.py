@@ -34,7 +34,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         project = replace(portable_project(problem, support), why=f"because {obstacle}")
         finish = replace(portable_finish(problem), why=project.why)
         return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
+            Pack(TILE if support.family == "interpreter" else 1), project, contract, finish
         )
     if problem.hidden % 64 or problem.hidden > 384:
         last: Finish | HopperFinish
@@ -43,7 +43,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
         problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
         last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
+    return problem, Kernels(Pack(1, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -61,13 +61,13 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
-    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16 if chunks <= 4 else 8
+    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks in (2, 5, 6) else 8
+    row_threads = 16 if chunks == 2 else 8 if chunks <= 4 else 32
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
@@ -111,7 +111,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
     if dim <= 128:
         return Project(128, 64, chunk, warps=8)
     if dim <= 384 and roomy:
-        return Project(128, 32, chunk, warps=8, x_first=True)
+        return Project(64, 128, chunk, warps=8)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
@@ -123,7 +123,7 @@ def choose_contract(
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
-    n, longest = problem.n, 1024 if support.family == "hopper" else 128
+    n, longest = problem.n, 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side = 64 if n <= 128 else 128
     ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     if support.family == "interpreter":

@@ -94,7 +94,7 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
-    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
+    return Launch(pack_kernel, programs, arguments, {"num_warps": config.warps})
 
 
 @plan_pass.register
@@ -199,5 +199,5 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         ADD=problem.variant.add,
         PRECISION=config.precision,
     )
-    options = {"num_warps": config.warps, "num_stages": 1}
+    options = {"num_warps": config.warps, "num_stages": config.stages}
     return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)

@@ -19,10 +19,9 @@ from trimul.kernels.common import (
     reciprocal,
     scale_above,
 )
-from trimul.problem.constants import MASK_RUN
 from trimul.problem.weights import Weights
 
-RUN = constant(MASK_RUN)
+RUN = constant(1024)  # columns of the mask at a time
 TO_LOGIT = constant(-1 / math.log(2))
 
 
@@ -96,21 +95,21 @@ def store_operand(
 def pack_mask(
     mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
 ) -> tl.tensor:
-    """Copy a share of one batch element as float32, and return the largest finite magnitude in that."""
+    """Copy every `shares`-th row of one batch element as float32, and return their largest finite magnitude."""
     n, height, shares = sizes
-    element, row_tiles = (program // shares).to(tl.int64), padded(n) // BLOCK
-    amax, first, tiles = tl.zeros([RUN, BLOCK], tl.float32), program % shares * RUN, height * row_tiles
-    while first < tiles:
-        tile, steps = first + tl.arange(0, RUN)[:, None], tl.arange(0, BLOCK)[None, :]
-        row, column = (tile // row_tiles).to(tl.int64), (tile % row_tiles * BLOCK + steps).to(tl.int64)
-        real = (tile < tiles) & (column < n)
-        values = real.to(tl.float32)
-        if mask is not None:
-            source = mask + element * strides[0] + row * strides[1] + column * strides[2]
-            values = tl.load(source, real, 0).to(tl.float32)
-        tl.store(packed + (element * tiles + tile) * BLOCK + steps, values, tile < tiles)
-        amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-        first += shares * RUN
+    element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
+    while row < height:
+        start = 0
+        while start < n:
+            columns = start + tl.arange(0, RUN)
+            values = (columns < n).to(tl.float32)
+            if mask is not None:
+                source = mask + element * strides[0] + row * strides[1] + columns * strides[2]
+                values = tl.load(source, columns < n, 0).to(tl.float32)
+            tl.store(packed + (element * height + row) * padded(n) + columns, values, columns < padded(n))
+            amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+            start += RUN
+        row += shares
     return tl.max(amax)
 
 

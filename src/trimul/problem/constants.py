@@ -2,9 +2,7 @@
 
 TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
-MASK_RUN = 32
-"""Tiles of the mask that a program packs at a time."""
-MASK_SHARES = 128
+MASK_SHARES = 512
 """The most programs that share the packing of one batch element's mask."""
 HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""

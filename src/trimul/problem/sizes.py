@@ -100,11 +100,6 @@ class Problem:
         return self.batch * self.window.rows * self.row_tiles
 
     @property
-    def mask_tiles(self) -> int:
-        """The same in all of one batch element."""
-        return self.height * ceil_div(self.n, TILE)
-
-    @property
     def padded_dim(self) -> int:
         return round_up(self.dim, TILE)
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from trimul.problem.constants import MASK_RUN, MASK_SHARES, TILE
-from trimul.problem.sizes import Problem, ceil_div, round_up
+from trimul.problem.constants import MASK_SHARES, TILE
+from trimul.problem.sizes import Problem, round_up
 from trimul.runtime.launch import Buffer, Pointer
 
 
@@ -33,7 +33,7 @@ class Tables(NamedTuple):
 
 
 def mask_shares(problem: Problem) -> int:
-    return torch.sym_min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+    return torch.sym_min(problem.height, MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem) -> Tables:
@@ -45,7 +45,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
         "product_affine": (3 * hidden, torch.float32),
-        "mask": (problem.batch * problem.mask_tiles * TILE, torch.float32),
+        "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
         "next_pair": (1, torch.int32),

@@ -1,7 +1,7 @@
 """The products, the LayerNorm and the sigmoid of the Hopper kernels."""
 
 from trimul.kernels.common import standardise
-from trimul.kernels.hopper.gluon import gl, gluon, hopper
+from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import await_stage, signal
 
 
@@ -40,12 +40,14 @@ def multiply(
         total = hopper.warpgroup_mma(
             operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
         )
-        if CYCLING and chunk > 0:
+        if CYCLING and chunk > 0 and ROWS > 64:
             total = hopper.warpgroup_mma_wait(1, (total,))
             signal(empties[chunk - 1])
     total = hopper.warpgroup_mma_wait(0, (total,))
     if CYCLING:
-        signal(empties[len(operands) - 1])
+        sync_warps()
+        for chunk in gl.static_range(len(operands) - 1 if ROWS > 64 else 0, len(operands)):
+            hopper.mbarrier.arrive(empties[chunk])
     return total
 
 

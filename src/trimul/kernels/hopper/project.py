@@ -8,7 +8,7 @@ The multiplying warpgroups take tiles of 64 positions in turn. Each holds its ti
 it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 """
 
-from trimul.kernels.common import CEILING, SHARES, follow_last_kernel, padded, reciprocal, scale_above
+from trimul.kernels.common import CEILING, follow_last_kernel, padded, reciprocal, scale_above
 from trimul.kernels.hopper.arithmetic import (
     fast_sigmoid,
     find_moments,
@@ -116,8 +116,11 @@ def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
         line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
         values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
         if line // rows != element:
-            element, share = line // rows, gl.arange(0, SHARES, lanes)
-            scale = scale_above(gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0))
+            element, scale = line // rows, 0.0
+            for first in range(0, shares, 256):
+                share = first + gl.arange(0, 256, lanes)
+                amax = gl.load(mask_amax + element * shares + share, share < shares, 0.0)
+                scale = gl.maximum(scale, scale_above(gl.max(amax, 0)))
             gl.store(mask_scale + element, scale)
         hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
         keep.store(values * reciprocal(scale))
