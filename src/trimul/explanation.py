@@ -20,6 +20,7 @@ from trimul.functional import (
     is_incoming,
     triangle_multiplicative_update,
 )
+from trimul.hosts.survey import explain_model
 from trimul.kernels.backward.heuristics import choose_backward
 from trimul.kernels.configs import Config, CublasContract
 from trimul.problem.sizes import Problem
@@ -29,8 +30,11 @@ from trimul.problem.weights import Weights
 def explain(*args: Any, **kwargs: Any) -> str:
     """Say which kernels `triangle_multiplicative_update` would use for these arguments, and why.
 
-    It refuses what that would refuse, and launches nothing. The text is for people, and may change.
+    It refuses what that would refuse, and launches nothing. Given only a model, it lists that model's
+    triangle layers and the state of each. The text is for people, and may change.
     """
+    if len(args) == 1 and not kwargs and isinstance(args[0], torch.nn.Module):
+        return explain_model(args[0])
     given = inspect.signature(triangle_multiplicative_update).bind(*args, **kwargs)
     given.apply_defaults()
     call = given.arguments

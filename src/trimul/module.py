@@ -6,9 +6,8 @@ from torch import nn
 from trimul.dispatch.call import model_variant, update
 from trimul.dispatch.checks import MAX_DIM, MAX_HIDDEN
 from trimul.functional import check_memory_options, checked_eps, is_ieee, is_incoming
-from trimul.sublayers import read_eps, read_weights
-
-SUBLAYERS = "norm_in", "p_in", "g_in", None, None, "g_out", "norm_out", "p_out"
+from trimul.hosts.boltz import SUBLAYERS
+from trimul.hosts.sublayers import read_eps, read_weights
 
 
 class TriangleMultiplication(nn.Module):

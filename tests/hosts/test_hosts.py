@@ -4,105 +4,40 @@ A host that is missing is skipped, unless TRIMUL_REQUIRE_HOSTS=1. Tests of wirin
 """
 
 import copy
-import importlib
 import inspect
 import io
 import itertools
-import os
 import pickle
 import sys
-import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from model_helpers import (
-    BOUNDS,
-    DIRECTIONS,
-    IEEE_BOUND,
-    Recorder,
-    formula,
-    normal,
-    random_mask,
-    randomise,
-    relative_error,
+from host_helpers import (
+    DIM,
+    MODULES,
+    OPENFOLDS,
+    N,
+    assert_alike,
+    both_directions,
+    build,
+    every_host,
+    inputs,
+    is_patched,
+    patched,
+    require,
 )
+from inputs import normal, random_mask, randomise
+from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, Recorder, formula, relative_error
 from outside import run_python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from trimul import TriangleMultiplication, op, patch, unpatch
+from trimul import TriangleMultiplication, patch, unpatch
 
 # The hosts are slow to import, so one worker runs them all.
 pytestmark = pytest.mark.xdist_group("hosts")
-
-os.environ["LAYERNORM_TYPE"] = "torch"  # Otherwise importing Protenix builds a CUDA extension.
-
-MODULES = {
-    "boltz": "boltz.model.layers.triangular_mult",
-    "openfold3": "openfold3.core.model.layers.triangular_multiplicative_update",
-    "openfold3-fused": "openfold3.core.model.layers.triangular_multiplicative_update",
-    "protenix": "protenix.model.triangular.triangular",
-    "esmfold": "transformers.models.esm.modeling_esmfold",
-    "esmfold2": "transformers.models.esmfold2.modeling_esmfold2",
-}
-OPENFOLDS = ("openfold3", "openfold3-fused", "protenix", "esmfold")
-DIM, N = 32, 5
-
-every_host = pytest.mark.parametrize("host", MODULES)
-both_directions = pytest.mark.parametrize("direction", DIRECTIONS)
-
-
-def require(name):
-    try:
-        with warnings.catch_warnings():  # OpenFold3 changes the filters.
-            return importlib.import_module(name)
-    except ImportError as error:
-        if os.environ.get("TRIMUL_REQUIRE_HOSTS") == "1":
-            raise
-        pytest.skip(f"cannot import {name}: {error}")
-
-
-def build(host, direction="outgoing", dim=DIM, hidden=None):
-    """A host's layer with random weights. Where the host allows, its hidden width differs from `dim`."""
-    module, outgoing = require(MODULES[host]), direction == "outgoing"
-    name = f"TriangleMultiplication{direction.title()}"
-    if host == "boltz":
-        layer = getattr(module, name)(dim)
-    elif host == "esmfold":
-        layer = module.EsmFoldTriangleMultiplicativeUpdate(SimpleNamespace(pairwise_state_dim=dim), outgoing)
-    elif host == "esmfold2":
-        config = SimpleNamespace(pairwise_hidden_size=dim, chunk_size=64)
-        layer = module.EsmFold2TriangleMultiplicativeUpdate(config, outgoing)
-    else:
-        layer = getattr(module, "Fused" * host.endswith("fused") + name)(dim, hidden or dim // 2)
-    return randomise(layer)
-
-
-def patched(model, **options):
-    model = copy.deepcopy(model)
-    patch(model, **options)
-    return model
-
-
-def inputs(n=N, dim=DIM, batch=2, device="cpu"):
-    return normal(batch, n, n, dim, device=device), random_mask(batch, n, n, device=device)
-
-
-def is_patched(layer):
-    return layer.forward.__module__.startswith("trimul.")
-
-
-@torch.no_grad()
-def assert_alike(layer, ours, z, *args, **kwargs):
-    """The same result, the same z afterwards, and the same answer to whether the result is z."""
-    their_z, our_z = z.clone(), z.clone()
-    expected, got = layer(their_z, *args, **kwargs), ours(our_z, *args, **kwargs)
-    assert got.dtype == expected.dtype, kwargs
-    assert relative_error(got, expected) <= IEEE_BOUND, kwargs
-    assert (got is our_z) == (expected is their_z), kwargs
-    assert torch.equal(our_z, z) == torch.equal(their_z, z), kwargs
-    assert relative_error(our_z, their_z) <= IEEE_BOUND, kwargs
 
 
 def in_place_options(chunks=(256, 2, None)):
@@ -130,7 +65,7 @@ def test_a_layer_on_the_kernels(device, family, host, direction):
 def test_masks(plain, host, direction):
     layer, (z, mask) = build(host, direction), inputs()
     masks = [mask, mask.bool(), mask.long(), 0.5 * mask, mask[:1]]
-    for mask in masks if host == "boltz" else [*masks, None]:
+    for mask in masks if host.startswith("boltz") else [*masks, None]:
         assert_alike(layer, patched(layer), z, mask)
 
 
@@ -148,7 +83,7 @@ def test_in_place_options(plain, host, direction):
     layer, (z, mask) = build(host, direction), inputs()
     for options in in_place_options():
         # Only the fused layer can work in place without chunks: the others raise TypeError.
-        if host == "openfold3-fused" or not options["inplace_safe"] or options["_inplace_chunk_size"]:
+        if host.endswith("fused") or not options["inplace_safe"] or options["_inplace_chunk_size"]:
             assert_alike(layer, patched(layer), z, mask, **options)
 
 
@@ -181,6 +116,7 @@ def library_calls(monkeypatch):
     ("host", "hidden", "switch", "used"),
     [
         ("boltz", DIM, {"use_kernels": True}, True),
+        ("boltzgen", DIM, {"use_kernels": True}, True),
         ("openfold3", 16, {"use_cueq_triangle_kernels": True}, True),
         ("openfold3-fused", 16, {"use_cueq_triangle_kernels": True}, True),
         ("protenix", DIM, {"triangle_multiplicative": "cuequivariance"}, True),
@@ -193,7 +129,7 @@ def test_cuequivariance_branches(plain, library_calls, monkeypatch, host, hidden
     if host.startswith("openfold3"):  # It imports the function once, if it can.
         name = "triangle_multiplicative_update"
         monkeypatch.setattr(require(MODULES[host]), name, library_calls.function, raising=False)
-    cases = [{}] if host == "boltz" else [*in_place_options((256, None) if used else (256,))]
+    cases = [{}] if host.startswith("boltz") else [*in_place_options((256, None) if used else (256,))]
     for options in cases:
         assert_alike(layer, patched(layer), z, mask, **switch, **options)
     assert len(library_calls.calls) == len(cases) * used
@@ -226,8 +162,14 @@ def test_openfold3s_triton_branch(plain, monkeypatch, host, direction):
             assert_alike(layer, patched(layer), z, mask, **options)
 
 
-def test_protenix_still_refuses_an_unknown_implementation(plain):
-    layer = build("protenix", hidden=DIM)
+def test_opendde_accepts_its_switch(plain):
+    layer = build("opendde", hidden=DIM)
+    assert_alike(layer, patched(layer), *inputs(), triangle_multiplicative="cuequivariance")
+
+
+@pytest.mark.parametrize("host", ["protenix", "opendde"])
+def test_an_unknown_implementation_is_still_refused(plain, host):
+    layer = build(host, hidden=DIM)
     for either in (layer, patched(layer)):
         with pytest.raises(ValueError, match=r"triangle_multiplicative .*triton"):
             either(*inputs(), triangle_multiplicative="triton")
@@ -272,6 +214,15 @@ def test_the_layers_eps_is_used(plain, host):
     assert_alike(layer, patched(layer), *inputs())
 
 
+@pytest.mark.parametrize("host", ["boltz", "opendde", "esm"])
+def test_norms_without_a_bias(plain, host):
+    layer = build(host)
+    for part in layer.children():
+        if hasattr(part, "eps"):
+            part.bias = None
+    assert_alike(layer, patched(layer), *inputs())
+
+
 @torch.no_grad()
 def test_the_last_patch_decides_the_precision(device, family):
     layer = build("esmfold", dim=64 if device.type == "cuda" else DIM).to(device)
@@ -298,6 +249,15 @@ def build_block(host):
     if host == "boltz":
         block = require("boltz.model.layers.pairformer").PairformerNoSeqLayer(DIM, 0.0, 8, 2)
         return block, lambda block, z, mask, safe: block(z, mask)
+    if host == "boltzgen":
+        block = require("boltzgen.model.layers.pairformer").PairformerNoSeqLayer(DIM, 0.0, 8, 2)
+        return block, lambda block, z, mask, safe: block(z, mask)
+    if host == "opendde":
+        make = require("opendde.model.modules.pairformer").PairformerBlock
+        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2)
+        return block, lambda block, z, mask, safe: block(None, z, mask)[1]
+    if host == "esm":
+        return require(MODULES[host]).PairUpdateBlock(DIM), lambda block, z, mask, safe: block(z, mask)
     if host.startswith("openfold3"):
         make = require("openfold3.core.model.latent.base_blocks").PairBlock
         block = make(DIM, 16, 8, 2, "swiglu", 2, 0.0, host.endswith("fused"), 1e9)
@@ -320,13 +280,14 @@ def build_block(host):
     return require(MODULES[host]).EsmFold2PairUpdateLayer(config), lambda block, z, mask, safe: block(z, mask)
 
 
-@every_host
+@pytest.mark.parametrize("host", [host for host in MODULES if host not in ("openfold", "openfold-fused")])
 @torch.no_grad()
 def test_a_whole_block(plain, host):
     (block, run), (z, mask) = build_block(host), inputs()
     ours = copy.deepcopy(randomise(block))
     assert patch(ours) == 2
-    assert [name for name, part in ours.named_modules() if is_patched(part)] == ["tri_mul_out", "tri_mul_in"]
+    names = [name.removesuffix("._engine") for name, part in ours.named_modules() if is_patched(part)]
+    assert names == ["tri_mul_out", "tri_mul_in"]
     for safe in (False, True):
         expected = run(block, z.clone(), mask, safe)
         assert relative_error(run(ours, z.clone(), mask, safe), expected) <= IEEE_BOUND
@@ -400,7 +361,7 @@ def test_patching_changes_only_the_class(host):
 @torch.no_grad()
 def test_weights_are_read_where_they_lie(plain, monkeypatch, host):
     layer, given = patched(build(host)), []
-    monkeypatch.setattr(op, "run_eagerly", lambda x, mask, weights, *options: given.extend(weights))
+    monkeypatch.setattr("trimul.hosts.layer.update", lambda x, mask, weights, variant: given.extend(weights))
     layer(*inputs())
     storages = {weight.untyped_storage().data_ptr() for weight in given if weight is not None}
     assert storages == {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
@@ -481,9 +442,9 @@ def test_patching_twice_is_patching_once():
 def test_every_layer_is_counted_once():
     layers = [build(host, direction) for host in MODULES for direction in DIRECTIONS]
     model = nn.Sequential(nn.ModuleList(layers), nn.Linear(2, 2), layers[0])
-    assert patch(model) == 12
+    assert patch(model) == 22
     assert all(map(is_patched, layers))
-    assert unpatch(model) == 12
+    assert unpatch(model) == 22
     assert not any(map(is_patched, layers))
 
 
@@ -498,7 +459,8 @@ def test_a_subclass_is_patched_unless_it_has_its_own_forward():
             return z
 
     heir.__class__, rebel.__class__ = Heir, Rebel
-    assert patch(nn.Sequential(heir, rebel)) == 1
+    with pytest.warns(RuntimeWarning, match=r"leaves out 1 \(Rebel\), because it has its own forward"):
+        assert patch(nn.Sequential(heir, rebel)) == 1
     assert is_patched(heir)
     assert isinstance(heir, Heir)
     assert type(rebel) is Rebel
@@ -558,7 +520,11 @@ class Adapter(nn.Linear):
         (lambda layer: setattr(layer, "linear_z", nn.Sequential(layer.linear_z)), TypeError, "Sequential"),
         (lambda layer: setattr(layer, "layer_norm_in", nn.RMSNorm(DIM, 1e-5)), TypeError, "RMSNorm"),
         (lambda layer: setattr(layer.layer_norm_out, "eps", 1e-3), ValueError, "eps"),
-        (lambda layer: setattr(layer, "forward", layer.forward), ValueError, "'1' has had its forward"),
+        (
+            lambda layer: setattr(layer, "forward", partial(layer.forward)),
+            ValueError,
+            "'1' has had its forward",
+        ),
         (lambda layer: setattr(layer.linear_g, "forward", torch.neg), ValueError, "'1.linear_g'"),
         (lambda layer: layer.linear_g.register_forward_hook(print), ValueError, "'1.linear_g'"),
         (lambda layer: prune.identity(layer.linear_z, "weight"), ValueError, "'1.linear_z'"),
@@ -578,6 +544,16 @@ def test_a_norm_in_place_of_a_linear_layer_is_refused():
     layer = build("esmfold")
     layer.linear_g = nn.LayerNorm(DIM)
     with pytest.raises(TypeError, match=r"^sublayer 'linear_g' .* expected a plain Linear"):
+        patch(layer)
+
+
+def test_a_norm_without_a_weight_or_a_missing_sublayer_is_refused():
+    layer = build("openfold3")
+    layer.layer_norm_in = nn.LayerNorm(DIM, elementwise_affine=False)
+    with pytest.raises(TypeError, match=r"^sublayer 'layer_norm_in' has no weight"):
+        patch(layer)
+    layer.layer_norm_in = None
+    with pytest.raises(TypeError, match=r"^sublayer 'layer_norm_in' is missing"):
         patch(layer)
 
 
@@ -602,7 +578,8 @@ def test_an_adapter_added_after_patching_is_refused(plain):
 
 # Imports
 
-LOADED = "print(*sorted({'boltz', 'openfold3', 'protenix', 'transformers'} & set(sys.modules)))"
+PACKAGES = {module.split(".")[0] for module in MODULES.values()}
+LOADED = f"print(*sorted({PACKAGES} & set(sys.modules)))"
 
 
 def test_no_host_is_imported_but_the_one_in_use(tmp_path):

@@ -15,7 +15,7 @@ TREES = {
 }
 NAMED_TUPLE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRITON_INTERNALS = ("triton.backends", "triton.compiler", "triton.runtime")
-MAY_USE_PRIVATE_NAMES = ("trimul.runtime.compat", "trimul.hosts", "trimul.sublayers")
+MAY_USE_PRIVATE_NAMES = ("trimul.runtime.compat", "trimul.hosts")
 
 
 def imported(tree):

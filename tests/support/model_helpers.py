@@ -1,7 +1,6 @@
 """The model variant's formula in float64, and its bounds. None of it comes from trimul."""
 
 import torch
-from inputs import normal, random_mask, randomise  # noqa: F401 (the host tests import them from here)
 
 DIRECTIONS = ("outgoing", "incoming")
 BOUNDS = {torch.float32: 9e-4, torch.float16: 9e-4, torch.bfloat16: 4.3e-3}

@@ -1,15 +1,20 @@
-"""Boltz, which has a class for each direction."""
+"""Boltz and BoltzGen, which have a class for each direction."""
 
 from typing import ClassVar
 
 import torch
 
-from trimul.hosts.layer import PatchedLayer
+from trimul.hosts.layer import PatchedLayer, Replacements
+from trimul.hosts.sublayers import Sublayers
+
+SUBLAYERS = Sublayers(
+    norm="norm_in", left="p_in", left_gate="g_in", out_gate="g_out", out_norm="norm_out", out="p_out"
+)
 
 
 class BoltzOutgoing(PatchedLayer):
     trimul_incoming: ClassVar[bool] = False
-    trimul_sublayers = "norm_in", "p_in", "g_in", None, None, "g_out", "norm_out", "p_out"
+    trimul_sublayers = SUBLAYERS
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None, use_kernels: bool = False) -> torch.Tensor:
         return self.trimul_update(x, mask, self.trimul_incoming)
@@ -17,3 +22,11 @@ class BoltzOutgoing(PatchedLayer):
 
 class BoltzIncoming(BoltzOutgoing):
     trimul_incoming = True
+
+
+REPLACEMENTS: Replacements = {
+    "boltz.model.layers.triangular_mult.TriangleMultiplicationOutgoing": [BoltzOutgoing],
+    "boltz.model.layers.triangular_mult.TriangleMultiplicationIncoming": [BoltzIncoming],
+    "boltzgen.model.layers.triangular.TriangleMultiplicationOutgoing": [BoltzOutgoing],
+    "boltzgen.model.layers.triangular.TriangleMultiplicationIncoming": [BoltzIncoming],
+}

@@ -1,20 +1,36 @@
-"""ESMFold2, which keeps both projections and both gates in one matrix."""
+"""ESMFold2, in transformers and in the esm package. It keeps both projections and gates in one matrix."""
 
 import torch
 
-from trimul.hosts.layer import PatchedLayer
-from trimul.problem.weights import Weights
+from trimul.hosts.layer import PatchedLayer, Replacements
+from trimul.hosts.sublayers import NORM, Sublayers
+
+TRANSFORMERS = "transformers.models.esmfold2.modeling_esmfold2"
+ESM = "esm.models.esmfold2.layers"
 
 
 class EsmFold2Layer(PatchedLayer):
     flow: str
-    trimul_sublayers = "norm_start", "proj_bundle", None, None, None, "proj_gate", "norm_mix", "proj_emit"
-
-    def trimul_weights(self, path: str = "") -> Weights:
-        weights = super().trimul_weights(path)
-        values, gates = weights.left.chunk(2)  # views
-        bias, gate_bias = (None, None) if weights.left_bias is None else weights.left_bias.chunk(2)
-        return Weights._make((*weights[:2], values, gates, *weights[4:10], bias, gate_bias, *weights[12:]))
+    trimul_sublayers = Sublayers(
+        norm="norm_start",
+        left="proj_bundle",
+        out_gate="proj_gate",
+        out_norm="norm_mix",
+        out="proj_emit",
+        norms=NORM.including(f"{TRANSFORMERS}.EsmFold2LayerNorm"),
+    )
 
     def forward(self, pair_grid: torch.Tensor, visibility: torch.Tensor | None = None) -> torch.Tensor:
         return self.trimul_update(pair_grid, visibility, self.flow == "incoming")
+
+
+def bypass(holder: torch.nn.Module) -> str:
+    """Why a module that holds a known layer may not call it, if it may not."""
+    backend = getattr(holder, "_kernel_backend", None) if type(holder).__module__ == ESM else None
+    return f"its {backend!r} backend has its own kernels; call set_kernel_backend(None)" if backend else ""
+
+
+REPLACEMENTS: Replacements = {
+    f"{TRANSFORMERS}.EsmFold2TriangleMultiplicativeUpdate": [EsmFold2Layer],
+    f"{ESM}.TriangleMultiplicativeBlock": [EsmFold2Layer],
+}

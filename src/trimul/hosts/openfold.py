@@ -1,22 +1,37 @@
-"""OpenFold's layer and its descendants in OpenFold3, Protenix and ESMFold.
+"""OpenFold 2's layer, transformers' port of it for ESMFold, and what its other descendants share.
 
 With `inplace_safe` they may write into z, and with `_add_with_inplace` too they return z + update.
 """
 
-from typing import ClassVar
-
 import torch
 
-from trimul.hosts.layer import PatchedLayer
-from trimul.sublayers import Names
+from trimul.hosts.layer import PatchedLayer, Replacements
+from trimul.hosts.sublayers import LINEAR, NORM, Sublayers
+
+OPENFOLD = "openfold.model.triangular_multiplicative_update"
+ESMFOLD = "transformers.models.esm.modeling_esmfold"
+
+SUBLAYERS = Sublayers(
+    norm="layer_norm_in",
+    left="linear_a_p",
+    left_gate="linear_a_g",
+    right="linear_b_p",
+    right_gate="linear_b_g",
+    out_gate="linear_g",
+    out_norm="layer_norm_out",
+    out="linear_z",
+    linears=LINEAR.including("openfold.model.primitives.Linear", f"{ESMFOLD}.EsmFoldLinear"),
+    norms=NORM.including("openfold.model.primitives.LayerNorm", f"{ESMFOLD}.EsmFoldLayerNorm"),
+)
 
 
-class OpenFoldLayer(PatchedLayer):
+def fused(names: Sublayers) -> Sublayers:
+    return names._replace(left="linear_ab_p", left_gate="linear_ab_g", right=None, right_gate=None)
+
+
+class OpenFoldFamily(PatchedLayer):
     _outgoing: bool
-    trimul_sublayers: ClassVar[Names] = (
-        *("layer_norm_in", "linear_a_p", "linear_a_g", "linear_b_p", "linear_b_g"),
-        *("linear_g", "layer_norm_out", "linear_z"),
-    )
+    trimul_sublayers = SUBLAYERS
 
     def trimul_forward(
         self, z: torch.Tensor, mask: torch.Tensor | None, in_place: bool, add: bool, overwrite: bool
@@ -24,8 +39,13 @@ class OpenFoldLayer(PatchedLayer):
         result = self.trimul_update(z, mask, not self._outgoing, in_place and add)
         return z.copy_(result) if in_place and overwrite and not add else result
 
+    def trimul_beside(self, z: torch.Tensor, mask: torch.Tensor | None, add: bool) -> torch.Tensor:
+        """As a branch for cuEquivariance that adds z, and leaves it be."""
+        update = self.trimul_update(z, mask, not self._outgoing)
+        return z + update if add else update
 
-class EsmFoldLayer(OpenFoldLayer):
+
+class EsmFoldLayer(OpenFoldFamily):
     def forward(
         self,
         z: torch.Tensor,
@@ -34,58 +54,44 @@ class EsmFoldLayer(OpenFoldLayer):
         _add_with_inplace: bool = False,
         _inplace_chunk_size: int | None = 256,
     ) -> torch.Tensor:
-        return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, _inplace_chunk_size is not None)
+        overwrite = _inplace_chunk_size is not None and self.trimul_sublayers.right is not None  # not fused
+        return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, overwrite)
 
 
-class ProtenixLayer(OpenFoldLayer):
-    c_z: int
-    c_hidden: int
-
-    def forward(
-        self,
-        z: torch.Tensor,
-        mask: torch.Tensor | None = None,
-        inplace_safe: bool = False,
-        _add_with_inplace: bool = False,
-        _inplace_chunk_size: int | None = 256,
-        triangle_multiplicative: str = "torch",
-    ) -> torch.Tensor:
-        if triangle_multiplicative != "torch" and self.c_z == self.c_hidden:
-            if triangle_multiplicative != "cuequivariance":
-                raise ValueError(
-                    f"triangle_multiplicative is {triangle_multiplicative!r}; "
-                    "expected 'cuequivariance' or 'torch'"
-                )
-            update = self.trimul_update(z, mask, not self._outgoing)  # That branch adds z, and leaves it be.
-            return z + update if inplace_safe and _add_with_inplace else update
-        return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, _inplace_chunk_size is not None)
+class OpenFoldLayer(EsmFoldLayer):
+    trimul_vendored = True
 
 
-class OpenFold3Layer(OpenFoldLayer):
-    def trimul_overwrites(self, chunked: bool, triton: bool) -> bool:
-        return chunked
+class FusedOpenFoldLayer(OpenFoldLayer):
+    trimul_sublayers = fused(SUBLAYERS)
+
+
+class SwitchedOpenFoldLayer(OpenFoldFamily):
+    """With NVIDIA's switch for cuEquivariance among its arguments."""
+
+    trimul_vendored = True
 
     def forward(
         self,
         z: torch.Tensor,
         mask: torch.Tensor | None = None,
         inplace_safe: bool = False,
-        use_cueq_triangle_kernels: bool = False,
-        use_triton_triangle_kernels: bool = False,
+        use_cuequivariance_multiplicative_update: bool = False,
         _add_with_inplace: bool = False,
         _inplace_chunk_size: int | None = 256,
     ) -> torch.Tensor:
-        # Its cuEquivariance branch returns the update alone, whatever else it is told.
-        in_place = inplace_safe and not use_cueq_triangle_kernels
-        overwrite = self.trimul_overwrites(_inplace_chunk_size is not None, use_triton_triangle_kernels)
-        return self.trimul_forward(z, mask, in_place, _add_with_inplace, overwrite)
+        if use_cuequivariance_multiplicative_update:
+            return self.trimul_beside(z, mask, inplace_safe and _add_with_inplace)
+        overwrite = _inplace_chunk_size is not None and self.trimul_sublayers.right is not None
+        return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, overwrite)
 
 
-class FusedOpenFold3Layer(OpenFold3Layer):
-    trimul_sublayers = (
-        *("layer_norm_in", "linear_ab_p", "linear_ab_g", None, None),
-        *("linear_g", "layer_norm_out", "linear_z"),
-    )
+class FusedSwitchedOpenFoldLayer(SwitchedOpenFoldLayer):
+    trimul_sublayers = fused(SUBLAYERS)
 
-    def trimul_overwrites(self, chunked: bool, triton: bool) -> bool:
-        return triton
+
+REPLACEMENTS: Replacements = {
+    f"{OPENFOLD}.TriangleMultiplicativeUpdate": [OpenFoldLayer, SwitchedOpenFoldLayer],
+    f"{OPENFOLD}.FusedTriangleMultiplicativeUpdate": [FusedOpenFoldLayer, FusedSwitchedOpenFoldLayer],
+    f"{ESMFOLD}.EsmFoldTriangleMultiplicativeUpdate": [EsmFoldLayer],
+}
