@@ -1,11 +1,14 @@
 """What pip builds and installs. Nothing is downloaded: torch, Triton and hatchling are the ones at hand."""
 
 import email
+import os
 import shutil
 import subprocess
+import sys
 import zipfile
 
 import pytest
+from host_helpers import STAND_INS
 from outside import ROOT, run_outside
 from packaging.requirements import Requirement
 
@@ -66,3 +69,10 @@ def test_installed_outside_the_checkout_it_runs(request, tmp_path, source):
     assert "masked: correct" in run.stdout
     assert str(site / "trimul" / "leaderboard.py") in run.stderr
     assert str(ROOT / "src" / "trimul") not in run.stderr
+
+    job = "import openfold.model.triangular_multiplicative_update as m; m.TriangleMultiplicativeUpdate(8, 8)"
+    path = os.pathsep.join(map(str, (site, STAND_INS / "openfold2")))
+    job += "; import trimul; print(trimul.__file__)"
+    run = run_outside(tmp_path, site / "bin" / "trimul", "run", sys.executable, "-c", job, PYTHONPATH=path)
+    assert run.stdout == f"{site / 'trimul' / '__init__.py'}\n"
+    assert run.stderr.endswith("trimul: 1 layer patched; 1 not called\n")

@@ -1,0 +1,93 @@
+"""What this process has met, and the line that it prints as it exits."""
+
+import atexit
+import contextlib
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimul.hosts.survey import describe_left_out
+from trimul.run.command import FOLDER, say
+
+
+@dataclass
+class Entry:
+    """One layer."""
+
+    label: str
+    patched: bool = False
+    redirected: bool = False  # It called cuEquivariance's function.
+    left_alone: str = ""  # why its own code served some call
+    kernels: str = ""  # those of its first call
+    error: float | None = None
+    dtype: str = ""
+    unchecked: str = ""  # why --check has no error for it
+
+
+def layers(count: int) -> str:
+    return f"{count} layer{'s' * (count != 1)}"
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.compiled = False
+        self.file_name = ""  # It has one once this process has met a layer.
+
+    def add(self, entry: Entry) -> Entry:
+        self.entries.append(entry)
+        return entry
+
+    def line(self) -> str:
+        served = [
+            entry for entry in self.entries if entry.kernels or (entry.patched and not entry.left_alone)
+        ]
+        redirected = sum(entry.redirected for entry in served)
+        counts = {"patched": len(served) - redirected, "redirected from cuEquivariance": redirected}
+        parts = [" and ".join(f"{layers(count)} {how}" for how, count in counts.items() if count)]
+        if not served:
+            parts = ["no eager call was served" if self.compiled else "nothing was patched"]
+        for kernels, count in Counter(entry.kernels for entry in served).items():
+            parts.append(f"{count} ran on {kernels}" if kernels else f"{count} not called")
+        if self.compiled:
+            parts.append("calls inside torch.compile are served, but neither counted nor checked")
+        if left := [(entry.label, entry.left_alone) for entry in self.entries if entry.left_alone]:
+            parts.append(f"left alone: {describe_left_out(left)}")
+        if checked := [entry for entry in served if entry.error is not None]:
+            worst = max(checked, key=lambda entry: entry.error or 0.0)
+            parts.append(
+                f"worst relative error of {len(checked)} checked: {worst.error:.1e} in {worst.dtype}, "
+                f"at {worst.label}"
+            )
+        if unchecked := [(entry.label, entry.unchecked) for entry in served if entry.unchecked]:
+            parts.append(f"not checked: {describe_left_out(unchecked)}")
+        return " ".join(f"trimul: {'; '.join(parts)}".split())
+
+    def save(self) -> None:
+        """Call this after any change. `trimul run` prints the saved line of a process that could not."""
+        self.file_name = self.file_name or f"{time.time_ns()}-{os.getpid()}"
+        self.write(self.line())
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(
+            KeyError, OSError
+        ):  # The process may outlive the run, or be on another node.
+            Path(os.environ[FOLDER], self.file_name).write_text(text, errors="replace")
+
+    def report(self) -> None:
+        if self.file_name:
+            say(self.line())
+            self.write("")
+
+    def after_fork(self) -> None:
+        """A child has its parent's layers and none of its calls. It is silent unless it makes its own."""
+        self.file_name, self.compiled = "", False
+        for entry in self.entries:
+            entry.kernels, entry.error, entry.unchecked = "", None, ""
+
+
+LEDGER = Ledger()
+atexit.register(LEDGER.report)
+os.register_at_fork(after_in_child=LEDGER.after_fork)
