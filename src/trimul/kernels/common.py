@@ -68,13 +68,13 @@ def padded(columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr = BLOCK) -> tl.tuple:
     """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
-    row_tiles = padded(columns) // BLOCK
+    row_tiles = (columns + (WIDTH - 1)) // WIDTH
     line = tile // row_tiles
-    column = (tile - line * row_tiles) * BLOCK
+    column = (tile - line * row_tiles) * WIDTH
     element = line // rows
-    return line, column, line - element * rows, element * row_tiles * BLOCK + column
+    return line, column, line - element * rows, element * padded(columns) + column
 
 
 @triton.jit

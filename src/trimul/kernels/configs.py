@@ -18,7 +18,6 @@ class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
     dependent: bool = False  # The projection may start while it runs.
-    warps: int = 1
 
 
 @dataclass(frozen=True)
@@ -83,10 +82,11 @@ class Finish(Config):
 
 @dataclass(frozen=True)
 class HopperFinish(Config):
-    """Counts are of blocks of 64 by 64, and but for the weights are for each warpgroup."""
+    """Counts are of blocks that are 64 wide."""
 
     pass_name, label = "finish", "Hopper kernel"
     num_sms: int
+    warpgroups: int  # 2, or else 1 in each of two programs that share an SM
     plane_stages: int  # for the product, and then any stored gate
     x_stages: int  # if the gate is computed from x
     staging: int

@@ -34,7 +34,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         project = replace(portable_project(problem, support), why=f"because {obstacle}")
         finish = replace(portable_finish(problem), why=project.why)
         return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 1), project, contract, finish
+            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
         )
     if problem.hidden % 64 or problem.hidden > 384:
         last: Finish | HopperFinish
@@ -43,7 +43,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
         problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
         last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(1, dependent=True), hopper_project(problem, support), contract, last)
+    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -60,14 +60,14 @@ def hopper_obstacle(problem: Problem) -> str:
 def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
+    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
     piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks == 2 else 8 if chunks <= 4 else 32
+    row_threads = 16 if chunks in (2, 5, 6) else 8
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
@@ -88,7 +88,7 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
         options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        least = max(2, blocks)  # The gate follows the product through its ring, and they are used together.
+        least = blocks if blocks > 4 else 2  # A product that stays in its ring must leave room for the gate.
         options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
     room = {
         o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
@@ -99,7 +99,7 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         if room[option] >= (weights if weights <= 12 else 6) or option == options[-1]
     )
     why = "computing the output gate from x" if problem.recompute_gate else ""
-    return HopperFinish(support.num_sms, *best, min(weights, room[best]), parked, why=why)
+    return HopperFinish(support.num_sms, 2, *best, min(weights, room[best]), parked, why=why)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -107,7 +107,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(64 if dim <= 128 else 32 if dim <= 256 else 16, 32, 64, warps=4, precision=FULL)
+        return Project(64 if dim <= 128 else 32 if dim <= 256 else 16, 64 if dim <= 128 else 32, 64, warps=4, precision=FULL)
     if dim <= 128:
         return Project(128, 64, chunk, warps=8)
     if dim <= 384 and roomy:

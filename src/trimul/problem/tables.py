@@ -25,7 +25,7 @@ class Tables(NamedTuple):
     mask: Pointer  # [batch, rows, padded columns]
     mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
     mask_scale: Pointer  # [batch]. The projection writes this and the next.
-    next_pair: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
+    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
 
     def named(self, *names: str) -> dict[str, Pointer]:
@@ -48,7 +48,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
-        "next_pair": (1, torch.int32),
+        "next_tile": (1, torch.int32),
         "end": (0, torch.uint8),
     }
     pointers, offset = {}, 0

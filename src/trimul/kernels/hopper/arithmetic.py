@@ -1,14 +1,14 @@
 """The products, the LayerNorm and the sigmoid of the Hopper kernels."""
 
 from trimul.kernels.common import standardise
-from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps
+from trimul.kernels.hopper.gluon import gl, gluon, hopper
 from trimul.kernels.hopper.memory import await_stage, signal
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """A warpgroup's accumulator, [64, columns]."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def mma_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
+    """An accumulator, of 16 rows to a warp."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -22,32 +22,32 @@ def halves(values: gl.tensor) -> gl.tuple:
 def multiply(
     operands: gl.tuple, ring: gl.tuple, first: gl.tensor, fresh: gl.tensor, CYCLING: gl.constexpr
 ) -> gl.tensor:
-    """[64, rows]: operands of [64, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+    """[positions, rows]: operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
     Weights that are not CYCLING stay where they are, and are waited for only while the warpgroup is `fresh`.
     """
     stages, ready, _ = ring
     ROWS: gl.constexpr = stages.shape[1]
-    total = gl.zeros([64, ROWS], gl.float32, mma_layout(ROWS))
+    total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
+    if not CYCLING:
+        for block in range(len(operands) if fresh else 0):
+            hopper.mbarrier.wait(ready.index(first + block), 0)
     empties: gl.tuple = ()
     for chunk in gl.static_range(len(operands)):
         if CYCLING:
             weight, empty = await_stage(ring, first + chunk, True)
             empties = empties + (empty,)
         else:
-            hopper.mbarrier.wait(ready.index(first + chunk), 0, pred=fresh)
             weight = stages.index(first + chunk)
         total = hopper.warpgroup_mma(
             operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
         )
-        if CYCLING and chunk > 0 and ROWS > 64:
+        if CYCLING and chunk > 0:
             total = hopper.warpgroup_mma_wait(1, (total,))
             signal(empties[chunk - 1])
     total = hopper.warpgroup_mma_wait(0, (total,))
     if CYCLING:
-        sync_warps()
-        for chunk in gl.static_range(len(operands) - 1 if ROWS > 64 else 0, len(operands)):
-            hopper.mbarrier.arrive(empties[chunk])
+        signal(empties[len(operands) - 1])
     return total
 
 
@@ -60,17 +60,25 @@ def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def find_moments(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
-    """(origin, rstd, shift) of float32 rows that are held as chunks of 64 columns."""
-    origin = gl.max(chunks[0], 1)[:, None]
-    total, squares = chunks[0] - origin, (chunks[0] - origin) * (chunks[0] - origin)
-    for chunk in gl.static_range(1, len(chunks)):
-        centred = chunks[chunk] - origin
-        total, squares = total + centred, squares + centred * centred
-    return (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * len(chunks))
+def widen(values: gl.tensor) -> gl.tensor:
+    if values.dtype == gl.bfloat16:  # The compiler takes three instructions for each pair.
+        text: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        return gl.inline_asm_elementwise(text, "=r,=r,r", [values], gl.float32, True, 2)
+    else:
+        return values.to(gl.float32)
 
 
 @gluon.jit
-def normalise_chunk(chunk: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor) -> gl.tensor:
-    origin, rstd, shift = moments
-    return ((chunk - origin) * rstd + shift) * gamma + beta
+def add_moments(sums: gl.tuple, centred: gl.tensor) -> gl.tuple:
+    """Sums and sums of squares, [rows, 64], with one more chunk of rows that have had an origin taken off."""
+    return (sums[0] + centred, sums[1] + centred * centred) if len(sums) > 0 else (centred, centred * centred)
+
+
+@gluon.jit
+def finish_moments(sums: gl.tuple, eps: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    return standardise(gl.sum(sums[0], 1), gl.sum(sums[1], 1), eps, WIDTH)
+
+
+@gluon.jit
+def normalise_chunk(centred: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor) -> gl.tensor:
+    return (centred * moments[0] + moments[1]) * gamma + beta

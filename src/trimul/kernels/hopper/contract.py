@@ -6,10 +6,9 @@
 A descriptor sees a row of every matrix as one row, and gives zeros beyond the last.
 """
 
-from trimul.kernels.common import follow_last_kernel
 from trimul.kernels.hopper.arithmetic import halves, mma_layout
 from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps, tma_load
-from trimul.kernels.hopper.memory import allocate_blocks, await_stage, make_ring, signal, store_block
+from trimul.kernels.hopper.memory import allocate_blocks, await_stage, begin, make_ring, signal, store_block
 
 
 @gluon.jit
@@ -94,7 +93,7 @@ def contract_hopper_kernel(
     ring = make_ring(allocate_blocks(right, STAGES), 2)
     inputs = (ring, allocate_blocks(left, 2 * STAGES), (tiles, rows, columns, depth))
     upper, lower = (out, allocate_blocks(out, 2)), (out, allocate_blocks(out, 2))
-    follow_last_kernel()
+    begin()
     gl.warp_specialize(
         [
             (contract_role, (inputs, upper, out_step, 0, TRANSPOSED)),

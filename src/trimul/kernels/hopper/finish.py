@@ -1,28 +1,37 @@
-"""Pass 3 on Hopper: a persistent kernel whose warps have three roles. Every block is 64 by 64.
+"""Pass 3 on Hopper: a persistent kernel whose warps have three roles.
 
-    counter -> load tiles (1 warp) ------> [tile queue] ------------------> every other role
-    product, any stored gate --TMA--> [a plane ring for each] --ready/empty--> finish -> [staging] --TMA--> y
-    x, for gate and residual --TMA--> [an x ring for each] ----ready/empty--> (2 warpgroups)
-    weights -> load (1 warp) --TMA--> [weight ring] -----------ready/empty--> both warpgroups
+    counter -> load tiles (1 warp) -> [tile queue] <--ready, empty--> both other roles
+    product, then any stored gate --> [plane ring] <--ready, empty--> finish -> [staging] -> y
+    x, for gate and residual -----------> [x ring] <--ready, empty--> (1 or 2 warpgroups)
+    weights -> load (1 warp) ------> [weight ring] <--ready, empty-->
 
-The loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in
-order. A tile past the end reads zeros or padding, and its stores are clipped.
+Tiles are runs of 64 positions for each warpgroup, and are drawn from a counter, so that the whole GPU moves
+through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
 """
 
 from typing import NamedTuple
 
-from trimul.kernels.common import CEILING, follow_last_kernel, standardise
-from trimul.kernels.hopper.arithmetic import fast_sigmoid, find_moments, mma_layout, multiply, normalise_chunk
-from trimul.kernels.hopper.gluon import gl, gluon, hopper
+from trimul.kernels.common import CEILING
+from trimul.kernels.hopper.arithmetic import (
+    add_moments,
+    fast_sigmoid,
+    finish_moments,
+    mma_layout,
+    multiply,
+    normalise_chunk,
+    widen,
+)
+from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
     allocate_numbers,
     await_stage,
+    begin,
     fill,
-    load_vectors,
     locate_tile,
     make_ring,
     read_number,
+    request_vectors,
     signal,
     store_block,
     write_number,
@@ -30,7 +39,7 @@ from trimul.kernels.hopper.memory import (
 
 
 class FinishShape(NamedTuple):
-    """All that is compiled in. Counts are of blocks."""
+    """All that is compiled in. Counts are of blocks, which are 64 wide."""
 
     chunks: int  # across x
     blocks: int  # across the product
@@ -46,14 +55,14 @@ class FinishShape(NamedTuple):
 
 
 @gluon.constexpr_function
-def count_reads(blocks: int, stages: int) -> int:
-    """A wide tile is read twice, for its moments and to normalise it. Unless it fits its ring, it comes twice."""
-    return 2 if blocks > max(2, stages) else 1
+def as_constants(shape: FinishShape) -> FinishShape:
+    return FinishShape(*map(gl.constexpr, shape))
 
 
 @gluon.constexpr_function
-def as_constants(shape: FinishShape) -> FinishShape:
-    return FinishShape(*map(gl.constexpr, shape))
+def count_reads(blocks: int, stages: int, planes: bool) -> int:
+    """0 if a tile stays in registers between its moments and its norm; 1 if in its ring; 2 if it comes again."""
+    return 0 if blocks <= (4 if planes else 2) else 1 if blocks <= stages else 2
 
 
 @gluon.jit
@@ -72,89 +81,65 @@ def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def feed(
-    source: gl.tuple, places: gl.tuple, use: gl.tensor, COUNT: gl.constexpr, PLANES: gl.constexpr
-) -> gl.tensor:
-    """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
-    array, rings = source
-    for block in range(COUNT):
-        for group in gl.static_range(2):
-            line, column, row, offset = places[group]
-            fill(
-                rings[group],
-                use + block,
-                array,
-                (row, block * 64, offset) if PLANES else (line, column, block * 64),
-            )
-    return use + COUNT
+def feed(source: gl.tuple, use: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, COUNT: gl.constexpr, TIMES: gl.constexpr = 1) -> gl.tensor:
+    """Load COUNT blocks along an axis, so many TIMES."""
+    array, ring = source
+    for block in range(TIMES * COUNT):
+        fill(ring, use + block, array, corner[:AXIS] + (block % COUNT * 64,) + corner[AXIS:])
+    return use + TIMES * COUNT
 
 
 @gluon.jit
-def load_tiles_role(
-    sources: gl.tuple, queue: gl.tuple, next_pair: gl.tensor, sizes: gl.tuple, S: gl.constexpr
-) -> None:
+def load_tiles_role(sources: gl.tuple, queue: gl.tuple, next_tile: gl.tensor, sizes: gl.tuple, S: gl.constexpr) -> None:
     product, gate_source = sources
-    iteration, plane_use, x_use, first = 0, 0, 0, 2 * gl.program_id(0)
-    while first < sizes[3]:
-        push(queue, iteration, first)
-        places = (locate_tile(first, sizes), locate_tile(first + 1, sizes))
+    # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
+    X_TIMES: gl.constexpr = 1 + count_reads(S.chunks, S.x_stages, False) // 2 + (S.add and S.x_stages < S.chunks)
+    iteration, plane_use, x_use, tile = 0, 0, 0, gl.program_id(0)
+    while tile < sizes[3]:
+        push(queue, iteration, tile)
+        line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
         if S.x_stages and not S.gate_last:
-            x_use = feed(gate_source, places, x_use, S.chunks, False)
-        for _ in range(count_reads(S.blocks, S.plane_stages)):
-            plane_use = feed(product, places, plane_use, S.blocks, True)
-        if S.gate_last:  # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
-            for _ in range(count_reads(S.chunks, S.x_stages) + (S.add and S.x_stages < S.chunks)):
-                x_use = feed(gate_source, places, x_use, S.chunks, False)
+            x_use = feed(gate_source, x_use, (line, column), 2, S.chunks)
+        plane_use = feed(product, plane_use, (row, offset), 1, S.blocks, 1 + count_reads(S.blocks, S.plane_stages, True) // 2)
+        if S.gate_last:
+            x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
         elif not S.x_stages:
-            plane_use = feed(gate_source, places, plane_use, S.blocks, True)
-        iteration += 1
-        first = 2 * (gl.num_programs(0) + gl.atomic_add(next_pair, 1, sem="relaxed"))
-    push(queue, iteration, first)  # This tells the others to stop.
+            plane_use = feed(gate_source, plane_use, (row, offset), 1, S.blocks)
+        iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
+    push(queue, iteration, tile)  # This tells the others to stop.
 
 
 @gluon.jit
-def fill_row(
-    ring: gl.tuple, use: gl.tensor, weights: gl.tensor, row: gl.tensor, COUNT: gl.constexpr
-) -> gl.tensor:
-    for block in range(COUNT):
-        fill(ring, use + block, weights, (row * 64, block * 64))
-    return use + COUNT
-
-
-@gluon.jit
-def cycle_weights_role(
-    weights: gl.tuple, ring: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr
-) -> None:
-    """In the order of their use: once if they fit, and otherwise for each pair of tiles."""
-    gate, output = weights
+def cycle_weights_role(sources: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr) -> None:
+    """In the order of their use: once if they fit, and otherwise for each tile."""
+    gate, output = sources
     iteration, use = 0, 0
     while pop(queue, iteration) < tiles:
         if S.cycling or iteration == 0:
             for block in range(S.blocks if S.x_stages and not S.gate_last else 0):
-                use = fill_row(ring, use, gate, block, S.chunks)
+                use = feed(gate, use, (block * 64,), 1, S.chunks)
             for chunk in range(S.chunks):
                 if S.gate_last:
-                    use = fill_row(ring, use, gate, chunk, S.chunks)
-                use = fill_row(ring, use, output, chunk, S.blocks)
+                    use = feed(gate, use, (chunk * 64,), 1, S.chunks)
+                use = feed(output, use, (chunk * 64,), 1, S.blocks)
         iteration += 1
 
 
 @gluon.jit
 def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = True) -> gl.tensor:
-    """A ring's `use`-th block, as [positions, channels]."""
+    """A ring's `use`-th block, as float32 [positions, 64 channels]."""
     stage, empty = await_stage(ring, use, True)
-    values = (stage.reshape([64, 64]).permute((1, 0)) if PLANES else stage.reshape([64, 64])).load(
-        mma_layout(64)
-    )
+    block = stage.reshape([stage.shape[1], stage.shape[2]])
+    values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
     if RELEASE:
         hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
         signal(empty)
-    return values.to(gl.float32)
+    return widen(values)
 
 
 @gluon.jit
 def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
-    return table.index(row).load(gl.SliceLayout(0, mma_layout(64)))[None, :]
+    return table.index(row).load(gl.SliceLayout(0, mma_layout(64, gl.num_warps())))[None, :]
 
 
 @gluon.jit
@@ -163,97 +148,79 @@ def as_operand(chunk: gl.tensor) -> gl.tensor:
     chunk = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2)
     never: gl.constexpr = "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
     gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
-    return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
+    return gl.convert_layout(chunk, gl.DotOperandLayout(0, chunk.type.layout, 2), True)
 
 
 @gluon.jit
 def read(source: gl.tuple, use: gl.tensor, block: gl.tensor, RELEASE: gl.constexpr) -> gl.tensor:
-    """A block of x, from (ring, norm); or of the product, unscaled, from (ring, norm, the mask's scale squared)."""
+    """A block of x, from (ring, table); or of the product, from (ring, table, the mask's scale squared)."""
     values = take(source[0], use + block, len(source) > 2, RELEASE)
     return values * (across(source[1], block) * source[2]) if len(source) > 2 else values
 
 
 @gluon.jit
-def survey(
-    source: gl.tuple, use: gl.tensor, eps: gl.tensor, COUNT: gl.constexpr, HOLD: gl.constexpr
-) -> gl.tuple:
-    """A tile's moments; its blocks, if there are registers for them; and the use at which to find them again."""
-    AGAIN: gl.constexpr = count_reads(COUNT, source[0][0].shape[0]) - 1
-    if COUNT <= 2:
-        blocks: gl.tuple = ()
-        for block in gl.static_range(COUNT):
-            blocks = blocks + (read(source, use, block, not HOLD),)
-        return find_moments(blocks, eps), blocks, use
-    else:
-        values = read(source, use, 0, AGAIN)
-        origin = gl.max(values, 1)[:, None]
-        total, squares = values - origin, (values - origin) * (values - origin)
+def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr) -> gl.tuple:
+    """A tile's origin and moments; its blocks, if they stay in registers; and the use at which it is last."""
+    COUNT: gl.constexpr = source[1].shape[0] // len(source)
+    READS: gl.constexpr = count_reads(COUNT, source[0][0].shape[0], len(source) > 2)
+    values = read(source, use, 0, READS != 1 and not HOLD)
+    origin = gl.max(values, 1)[:, None]
+    blocks, sums = (values - origin,), add_moments((), values - origin)
+    if READS:
         for later in range(1, COUNT):
-            values = read(source, use, later, AGAIN) - origin
-            total, squares = total + values, squares + values * values
-        moments = (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * COUNT)
-        return moments, (), use + AGAIN * COUNT
+            sums = add_moments(sums, read(source, use, later, READS == 2) - origin)
+    else:
+        for block in gl.static_range(1, COUNT):
+            blocks = blocks + (read(source, use, block, not HOLD) - origin,)
+            sums = add_moments(sums, blocks[block])
+    return origin, finish_moments(sums, eps, 64 * COUNT), () if READS else blocks, use + READS // 2 * COUNT
 
 
 @gluon.jit
 def normalise_block(source: gl.tuple, tile: gl.tuple, BLOCK: gl.constexpr, HOLD: gl.constexpr) -> gl.tensor:
-    moments, blocks, use = tile
-    values = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD)
+    origin, moments, blocks, use = tile
     COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
-    gamma = across(source[1], (len(source) - 2) * COUNT + BLOCK)
-    return normalise_chunk(values, moments, gamma, across(source[1], (len(source) - 1) * COUNT + BLOCK))
+    centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD) - origin
+    row: gl.constexpr = (len(source) - 2) * COUNT + BLOCK
+    return normalise_chunk(centred, moments, across(source[1], row), across(source[1], row + COUNT))
 
 
 @gluon.jit
 def normalise_x(source: gl.tuple, use: gl.tensor, eps: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """Its operands, and the use at which to find x to add it."""
     HOLD: gl.constexpr = S.add and S.x_stages >= S.chunks
-    tile = survey(source, use, eps, S.chunks, HOLD)
+    tile = survey(source, use, eps, HOLD)
     operands: gl.tuple = ()
     for chunk in gl.static_range(S.chunks):
         operands = operands + (as_operand(normalise_block(source, tile, chunk, HOLD)),)
-    return operands, tile[2] + (S.add and not HOLD) * S.chunks
+    return operands, tile[3] + (S.add and not HOLD) * S.chunks
 
 
 @gluon.jit
-def compute_gate(
-    x: gl.tuple, weights: gl.tuple, use: gl.tensor, block: gl.tensor, S: gl.constexpr
-) -> gl.tensor:
-    ring, fresh, bias = weights
-    logit = multiply(x, ring, use, fresh, S.cycling)
-    return fast_sigmoid(logit + across(bias, block) if S.biased else logit, CEILING)
-
-
-@gluon.jit
-def finish_role(
-    out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr, GROUP: gl.constexpr
-) -> None:
-    queue, weight_ring, tables, mask_scale, sizes, eps = inputs
-    input_affine, gate_bias, product_affine, output_affine = tables
-    plane_ring, x_ring, parking = rings
+def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr) -> None:
+    queue, plane_ring, x_ring, weight_ring, parking = rings
+    input_affine, gate_bias, product_affine, output_affine, mask_scale, sizes, eps = inputs
     _, rows, _, tiles, _ = sizes
-    stored, iteration, plane_use, x_use, use, first = 0, 0, 0, 0, 0, pop(queue, 0)
-    while first < tiles:
-        line, column, _, _ = locate_tile(first + GROUP, sizes)
-        scale = gl.load(mask_scale + line // rows, first + GROUP < tiles, 1.0)
-        product, gating = (
-            (plane_ring, product_affine, scale * scale),
-            (weight_ring, iteration == 0, gate_bias),
-        )
+    hopper.async_copy.wait_group(0)
+    sync_warps()  # Each thread copied a part of the tables.
+    stored, iteration, plane_use, x_use, use, tile = 0, 0, 0, 0, 0, pop(queue, 0)
+    while tile < tiles:
+        line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
+        scale = gl.load(mask_scale + line // rows)
         if S.x_stages and not S.gate_last:
             x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-        tile = survey(product, plane_use, eps, S.blocks, False)
-        plane_use = tile[2] + S.blocks
+        product = (plane_ring, product_affine, scale * scale)
+        surveyed = survey(product, plane_use, eps, False)
+        plane_use = surveyed[3] + S.blocks
         z: gl.tuple = ()
         for block in gl.static_range(S.blocks):
-            values = normalise_block(product, tile, block, False)
+            values = normalise_block(product, surveyed, block, False)
             if not S.x_stages:
-                values *= take(plane_ring, plane_use, True)
-                plane_use += 1
+                values, plane_use = values * take(plane_ring, plane_use, True), plane_use + 1
             elif not S.gate_last:
-                values *= compute_gate(x, gating, use, block, S)
+                values *= fast_sigmoid(multiply(x, weight_ring, use, iteration == 0, S.cycling), CEILING)
                 use += S.chunks
             if block < S.parked:
                 parking.index(block).store(values.to(gl.float16))
@@ -264,19 +231,17 @@ def finish_role(
 
         for chunk in range(S.chunks):
             if S.gate_last:
-                gate = compute_gate(x, gating, use, chunk, S)
-                use += S.chunks
-            update = multiply(z, weight_ring, use, iteration == 0, S.cycling) * across(output_affine, chunk)
-            use += S.blocks
-            if S.biased:
-                update += across(output_affine, S.chunks + chunk)
+                logit, use = multiply(x, weight_ring, use, iteration == 0, S.cycling), use + S.chunks
+                gate = fast_sigmoid(logit + across(gate_bias, chunk) if S.biased else logit, CEILING)
+            update, use = multiply(z, weight_ring, use, iteration == 0, S.cycling), use + S.blocks
+            update *= across(output_affine, chunk)
             if S.gate_last:
-                update *= gate
+                update = (update + across(output_affine, S.chunks + chunk) if S.biased else update) * gate
             if S.add:
                 update += take(x_ring, x_use + chunk, False)
             stored = store_block(out, stored, update, (line, column, chunk * 64), False)
         iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
-        first = pop(queue, iteration)
+        tile = pop(queue, iteration)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
@@ -292,7 +257,7 @@ def finish_hopper_kernel(
     output_affine: gl.tensor,
     product_affine: gl.tensor,
     mask_scale: gl.tensor,
-    next_pair: gl.tensor,
+    next_tile: gl.tensor,
     n: gl.int32,
     rows: gl.int32,
     columns: gl.int32,
@@ -303,32 +268,26 @@ def finish_hopper_kernel(
 ) -> None:
     """The gate's source is x if there are `x_stages`, and otherwise its planes."""
     S: gl.constexpr = as_constants(SHAPE)
-    queue = make_ring(allocate_numbers(2), 3)
-    weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
-    rings: gl.tuple = ()
-    outs: gl.tuple = ()
-    for _ in gl.static_range(2):
-        plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)
-        source_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
-        rings = rings + ((plane_ring, source_ring, allocate_blocks(weights, S.parked) if S.parked else ()),)
-        outs = outs + ((y, allocate_blocks(y, S.staging)),)
-    follow_last_kernel()
-    tables = (
-        load_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
-        load_vectors(gate_bias, S.chunks, 64) if S.biased else (),
-        load_vectors(product_affine, 3 * S.blocks, 64),
-        load_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
-    )
+    queue = make_ring(allocate_numbers(2), 2)
+    weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 1)  # [64, 64]
+    plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)  # [64 channels, positions]
+    x_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
+    parking = gl.allocate_shared_memory(gl.float16, [S.parked, 16 * gl.num_warps(), 64], weights.layout) if S.parked else ()
+    begin()
     sizes = (n, rows, columns, tiles, row_step)
-    inputs = (queue, weight_ring, tables, mask_scale, sizes, eps)
-    sources = ((product, (rings[0][0], rings[1][0])), (gate_source, (rings[0][1], rings[1][1])))
+    tables = (
+        request_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
+        request_vectors(gate_bias, S.chunks, 64) if S.biased else (),
+        request_vectors(product_affine, 3 * S.blocks, 64),
+        request_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
+    )
+    out, rings = (y, allocate_blocks(y, S.staging)), (queue, plane_ring, x_ring, weight_ring, parking)
     gl.warp_specialize(
         [
-            (finish_role, (outs[0], rings[0], inputs, S, 0)),
-            (finish_role, (outs[1], rings[1], inputs, S, 1)),
-            (load_tiles_role, (sources, queue, next_pair, sizes, S)),
-            (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
+            (finish_role, (out, rings, tables + (mask_scale, sizes, eps), S)),
+            (load_tiles_role, (((product, plane_ring), (gate_source, x_ring)), queue, next_tile, sizes, S)),
+            (cycle_weights_role, (((gate_weights, weight_ring), (weights, weight_ring)), queue, tiles, S)),
         ],
-        [4, 1, 1],
-        [240, 24, 24],  # registers; the first role gets the rest
+        [1, 1],
+        [24, 24],  # registers; the first role gets the rest
     )

@@ -16,7 +16,6 @@ from trimul.problem.sizes import Planes, Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
 from trimul.runtime.launch import Descriptor, Launch, Pointer
 
-TWO_WARPGROUPS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
 
 
 def describe(
@@ -35,27 +34,25 @@ def describe_matrix(start: Pointer, rows: int, columns: int, block_rows: int) ->
     return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
 
 
-def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
+def describe_planes(start: Pointer, planes: Planes, positions: int = 64) -> Descriptor:
     """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
     (rows, channels, width), (_, stride, _) = planes
     shape, strides = (
         planes if stride == width else ((1, channels, rows * width), (channels * stride, stride, 1))
     )
-    return describe(start, shape, strides, (1, 64, 64))
+    return describe(start, shape, strides, (1, 64, positions))
 
 
-def tile_arguments(problem: Problem) -> dict[str, Any]:
-    row_step, stride, _ = problem.product.strides
-    return lay_out_tables(problem).named("next_pair") | {
-        "tiles": problem.tiles,
-        "row_step": row_step * (row_step < stride),
-    }
+def tile_arguments(problem: Problem, positions: int) -> dict[str, Any]:
+    (row_step, stride, _), window = problem.product.strides, problem.window
+    tiles, next_tile = problem.batch * window.rows * ceil_div(window.columns, positions), lay_out_tables(problem).next_tile
+    return {"tiles": tiles, "next_tile": next_tile, "row_step": row_step if row_step < stride else 0}
 
 
-def describe_pairs(start: Pointer, problem: Problem) -> Descriptor:
+def describe_pairs(start: Pointer, problem: Problem, positions: int) -> Descriptor:
     """The window of x or of the result."""
     shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
-    return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, 64, 64))
+    return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, 64))
 
 
 @plan_pass.register
@@ -65,7 +62,7 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
         **project_arguments(problem),
         weights=describe_matrix(window_tables(problem).projection, steps * 128, problem.dim, 128),
         planes=describe_planes(Pointer(planes, 0, problem.plane_dtype), problem.planes),
-        **tile_arguments(problem),
+        **tile_arguments(problem, 64),
         CHUNKS=chunks,
         PAIRS=problem.operand_channels // 64,
         GATES=problem.stored_gates // 64,
@@ -100,38 +97,31 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
     tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
     arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
     arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
-    return Launch(contract_hopper_kernel, min(config.num_sms, tiles), arguments, TWO_WARPGROUPS)
+    return Launch(contract_hopper_kernel, min(config.num_sms, tiles), arguments, {"num_warps": 4, "maxnreg": 168, "launch_pdl": True})
 
 
 @plan_pass.register
 def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
     tables, gate_row, variant = lay_out_tables(problem), 4 * problem.hidden, problem.variant
-    chunks, blocks, gates = problem.dim // 64, problem.hidden // 64, problem.gates // 64
+    chunks, blocks, positions = problem.dim // 64, problem.hidden // 64, 64 * config.warpgroups
     if problem.recompute_gate:
-        gate_source = describe_pairs(window_corner(problem), problem)
+        gate_source = describe_pairs(window_corner(problem), problem, positions)
     else:
         rows, width = problem.plane_shape
         stored = problem.planes._replace(shape=(rows, problem.gates, width))
-        gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored)
-    cycling = config.weight_stages < chunks * (blocks + gates * problem.recompute_gate)
-    rings = {
-        name: getattr(config, name)
-        for name in ("plane_stages", "x_stages", "staging", "weight_stages", "parked")
-    }
-    shape = FinishShape(chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings)
+        gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored, positions)
+    cycling = config.weight_stages < chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
+    rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
     arguments = dict(
-        **finish_arguments(problem) | tile_arguments(problem),
-        product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product),
+        **finish_arguments(problem) | tile_arguments(problem, positions) | tables.named("input_affine"),
+        product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product, positions),
         gate_source=gate_source,
-        y=describe_pairs(window_corner(problem, result=True), problem),
+        y=describe_pairs(window_corner(problem, result=True), problem, positions),
         weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
-        gate_weights=describe_matrix(
-            tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64
-        ),
-        input_affine=tables.input_affine,
+        gate_weights=describe_matrix(tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64),
         gate_bias=tables.bias.plus(gate_row),
-        SHAPE=shape,
+        SHAPE=FinishShape(chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings),
     )
-    return Launch(
-        finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, TWO_WARPGROUPS
-    )
+    options = {"num_warps": 4 * config.warpgroups, "maxnreg": 168 if config.warpgroups > 1 else 128, "launch_pdl": True}
+    programs = min(config.num_sms * 2 // config.warpgroups, arguments["tiles"])
+    return Launch(finish_hopper_kernel, programs, arguments, options)

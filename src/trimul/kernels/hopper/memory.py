@@ -1,24 +1,30 @@
 """How the Hopper kernels move blocks through shared memory: barriers and rings."""
 
-from trimul.kernels.common import locate
-from trimul.kernels.hopper.gluon import gl, gluon, hopper, sync_warps, tma_load, tma_store
+from trimul.kernels.common import follow_last_kernel, locate
+from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper, sync_warps, tma_load, tma_store
 
 
 @gluon.jit
-def locate_tile(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
+def locate_tile(tile: gl.tensor, sizes: gl.tuple, WIDTH: gl.constexpr = 64) -> gl.tuple:
     """`locate` for descriptors, which see planes that keep each channel whole as one long row."""
     _, rows, columns, _, row_step = sizes
-    line, column, row, offset = locate(tile, rows, columns)
+    line, column, row, offset = locate(tile, rows, columns, WIDTH)
     return line, column, row * (row_step == 0), offset + row * row_step
 
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
+    for index in range(COUNT):
         hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
-    hopper.fence_async_shared()  # The copy engine must see them initialised.
     return barriers
+
+
+@gluon.jit
+def begin() -> None:
+    """Once the barriers are made, and before anything that an earlier kernel wrote is touched."""
+    hopper.fence_async_shared()  # The copy engine must see them initialised.
+    follow_last_kernel()
 
 
 @gluon.jit
@@ -71,15 +77,13 @@ def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, c
 
 
 @gluon.jit
-def load_vectors(source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A float32 [COUNT, LENGTH] table in shared memory."""
+def request_vectors(source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Start copying a float32 [COUNT, LENGTH] table to shared memory."""
     table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    columns = gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [4], [0]))
-    rows: gl.tuple = ()
-    for row in gl.static_range(COUNT):  # All the loads first, so that their latencies overlap.
-        rows = rows + (gl.load(source + row * LENGTH + columns),)
-    for row in gl.static_range(COUNT):
-        table.index(row).store(rows[row])
+    source += gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    for row in range(COUNT):
+        async_load(table.index(row), source + row * LENGTH)
+    hopper.async_copy.commit_group()
     return table
 
 
@@ -87,12 +91,12 @@ def load_vectors(source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr) -
 def store_block(
     out: gl.tuple, stored: gl.tensor, values: gl.tensor, corner: gl.tuple, TRANSPOSE: gl.constexpr
 ) -> gl.tensor:
-    """Send [64, 64] values out through the next staging block. `stored` counts them, and is returned."""
+    """Send a block of values out through the next staging block. `stored` counts them, and is returned."""
     target, staging = out
     values, block = values.to(staging.dtype), staging.index(stored % staging.shape[0])
     hopper.tma.store_wait(staging.shape[0] - 1)
     sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
-    (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape([64, 64])).store(values)
+    (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape(values.shape)).store(values)
     hopper.fence_async_shared()  # The copy engine must see every warp's writes.
     sync_warps()
     tma_store(target, corner, block)

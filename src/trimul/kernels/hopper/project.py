@@ -8,10 +8,12 @@ The multiplying warpgroups take tiles of 64 positions in turn. Each holds its ti
 it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 """
 
-from trimul.kernels.common import CEILING, follow_last_kernel, padded, reciprocal, scale_above
+from trimul.kernels.common import CEILING, padded, reciprocal, scale_above
 from trimul.kernels.hopper.arithmetic import (
     fast_sigmoid,
-    find_moments,
+    add_moments,
+    finish_moments,
+    widen,
     halves,
     mma_layout,
     multiply,
@@ -23,7 +25,8 @@ from trimul.kernels.hopper.memory import (
     allocate_numbers,
     await_stage,
     fill,
-    load_vectors,
+    request_vectors,
+    begin,
     locate_tile,
     make_barriers,
     make_ring,
@@ -80,24 +83,30 @@ def normalise_role(
     ROWS: gl.constexpr = pieces.shape[1]
     AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
     layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
+    affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
     norm: gl.tuple = ()
     for row in gl.static_range(2 * CHUNKS):
-        norm = norm + (gl.load(affine + row * 64 + gl.arange(0, 64, gl.SliceLayout(0, layout)))[None, :],)
+        norm = norm + (gl.load(affine + row * 64),)
     for iteration in range(count_iterations(sizes)):
         for part in gl.static_range(64 // ROWS):
             piece = iteration * (64 // ROWS) + part
             hopper.async_copy.wait_group(AHEAD - 1)
             sync_warps()  # A thread reads what others copied.
+            first = piece % AHEAD * CHUNKS
+            origin = pieces.index(first).slice(0, 1, dim=1).load(layout).to(gl.float32)  # [ROWS, 1]
             chunks: gl.tuple = ()
+            sums: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
-                chunks = chunks + (pieces.index(piece % AHEAD * CHUNKS + chunk).load(layout).to(gl.float32),)
+                chunks = chunks + (widen(pieces.index(first + chunk).load(layout)) - origin,)
+                sums = add_moments(sums, chunks[chunk])
             sync_warps()  # They must not copy over what it has yet to read.
             request_piece(source, piece + AHEAD, CHUNKS)
-            moments = find_moments(chunks, eps)
+            moments = finish_moments(sums, eps, 64 * CHUNKS)
             if part == 0:
                 hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             for chunk in gl.static_range(CHUNKS):
-                values = normalise_chunk(chunks[chunk], moments, norm[chunk], norm[CHUNKS + chunk])
+                gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)  # It would not fit.
+                values = normalise_chunk(chunks[chunk], moments, gamma[None, :], norm[CHUNKS + chunk][None, :])
                 normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
         # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
         signal(ready.index(iteration % ready.shape[0]))
@@ -207,7 +216,7 @@ def project_hopper_kernel(
     mask: gl.tensor,
     mask_amax: gl.tensor,
     mask_scale: gl.tensor,
-    next_pair: gl.tensor,
+    next_tile: gl.tensor,
     n: gl.int32,
     rows: gl.int32,
     columns: gl.int32,
@@ -244,11 +253,14 @@ def project_hopper_kernel(
     outs: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
         outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
-    follow_last_kernel()  # It does not write these positions of x.
-    gl.store(next_pair, 0, gl.program_id(0) == 0)
+    begin()  # It does not write these positions of x.
+    gl.store(next_tile, 0, gl.program_id(0) == 0)
 
     steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
-    biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
+    biases: gl.tuple = ()
+    if bias is not None:
+        biases = (request_vectors(bias, STEPS, 128),)
+        hopper.async_copy.wait_group(0)
     inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
     if WARPGROUPS == 2:
         gl.warp_specialize(
