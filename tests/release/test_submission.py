@@ -73,6 +73,8 @@ def test_it_imports_only_the_standard_library_torch_and_triton():
 
 
 def test_kernelguard_calls_it_valid(tmp_path):
+    if sys.version_info < (3, 11):
+        pytest.skip("kernelguard needs Python 3.11, and is an empty package before that")
     pytest.importorskip("kernelguard")
     command = [sys.executable, "-m", "kernelguard", "--api-mode"]
     run = subprocess.run(command, input=TEXT.encode(), stdout=subprocess.PIPE, cwd=tmp_path, check=True)
