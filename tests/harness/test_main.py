@@ -59,6 +59,7 @@ def test_without_a_gpu_it_checks_the_kernels_in_the_interpreter():
     assert "No GPU found" in run.stdout
     assert "Triton's interpreter" in run.stdout
     assert "masked: correct" in run.stdout
+    assert "TRITON_INTERPRET" not in run.stdout + run.stderr  # The user never set it.
     assert f"Using {SOURCE.parent.resolve() / 'submission.py'}," in run.stdout
 
 

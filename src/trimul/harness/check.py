@@ -7,6 +7,7 @@ import argparse
 import os
 import statistics
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from trimul.harness.cases import BENCHMARKS, Case, Input, draw
 from trimul.harness.measure import Kernel, time_ranked, tolerance_used, versions
 from trimul.harness.upload import PACKAGE, find_upload, load_submission
 from trimul.leaderboard import leaderboard_update
+from trimul.runtime.release import interpreting
 
 # Small because the interpreter is slow; masked, and with an N that fills no tile, so that it can fail.
 SMALL_CASE = Case(seqlen=12, bs=1, dim=32, hiddendim=16, nomask=False)
@@ -84,11 +86,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Triton is not installed, so this runs trimul's plain PyTorch path and none of its kernels.")
     kernel = choose_kernel(has_triton=found["triton"] is not None)
 
-    if has_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+    if has_gpu and not interpreting():
         print(f"{torch.cuda.get_device_name()}. The first call of a shape may take seconds to compile.")
         return 0 if check_and_time(kernel, BENCHMARKS, "cuda") else 1
 
     reason = "TRITON_INTERPRET is set" if has_gpu else "No GPU found"
     where = "the kernels in Triton's interpreter" if found["triton"] else "plain PyTorch"
     print(f"{reason}, so nothing is timed. Checking {where}, on a small case on the CPU.", flush=True)
-    return 0 if check_small_case(kernel) else 1
+    with warnings.catch_warnings():  # That line has said it, and without a GPU the variable is our own doing.
+        warnings.filterwarnings("ignore", "trimul is using Triton's interpreter")
+        return 0 if check_small_case(kernel) else 1
