@@ -8,8 +8,7 @@ import torch
 from trimul.dispatch.arguments import check_call, check_options, check_writable, is_sharded, weights_by_name
 from trimul.dispatch.call import model_variant
 from trimul.dispatch.decision import Decision, decide
-from trimul.dispatch.pytorch import pytorch_lines
-from trimul.dispatch.workspace import copied_bytes
+from trimul.dispatch.workspace import copied_bytes, pytorch_lines
 from trimul.forward.chunked import divide, workspace_bytes
 from trimul.forward.passes import is_dense
 from trimul.forward.sharded import shares
@@ -46,9 +45,9 @@ def explain(*args: Any, **kwargs: Any) -> str:
         from trimul.dispatch.dtensor import local_call
 
         x, mask, weights = local_call(x, mask, weights, add, bound)
-    check_options(x, mask, weights, add, bound)
     if add:
         check_writable(x)
+    check_options(x, mask, weights, add, bound)
 
     decision = decide(x, mask, weights, variant)
     lines = kernel_lines(decision)

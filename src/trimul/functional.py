@@ -8,8 +8,8 @@ import torch
 from trimul.dispatch.call import model_variant, update
 from trimul.problem.weights import Weights
 
-PRECISIONS = {"default": False, "tf32": False, "ieee": True, "tf32x3": True}
-"""Whether each needs full float32. `default` and `tf32x3` are cuEquivariance's names."""
+PRECISIONS = dict.fromkeys(("none", "default", "bfloat16", "tf32"), False) | {"tf32x3": True, "ieee": True}
+"""Whether each needs full float32. These are cuEquivariance's names, and none gets less than it asks for."""
 LEAST_EPS = 1e-37  # It must stay positive in float32.
 
 
@@ -41,7 +41,9 @@ def checked_eps(eps: float) -> float:
 def check_memory_options(add: object, bound: object) -> None:
     if not isinstance(add, bool):
         raise TypeError(f"add_to_input is {add!r}; expected True or False")
-    if bound is not None and (isinstance(bound, bool) or not isinstance(bound, int)):
+    if bound is not None and (isinstance(bound, bool) or not isinstance(bound, (int, torch.SymInt))):
+        if torch.jit.is_tracing() and isinstance(bound, torch.Tensor):  # Its sizes are tensors.
+            return
         raise TypeError(f"max_workspace_bytes is {bound!r}; expected an int or None")
 
 
@@ -74,14 +76,15 @@ def triangle_multiplicative_update(
         z    = einsum("ikh,jkh->ijh", a, b), or "kih,kjh->ijh" if incoming
         y    = p_out(LayerNorm(z)) * sigmoid(g_out(xn))
 
-    `p_in_weight` and `g_in_weight` are [2H, C], `p_out_weight` is [C, H] and `g_out_weight` is [C, C]. Their
-    biases are optional; everything else, the norms' biases too, is required. The mask broadcasts to
-    [..., N, N].
+    `p_in_weight` and `g_in_weight` are [2H, C], `p_out_weight` is [C, H] and `g_out_weight` is [C, C]. Every
+    weight is required, and every bias is optional. The mask broadcasts to [..., N, N].
 
     A float32 x gets TF32-class accuracy unless `precision="ieee"`. The result has x's dtype, or autocast's.
+    Of cuEquivariance's other precisions, `tf32x3` is taken as `ieee`, and the rest as the default.
 
     Without gradients, `add_to_input=True` adds the update to x in place and returns x, and
-    `max_workspace_bytes` bounds the memory that the call takes beyond x and its result. x and the mask may
+    `max_workspace_bytes` bounds the memory that the call takes beyond x and its result. In compiled code,
+    write a bound from `x.numel() * x.element_size()`, since `x.nbytes` cannot be traced. x and the mask may
     also be DTensors that are sharded by rows on a one-dimensional mesh.
 
     Raises TypeError or ValueError for a bad argument, before any kernel is launched.

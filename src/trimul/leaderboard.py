@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from trimul.dispatch.cache import MALFORMED, Plan, find_plan
-from trimul.dispatch.checks import check_floats, check_mask, check_sizes, check_weight
+from trimul.dispatch.checks import check_fit, check_floats, check_mask, check_sizes, check_weight
 from trimul.dispatch.decision import decide
 from trimul.dispatch.plans import announce, plan_forward
 from trimul.naive import naive_update
@@ -80,19 +80,15 @@ def check_data(data: Data) -> None:
             raise TypeError(f"{name} is {type(mapping).__name__}; expected a dict")
         if missing := [key for key in keys if key not in mapping]:
             raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}; expected all of {list(keys)}")
-    for key in ("dim", "hidden_dim"):
+    given = {key: check_floats(f"weights[{key!r}]", weights[key]) for key in SHAPES}
+    for key in ("dim", "hidden_dim"):  # Blame the config if the weights agree among themselves.
         if not isinstance(config[key], numbers.Integral):
             raise TypeError(f"config[{key!r}] is {config[key]!r}; expected an int")
-    dim, hidden = config["dim"], config["hidden_dim"]
-    if dim != x.shape[-1]:
-        raise ValueError(f"config['dim'] is {dim}; expected {x.shape[-1]}, the last size of x")
-    check_sizes(x, hidden, "config['hidden_dim']")
+        heights = {given[name].shape[:1] for name, sizes in SHAPES.items() if sizes[0] == key}
+        if len(heights) == 1 and (height := heights.pop()) and height[0] != config[key]:
+            raise ValueError(f"config[{key!r}] is {config[key]}; expected {height[0]}, as in the weights")
+    check_fit(x, config["dim"], list(given.values()))
+    check_sizes(x, config["hidden_dim"], "config['hidden_dim']")
     check_mask(mask, x)
-
-    # Blame the config if the weights agree among themselves, and otherwise the odd one out.
-    tall = [key for key, sizes in SHAPES.items() if sizes[0] == "hidden_dim"]
-    heights = {check_floats(f"weights[{key!r}]", weights[key]).shape[:1] for key in tall}
-    if len(heights) == 1 and (height := heights.pop()) and height[0] != hidden:
-        raise ValueError(f"config['hidden_dim'] is {hidden}; expected {height[0]}, as in the weights")
     for key, sizes in SHAPES.items():
         check_weight(f"weights[{key!r}]", weights[key], [config[size] for size in sizes], x.device)

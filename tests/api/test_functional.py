@@ -17,7 +17,8 @@ from trimul.runtime.launch import LaunchList
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
-REQUIRED = tuple(random_weights(1, 1))
+NORM_BIASES = ("norm_in_bias", "norm_out_bias")
+REQUIRED = tuple(name for name in random_weights(1, 1) if name not in NORM_BIASES)
 
 
 def short(value):
@@ -290,15 +291,44 @@ def test_a_missing_weight_is_refused(refuses, name):
     refuses(TypeError, f"^{name} is None", **{name: None})
 
 
-@pytest.mark.parametrize("name", REQUIRED + LINEAR_BIASES)
+@pytest.mark.parametrize("name", REQUIRED + NORM_BIASES + LINEAR_BIASES)
 def test_a_bad_weight_is_refused(refuses, name):
     good = random_weights(8, 6, bias=True)[name]
     refuses(ValueError, f"^{name} has shape", **{name: good[None]})
     refuses(TypeError, f"^{name} has dtype torch.int64", **{name: good.long()})
     refuses(TypeError, f"^{name} is list", **{name: good.tolist()})
     refuses(ValueError, f"^{name} is on meta", **{name: good.to("meta")})
-    if name != "norm_out_weight":  # It is what gives the hidden width.
-        refuses(ValueError, f"^{name} has shape", **{name: good[: len(good) // 2]})
+    refuses(ValueError, f"^{name} has shape", **{name: good[: len(good) // 2]})
+    refuses(ValueError, f"^{name} has shape", **{name: good[..., 1:]})
+    refuses(ValueError, f"^{name} has shape", **{name: good.sum()})
+
+
+def test_norms_need_no_bias(device, family):
+    weights = random_weights(device=device)
+    zeros = {name: torch.zeros_like(weights.pop(name)) for name in NORM_BIASES}
+    x, upstream = normal(2, 2, DIM, device=device), normal(2, 2, DIM, seed=2, device=device)
+    leaves = [leaf.requires_grad_() for leaf in (x, *weights.values())]
+    y, true_y = triangle_multiplicative_update(x, **weights), formula(x, **weights, **zeros)
+    assert relative_error(y, true_y) <= BOUNDS[F32]
+    expected = torch.autograd.grad(true_y, leaves, upstream.double())
+    for gradient, true_gradient in zip(torch.autograd.grad(y, leaves, upstream), expected, strict=True):
+        assert relative_error(gradient, true_gradient) <= 3e-3
+
+
+@pytest.mark.parametrize("bound", [None, 2**20])
+def test_norms_need_no_bias_in_plain_pytorch(plain, bound):
+    weights, x = random_weights(8, 6), normal(5, 5, 8)
+    zeros = {name: torch.zeros_like(weights.pop(name)) for name in NORM_BIASES}
+    y = triangle_multiplicative_update(x, **weights, max_workspace_bytes=bound)
+    assert relative_error(y, formula(x, **weights, **zeros)) <= IEEE_BOUND
+
+
+def test_every_precision_that_cuequivariance_documents_is_accepted(device, families):
+    members = enum.IntEnum("TriMulPrecision", {"NONE": -1, "DEFAULT": 0, "TF32": 1, "TF32x3": 2, "IEEE": 3})
+    call = {"x": normal(3, 3, DIM, device=device), **random_weights(device=device)}
+    for precision in ("bfloat16", *members):
+        ours = "ieee" if precision in (members.TF32x3, members.IEEE) else None
+        assert explain(**call, precision=precision) == explain(**call, precision=ours)
 
 
 @pytest.mark.parametrize(
@@ -318,6 +348,9 @@ def test_a_bad_weight_is_refused(refuses, name):
         ("x", [[[1.0]]], TypeError),
         ("x", torch.ones(5, 8), ValueError),
         ("x", torch.ones(4, 5, 8), ValueError),
+        ("x", torch.ones(5, 5, 6), ValueError),
+        ("x", torch.ones(5, 5, 2000), ValueError),
+        ("x", torch.ones(5, 5, 8, device="meta"), ValueError),
         ("x", torch.ones(5, 5, 8, dtype=torch.int32), TypeError),
         ("mask", torch.ones(2, 5), ValueError),
         ("mask", torch.ones(2, 5, 5, 1), ValueError),
@@ -345,6 +378,19 @@ def test_the_memory_options_are_refused_where_they_cannot_work(device, refuses):
     x.requires_grad_()
     refuses(ValueError, "^add_to_input overwrites x", x=x, add_to_input=True)
     refuses(ValueError, "^max_workspace_bytes drops", x=x, max_workspace_bytes=2**30)
+
+
+def test_the_advice_of_a_refusal_does_not_lead_to_another(plain):
+    layer = TriangleMultiplication(8)
+    with torch.inference_mode():
+        x = normal(5, 5, 8)
+    with pytest.raises(ValueError, match=r"expected torch.inference_mode\(\)$"):
+        layer(x, add_to_input=True)  # torch.no_grad() would not be enough.
+    with torch.inference_mode():
+        layer(x, add_to_input=True)
+    with pytest.raises(ValueError, match=r"under torch.func .*; expected None$"):
+        torch.func.grad(lambda x: layer(x, max_workspace_bytes=2**20).sum())(x.clone())
+    torch.func.grad(lambda x: layer(x, max_workspace_bytes=None).sum())(x.clone())
 
 
 @pytest.fixture

@@ -1,8 +1,15 @@
 """Which path a machine takes, that a slower one says why, and that no path hides an error."""
 
+import importlib
+import os
+import shutil
 import sys
+import sysconfig
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +22,7 @@ from trimul.dispatch.plans import warn_once
 from trimul.harness.cases import Case, draw
 from trimul.harness.measure import tolerance_used
 from trimul.runtime import support
+from trimul.runtime.compat import triton_obstacle
 from trimul.runtime.launch import Launch
 from trimul.runtime.support import Support, find_support
 
@@ -29,6 +37,7 @@ def forgetful():
 
     def forget():
         find_support.cache_clear()
+        triton_obstacle.cache_clear()
         warn_once.cache_clear()
         PLANS.clear()
 
@@ -39,22 +48,40 @@ def forgetful():
 
 @pytest.fixture
 def install(monkeypatch, tmp_path):
-    """A function that mocks a machine: by default an H100 that has everything."""
+    """A function that mocks a machine: by default an H100 that has everything.
 
-    def install(card="H100", major=9, hip=None, triton="3.7.0", programs=("gcc",), **environment):
-        properties = SimpleNamespace(name=card, major=major, multi_processor_count=132)
+    Triton's builder and cache are the real ones. Its driver, which needs a GPU, calls `start`.
+    """
+    runtime = pytest.importorskip("triton.runtime")
+    parts = {"build": importlib.import_module("triton.runtime.build"), "cache": runtime.cache}
+
+    def install(
+        card="H100", major=9, minor=0, hip=None, triton="3.7.0", programs=("gcc",), start=None, **environment
+    ):
+        def build_driver():
+            build = parts["build"]._build
+            lists = build.__code__.co_argcount - len(build.__defaults__ or ()) - 3
+            build("driver", "driver.c", str(tmp_path), *[[]] * lists)
+
+        properties = SimpleNamespace(name=card, major=major, minor=minor, multi_processor_count=132)
         if not hip:
             properties.shared_memory_per_block_optin = SHARED_MEMORY
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         monkeypatch.setattr(torch.version, "hip", hip)
-        monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
+        driver = SimpleNamespace(active=SimpleNamespace(get_current_target=start or build_driver))
+        module = SimpleNamespace(__version__=triton, runtime=SimpleNamespace(**parts, driver=driver))
+        monkeypatch.setitem(sys.modules, "triton", triton and module)
         for program in programs:
-            (tmp_path / program).touch(mode=0o755)
+            (tmp_path / program).write_text("#!/bin/sh\n")
+            (tmp_path / program).chmod(0o755)
         for name in ("CC", "TRITON_INTERPRET"):
             monkeypatch.delenv(name, raising=False)
-        for name, value in {"PATH": str(tmp_path), **environment}.items():
+        defaults = {"PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+        for name, value in (defaults | environment).items():
             monkeypatch.setenv(name, value)
 
+    if hasattr(parts["build"], "_find_compiler"):  # It remembers what it found.
+        monkeypatch.setattr(parts["build"], "_find_compiler", parts["build"]._find_compiler.__wrapped__)
     return install
 
 
@@ -86,7 +113,17 @@ def test_an_h100_takes_the_hopper_kernels(install, machine):
         ({"TRITON_INTERPRET": "1"}, "interpreter", "TRITON_INTERPRET is set"),
         ({"TRITON_INTERPRET": "1", "programs": []}, "interpreter", "TRITON_INTERPRET is set"),
         ({"card": "V100", "major": 7}, "pytorch", "V100 is older than Ampere"),
-        ({"triton": "3.2.0"}, "pytorch", "Triton 3.2 is older than 3.3"),
+        ({"triton": "3.2.0"}, "pytorch", "Triton 3.2.0 is older than 3.3: install"),
+        ({"card": "5090", "major": 12, "triton": "3.3.0"}, "pytorch", "too old for 5090: install 3.3.1 or"),
+        ({"major": 12, "triton": "3.3.1"}, "portable", "not a Hopper GPU"),
+        ({"major": 10, "triton": "3.3.0"}, "portable", "not a Hopper GPU"),
+        ({"major": 10, "minor": 3, "triton": "3.3.1"}, "pytorch", "install 3.6 or newer"),
+        ({"major": 12, "minor": 1, "triton": "3.5.1"}, "pytorch", "install 3.6 or newer"),
+        ({"major": 12, "minor": 1, "triton": "3.7.0rc1"}, "portable", "not a Hopper GPU"),
+        ({"major": 11, "triton": "3.6.0"}, "pytorch", "install 3.7 or newer"),
+        ({"major": 13, "triton": "3.9.0"}, "pytorch", "install 3.10 or newer"),
+        ({"major": 13, "triton": "3.10.0"}, "portable", "not a Hopper GPU"),
+        ({"major": 11, "minor": 5, "hip": "6.4"}, "portable", "not a Hopper GPU"),
         ({"triton": None}, "pytorch", "Triton is not installed"),
         ({"triton": None, "TRITON_INTERPRET": "1"}, "pytorch", "Triton is not installed"),
         ({"programs": []}, "pytorch", "needs a C compiler"),
@@ -108,6 +145,67 @@ def test_any_other_machine_takes_a_slower_path_for_a_reason(install, machine, fa
 def test_only_the_interpreter_runs_kernels_off_a_gpu(install, device, interpret, family):
     install(TRITON_INTERPRET=interpret)
     assert find_support(torch.device(device)).family == family
+
+
+@pytest.mark.parametrize(("release", "family"), [("3.6.0", "pytorch"), ("3.7.0", "hopper")])
+def test_a_cached_driver_is_enough_only_where_kernels_need_no_compiler(install, release, family):
+    install(triton=release, programs=[], start=lambda: None)
+    assert find_support(GPU).family == family
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+def test_a_compiler_without_pythons_headers_is_not_enough(install, monkeypatch, tmp_path):
+    install(triton="3.6.0", start=lambda: None, programs=[], PATH=os.environ["PATH"])
+    for name in ("CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(sysconfig, "get_paths", lambda **_: {"include": str(tmp_path)})
+    found = find_support(GPU)
+    assert found.family == "pytorch" and "python3-dev" in found.reason
+
+
+@pytest.mark.parametrize(
+    "error", [AssertionError("libcuda.so cannot found!"), FileNotFoundError("/sbin/ldconfig")], ids=str
+)
+def test_a_driver_that_cannot_start_is_quoted_with_advice(install, error):
+    install(start=mock.Mock(side_effect=error))
+    found = find_support(GPU)
+    assert found.family == "pytorch"
+    assert "set TRITON_LIBCUDA_PATH" in found.reason and str(error) in found.reason
+
+
+def test_a_cache_that_cannot_be_written_names_the_variable(install, tmp_path):
+    (tmp_path / "file").touch()  # Not even root can make a folder in it.
+    install(TRITON_CACHE_DIR=str(tmp_path / "file" / "cache"), start=lambda: None)
+    found = find_support(GPU)
+    assert found.family == "pytorch" and "set TRITON_CACHE_DIR" in found.reason
+
+
+def test_triton_is_asked_once_for_every_thread_and_gpu_and_no_file_is_left(install, tmp_path):
+    install(triton="3.6.0", start=(start := mock.Mock(side_effect=lambda: time.sleep(0.05))))
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(find_support, [torch.device("cuda", index % 2) for index in range(4)])
+    assert {each.family for each in found} == {"hopper"} and start.call_count == 1
+    assert [path.name for path in (tmp_path / "cache").rglob("*")] == ["_"]
+
+
+@pytest.mark.parametrize("name", ["build", "cache", "driver"])
+def test_a_triton_that_cannot_be_asked_is_taken_to_start(install, name):
+    install(triton="3.6.0")
+    delattr(sys.modules["triton"].runtime, name)
+    assert find_support(GPU).family == "hopper"
+
+
+@pytest.mark.gpu
+def test_the_installed_triton_can_be_asked_while_a_graph_is_captured(device, monkeypatch):
+    from triton import runtime
+
+    asked = mock.Mock(wraps=runtime.driver.active.get_current_target)
+    monkeypatch.setattr(runtime.driver.active, "get_current_target", asked)
+    x = torch.ones(1, device=device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.add_(1)
+        assert triton_obstacle() == ""
+    asked.assert_called_once()
 
 
 def test_a_broken_triton_is_not_taken_for_a_missing_one(install, monkeypatch, tmp_path):
@@ -147,6 +245,7 @@ def test_a_slower_path_warns_once(device, pretend, monkeypatch, name, path):
     (warning,) = warnings_from([SMALL, SMALL, Case(3, 1, 32, 16)], device)
     assert str(warning.message) == f"trimul is using {path}, because of this machine."
     assert warning.category is RuntimeWarning
+    assert warning.filename == __file__
 
 
 @pytest.mark.gpu

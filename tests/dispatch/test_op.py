@@ -44,7 +44,7 @@ def test_opcheck_in_place_on_the_kernels(device, fastest_family):
     opcheck(call["x"], call["mask"], op_weights(call), *options, op=torch.ops.trimul.add_update.default)
 
 
-@pytest.mark.parametrize("name", ["update", "add_update"])
+@pytest.mark.parametrize("name", ["update", "add_update", "bounded_update", "bounded_add_update"])
 def test_opcheck_with_a_bound_and_a_strided_x(plain, name):
     call = arguments(5, bias=True)
     options = True, 1e-5, False, F32, 2**20

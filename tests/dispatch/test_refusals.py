@@ -64,6 +64,8 @@ REFUSALS = {
     "x-five-axes": (with_x(lambda x: x[None]), ValueError, "x", "(1, 2, 3, 3, 64)", "[batch, N, N, dim]"),
     "x-not-square": (with_x(lambda x: x[:, :2]), ValueError, "x", "(2, 2, 3, 64)", "square"),
     "x-empty-not-square": (with_x(lambda x: x[:, :0]), ValueError, "x", "(2, 0, 3, 64)", "square"),
+    "x-narrow": (with_x(lambda x: x[..., :8]), ValueError, "x", "(2, 3, 3, 8)", "64, as in the weights"),
+    "x-elsewhere": (with_x(lambda x: x.to(ELSEWHERE)), ValueError, "x", ELSEWHERE, "where the weights"),
     "mask-list": (with_mask(torch.Tensor.tolist), TypeError, "mask", "list", "torch.Tensor"),
     "mask-sparse": (with_mask(torch.Tensor.to_sparse), TypeError, "mask", "sparse", "dense"),
     "mask-complex": (with_mask(torch.Tensor.cfloat), TypeError, "mask", "complex64", "bool, an integer"),

@@ -248,7 +248,17 @@ def test_which_changes_keep_a_signature(function, kept):
 
 
 OPTIONS = "bool incoming, float eps, bool ieee, ScalarType output"
+FLAT = (
+    "Tensor? mask, Tensor? norm_weight, Tensor? norm_bias, Tensor? left, Tensor? left_gate, Tensor? right, "
+    "Tensor? right_gate, Tensor? out_gate, Tensor? out_norm_weight, Tensor? out_norm_bias, Tensor? out, "
+    "Tensor? left_bias, Tensor? left_gate_bias, Tensor? right_bias, Tensor? right_gate_bias, "
+    f"Tensor? out_gate_bias, Tensor? out_bias, {OPTIONS}"
+)
 SCHEMAS = {
+    "bounded_update": f"(Tensor x, Tensor? mask, Tensor?[] weights, {OPTIONS}, SymInt bound) -> Tensor",
+    "bounded_add_update": f"(Tensor(a!) x, Tensor? mask, Tensor?[] weights, {OPTIONS}, SymInt bound) -> ()",
+    "traced_update": f"(Tensor x, {FLAT}, Tensor? bound) -> Tensor",
+    "traced_add_update": f"(Tensor(a!) x, {FLAT}, Tensor? bound) -> Tensor(a!)",
     "update": f"(Tensor x, Tensor? mask, Tensor?[] weights, {OPTIONS}, int? bound=None) -> Tensor",
     "add_update": f"(Tensor(a!) x, Tensor? mask, Tensor?[] weights, {OPTIONS}, int? bound=None) -> ()",
     "update_saving": (

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trimul.dispatch.checks import check_floats, check_mask, check_sizes, check_weight
+from trimul.dispatch.checks import check_fit, check_floats, check_mask, check_sizes, check_weight
 from trimul.dispatch.decision import wants_gradients
 from trimul.problem.weights import Weights
 from trimul.runtime.compat import is_transformed
@@ -26,7 +26,7 @@ NAMES = {
 }
 """What the public function calls each field of `Weights`."""
 WEIGHT_NAMES = tuple(NAMES.get(field, field) for field in Weights._fields)
-REQUIRED = tuple(field for field in NAMES if field not in Weights._field_defaults)
+REQUIRED = tuple(field for field in NAMES if not field.endswith("bias"))
 
 
 def weights_by_name(arguments: Mapping[str, Any]) -> Weights:
@@ -34,24 +34,32 @@ def weights_by_name(arguments: Mapping[str, Any]) -> Weights:
     return Weights._make(map(arguments.get, WEIGHT_NAMES))
 
 
+def size_of(tensor: torch.Tensor, axis: int) -> int:
+    return tensor.shape[axis] if tensor.dim() else 1
+
+
+def majority(first: int, second: int, third: int) -> int:
+    """So that an error blames the odd one out."""
+    return second if second == third else first
+
+
 def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, limits: bool = True) -> None:
     if check_floats("x", x).dim() < 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [..., N, N, dim]")
     if missing := [NAMES[field] for field in REQUIRED if getattr(weights, field) is None]:
-        raise TypeError(
-            f"{', '.join(missing)} is None; expected a tensor. Only the linear biases are optional"
-        )
-    if check_floats("norm_out_weight", weights.out_norm_weight).dim() != 1:
-        raise ValueError(
-            f"norm_out_weight has shape {tuple(weights.out_norm_weight.shape)}; expected [hidden]"
-        )
-    dim, hidden = x.shape[-1], weights.out_norm_weight.shape[0]
+        raise TypeError(f"{', '.join(missing)} is None; expected a tensor. Only the biases are optional")
+    given = [check_floats(name, w) for name, w in zip(WEIGHT_NAMES, weights, strict=True) if w is not None]
+    sides = 2 if weights.right is None else 1
+    dim = majority(x.shape[-1], size_of(weights.norm_weight, -1), size_of(weights.out_gate, -1))
+    hidden = majority(
+        size_of(weights.out_norm_weight, -1), size_of(weights.out, -1), size_of(weights.left, 0) // sides
+    )
+    check_fit(x, dim, given)
     if limits or x.shape[-3] != x.shape[-2]:
         check_sizes(x, hidden, "norm_out_weight")
     check_mask(mask, x)
-    rows = 2 * hidden if weights.right is None else hidden
     shapes: dict[str, tuple[int, ...]] = {"out_gate": (dim, dim), "out": (dim, hidden)}
-    shapes |= dict.fromkeys(("left", "left_gate", "right", "right_gate"), (rows, dim))
+    shapes |= dict.fromkeys(("left", "left_gate", "right", "right_gate"), (sides * hidden, dim))
     shapes |= {f"{field}_bias": shape[:1] for field, shape in shapes.items()}
     shapes |= dict.fromkeys(("norm_weight", "norm_bias"), (dim,))
     shapes |= dict.fromkeys(("out_norm_weight", "out_norm_bias"), (hidden,))
@@ -72,14 +80,14 @@ def is_sharded(tensor: object) -> bool:
 def check_options(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, add: bool, bound: int | None
 ) -> None:
+    if bound is not None and is_transformed((x, mask, *weights)):
+        raise ValueError(
+            "max_workspace_bytes is given under torch.func or forward-mode differentiation; expected None"
+        )
     if (add or bound is not None) and wants_gradients((x, mask, *weights)):
         raise ValueError(
             f"{'add_to_input overwrites x' if add else 'max_workspace_bytes drops intermediates'}, which "
             "autograd needs; expected torch.no_grad(), or no tensor that requires a gradient"
-        )
-    if bound is not None and is_transformed((x, mask, *weights)):
-        raise ValueError(
-            "max_workspace_bytes is given under torch.func or forward-mode differentiation; expected None"
         )
     if add and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
         raise ValueError("add_to_input writes to x, whose elements share memory; expected x.clone()")

@@ -7,11 +7,12 @@ import torch
 
 from trimul.dispatch.cache import Plan
 from trimul.dispatch.decision import Decision, is_virtual
-from trimul.dispatch.plans import plan_forward
+from trimul.dispatch.plans import plan_forward, warn_once
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.problem.parameters import View, split, views_of
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
+from trimul.runtime.compat import constant_when_traced
 
 SAVED = ("product", "tables")
 """What the backward pass needs of the forward one, apart from its inputs."""
@@ -27,11 +28,27 @@ class Training(NamedTuple):
     forward: Any = None
 
 
+def options_of(variant: Variant) -> tuple[Any, ...]:
+    """As the custom ops take it."""
+    return variant.incoming, variant.eps, variant.ieee, variant.output
+
+
+def through_op(variant: Variant, wanted: Sequence[bool]) -> Backward:
+    """The backward pass as a tracer can follow it."""
+    return lambda *tensors: torch.ops.trimul.update_backward(*tensors, wanted, *options_of(variant))
+
+
 def plan_gradients(decision: Decision, x: torch.Tensor, weights: Weights, wanted: Sequence[bool]) -> Backward:
     from trimul.backward.steps import plan_backward  # Only now is Triton known to be there.
 
     names = frozenset(name for name, want in zip(("x", *Weights._fields), wanted, strict=True) if want)
     return plan_backward(decision.problem, decision.support, x, weights, names)
+
+
+@constant_when_traced
+def warn_of_pytorch(reason: str) -> None:
+    """A compiler calls this as it traces, so it leaves nothing in the graph."""
+    warn_once("pytorch", reason)
 
 
 class Update(torch.autograd.Function):
@@ -48,6 +65,10 @@ class Update(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd traces what ran eagerly.
+            variant, wanted, views, *_ = ctx.training
+            training = Training(variant, wanted, views, through_op(variant, wanted))
+            return *gradients(training, ctx.saved_tensors, dy), None
         return *gradients(ctx.training, ctx.saved_tensors, dy, is_virtual(dy)), None
 
 
@@ -69,6 +90,11 @@ def differentiable_gradients(
 ) -> list[torch.Tensor | None]:
     """In plain PyTorch: for a second derivative, or a `dy` that the kernels cannot read."""
     again = torch.is_grad_enabled()
+    warn_of_pytorch(
+        "the backward kernels give no second derivative"
+        if again
+        else "the upstream gradient does not hold its values in plain memory"
+    )
     with torch.enable_grad():
         # Views, so that a tensor that is passed twice gets a gradient for each use.
         x, *weights = inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
@@ -83,7 +109,7 @@ def plan_training(decision: Decision, x: torch.Tensor, mask: torch.Tensor | None
     wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *weights)]
     backward, forward = (
         plan_gradients(decision, x, weights, wanted),
-        plan_forward(decision, x, mask, weights, SAVED),
+        plan_forward(decision, x, mask, weights, *SAVED),
     )
     training = Training(decision.problem.variant, wanted, views_of(weights, wanted[1:]), backward, forward)
     return lambda x, mask, weights: Update.apply(x, mask, *weights, training)

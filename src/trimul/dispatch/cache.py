@@ -26,7 +26,7 @@ def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., 
     latest = PLANS.get(key)
     if latest is not None and latest[0](*tensors):
         return latest[1]
-    signature = key, *map(signature_of, tensors)
+    signature = key, torch.is_inference_mode_enabled(), *map(signature_of, tensors)
     plan = known[1] if (known := PLANS.get(signature)) else build(*call)
     if len(PLANS) >= MAX_PLANS:
         PLANS.clear()

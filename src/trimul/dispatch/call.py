@@ -3,14 +3,16 @@
 import torch
 
 from trimul.dispatch.arguments import check_call, check_options, is_sharded
+from trimul.dispatch.autograd import options_of, warn_of_pytorch
 from trimul.dispatch.checks import check_floats
-from trimul.dispatch.decision import formula_obstacle, machine_obstacle, wants_gradients
+from trimul.dispatch.decision import allowed_support, formula_obstacle, wants_gradients
 from trimul.dispatch.eager import run_eagerly
-from trimul.dispatch.ops import add_update_op, options_of, saving_op, update_op
+from trimul.dispatch.jit import record_update
+from trimul.dispatch.ops import add_update_op, bounded_add_update_op, bounded_update_op, saving_op, update_op
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
-from trimul.runtime.compat import is_transformed, may_be_watched
+from trimul.runtime.compat import constant_when_traced, is_transformed, may_be_watched
 
 
 def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: bool = False) -> Variant:
@@ -20,6 +22,12 @@ def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: 
     device = "cuda" if x.is_cuda else x.device.type
     casting = not add and device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return Variant(incoming, True, eps, ieee, torch.get_autocast_dtype(device) if casting else x.dtype, add)
+
+
+@constant_when_traced
+def machine_obstacle(device: torch.device) -> str:
+    support = allowed_support(device)
+    return support.reason if support.family == "pytorch" else ""
 
 
 def update(
@@ -34,6 +42,8 @@ def update(
         or is_transformed((x, mask, *weights))
     ):
         return run_eagerly(x, mask, weights, variant, bound)
+    if torch.jit.is_tracing():
+        return record_update(x, mask, weights, variant, bound)
     # The limits on size would constrain a graph's dynamic shapes, and the ops check them when they run.
     check_call(x, mask, weights, limits=is_sharded(x) or not torch.compiler.is_compiling())
     if is_sharded(x):
@@ -43,13 +53,17 @@ def update(
     check_options(x, mask, weights, variant.add, bound)
     # An op makes the decision when it runs. Only what no op can serve goes into the graph as plain PyTorch.
     gradients = wants_gradients((x, *weights))
-    no_backward = gradients and (x.numel() == 0 or machine_obstacle(x.device))
-    if bound is None and (formula_obstacle(x, mask, weights, variant) or no_backward):
+    empty = gradients and x.numel() == 0
+    reason = formula_obstacle(x, mask, weights, variant) or (machine_obstacle(x.device) if gradients else "")
+    if bound is None and (reason or empty):
+        if not empty:
+            warn_of_pytorch(reason)
         y = in_pytorch(variant, x, mask, weights)
         return x.copy_(y) if variant.add else y
     if gradients:
         return saving_op(x, mask, *weights, *options_of(variant))[0]
+    call = x, mask, list(weights), *options_of(variant), bound
     if not variant.add:
-        return update_op(x, mask, list(weights), *options_of(variant), bound)
-    add_update_op(x, mask, list(weights), *options_of(variant), bound)
+        return (update_op if bound is None else bounded_update_op)(*call)
+    (add_update_op if bound is None else bounded_add_update_op)(*call)
     return x

@@ -40,6 +40,14 @@ def check_weight(name: str, value: object, shape: Sequence[int], device: torch.d
         raise ValueError(f"{name} has shape {tuple(got)}; expected {tuple(shape)}")
 
 
+def check_fit(x: torch.Tensor, dim: int, weights: Sequence[torch.Tensor]) -> None:
+    """x is to blame where the weights agree against it."""
+    if x.shape[-1] != dim:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected a last size of {dim}, as in the weights")
+    if all(x.device != weight.device == weights[0].device for weight in weights):
+        raise ValueError(f"x is on {x.device}; expected {weights[0].device}, where the weights are")
+
+
 def check_mask(value: object, x: torch.Tensor) -> None:
     if value is None:
         return

@@ -12,7 +12,7 @@ from trimul.kernels.configs import Kernels
 from trimul.kernels.heuristics import choose_kernels, hopper_obstacle
 from trimul.problem.sizes import Problem, Variant
 from trimul.problem.weights import Weights
-from trimul.runtime.compat import constant_when_traced, is_transformed
+from trimul.runtime.compat import is_transformed
 from trimul.runtime.support import Family, Support, find_support
 
 PATHS = {
@@ -40,7 +40,7 @@ def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant
     problem, support = describe_problem(x, weights, variant), allowed_support(x.device)
     gradients, empty = wants_gradients(tensors), not problem.batch * problem.n
     reason = formula_obstacle(x, mask, weights, variant) or ("x is empty" if empty else "")
-    if reason := reason or machine_obstacle(x.device) or memory_obstacle(tensors):
+    if reason := reason or (support.reason if support.family == "pytorch" else memory_obstacle(tensors)):
         return Decision("pytorch", reason, not empty, problem, support, None, gradients)
     problem, kernels = choose_kernels(problem, support)
     reason = support.reason or hopper_obstacle(problem)
@@ -69,10 +69,8 @@ def allowed_support(device: torch.device) -> Support:
     return support
 
 
-# Each of these says why a call needs plain PyTorch, if it does. A tracer can follow the first two.
-
-
 def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> str:
+    """Why a call needs plain PyTorch on any machine, if it does. A tracer can follow this."""
     if variant.gate_last and x.dtype == torch.float64:
         return "x is float64, and the kernels compute in float32"
     if is_transformed((x, mask, *weights)):
@@ -86,12 +84,6 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
     if x.shape[-1] > WIDEST_GRADIENTS or weights.out.shape[1] > WIDEST_GRADIENTS:
         return f"the kernels for gradients take a dim and a hidden width of up to {WIDEST_GRADIENTS}"
     return ""
-
-
-@constant_when_traced
-def machine_obstacle(device: torch.device) -> str:
-    support = allowed_support(device)
-    return support.reason if support.family == "pytorch" else ""
 
 
 def memory_obstacle(tensors: Iterable[torch.Tensor | None]) -> str:
@@ -110,4 +102,6 @@ def is_virtual(tensor: torch.Tensor) -> bool:
 
 
 def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    """Inference mode records none even if they are switched on. torch.compile cannot ask about it."""
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return wanted and (torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled())

@@ -108,7 +108,11 @@ def local_call(
     """This rank's x, mask and weights, from a checked call whose x, `whole`, is a DTensor."""
     if bound is not None:
         raise ValueError("max_workspace_bytes is given, and x is a DTensor; expected one or the other")
-    if wants_gradients((whole, mask, *weights)) or is_transformed((whole, mask, *weights)):
+    if is_transformed((whole, mask, *weights)):
+        raise ValueError(
+            "x is a DTensor under torch.func or forward-mode differentiation; expected x.full_tensor()"
+        )
+    if wants_gradients((whole, mask, *weights)):
         raise ValueError(
             "x is a DTensor, for which there is no backward pass; expected torch.no_grad(), or no tensor "
             "that requires a gradient"

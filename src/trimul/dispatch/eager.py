@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from trimul.dispatch.arguments import check_call, check_options
+from trimul.dispatch.arguments import check_call, check_options, check_writable
 from trimul.dispatch.autograd import plan_training
 from trimul.dispatch.cache import MALFORMED, Plan, find_plan
 from trimul.dispatch.decision import decide
@@ -23,6 +23,8 @@ def plan_model(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
 ) -> Plan:
     check_call(x, mask, weights)
+    if variant.add:
+        check_writable(x)  # First, since its advice also meets the next check.
     check_options(x, mask, weights, variant.add, bound)
     decision = announce(decide(x, mask, weights, variant))
     if decision.gradients and decision.kernels:

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from trimul.dispatch.arguments import check_call
-from trimul.dispatch.autograd import SAVED, Backward, Training, gradients, plan_gradients
+from trimul.dispatch.autograd import (
+    SAVED,
+    Backward,
+    Training,
+    gradients,
+    options_of,
+    plan_gradients,
+    through_op,
+)
 from trimul.dispatch.cache import Plan, find_plan
 from trimul.dispatch.decision import decide, describe_problem
 from trimul.dispatch.eager import run_eagerly
@@ -20,12 +28,10 @@ from trimul.runtime.launch import Tensors
 
 OPTIONS = "bool incoming, float eps, bool ieee, ScalarType output"
 ARGUMENTS = f"Tensor? mask, Tensor?[] weights, {OPTIONS}, int? bound=None"
+# An `int` would fix a bound that depends on a dynamic size, so only stored programs still pass that one.
+BOUNDED = f"Tensor? mask, Tensor?[] weights, {OPTIONS}, SymInt bound"
 # One by one, since autograd does not look inside a list that holds a None.
 WEIGHTS = ", ".join(f"Tensor? {field}" for field in Weights._fields)
-
-
-def options_of(variant: Variant) -> tuple[Any, ...]:
-    return variant.incoming, variant.eps, variant.ieee, variant.output
 
 
 def variant_of(incoming: bool, eps: float, ieee: bool, output: torch.dtype, add: bool = False) -> Variant:
@@ -58,7 +64,20 @@ def add_update_op(*arguments: Any) -> None:
     run_op(True, *arguments)
 
 
+@torch.library.custom_op("trimul::bounded_update", mutates_args=(), schema=f"(Tensor x, {BOUNDED}) -> Tensor")
+def bounded_update_op(*arguments: Any) -> torch.Tensor:
+    return run_op(False, *arguments)
+
+
+@torch.library.custom_op(
+    "trimul::bounded_add_update", mutates_args=("x",), schema=f"(Tensor(a!) x, {BOUNDED}) -> ()"
+)
+def bounded_add_update_op(*arguments: Any) -> None:
+    run_op(True, *arguments)
+
+
 @update_op.register_fake
+@bounded_update_op.register_fake
 def describe_update(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
     _mask, _weights, _incoming, _eps, _ieee, output, *_ = arguments
     return x.new_empty(x.shape, dtype=output)
@@ -76,7 +95,7 @@ def plan_saving(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, va
         raise RuntimeError(
             f"this graph was traced for trimul's kernels, but {decision.reason}; trace it again"
         )
-    return plan_forward(decision, x, mask, weights, SAVED)
+    return plan_forward(decision, x, mask, weights, *SAVED)
 
 
 @torch.library.custom_op(
@@ -146,7 +165,7 @@ def gradients_of_op(ctx: Any, dy: torch.Tensor | None, *_: None) -> tuple[torch.
         raise ValueError("mask needs a gradient, which the backward kernels do not give; expected none")
     _product, _tables, _x, _mask, *weights = saved = ctx.saved_tensors
     wanted, views = [x_wanted, *weights_wanted], views_of(Weights._make(weights), weights_wanted)
-    training = Training(ctx.variant, wanted, views, lambda *tensors: backward_op(*tensors, wanted, *options))
+    training = Training(ctx.variant, wanted, views, through_op(ctx.variant, wanted))
     return *gradients(training, saved, dy), *[None] * len(options)
 
 

@@ -1,6 +1,8 @@
 """From a decision to its plan."""
 
 import functools
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +20,11 @@ from trimul.runtime.launch import Tensors
 
 @functools.cache
 def warn_once(path: str, reason: str) -> None:
-    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=2)
+    """At the nearest line that is not ours, torch's or generated."""
+    skipped = __name__.partition(".")[0], "torch", "contextlib", ""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((i for i, name in enumerate(names, 1) if name.partition(".")[0] not in skipped), 1)
+    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=level)
 
 
 def announce(decision: Decision) -> Decision:
@@ -67,11 +73,7 @@ def prepared(
 
 
 def plan_forward(
-    decision: Decision,
-    x: torch.Tensor,
-    mask: torch.Tensor | None,
-    weights: Weights,
-    saved: Sequence[str] = (),
+    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, *saved: str
 ) -> Plan:
     """All of x at once. With `saved`, the plan returns a list: the result, and then those buffers."""
     if decision.kernels is None:

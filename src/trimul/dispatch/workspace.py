@@ -1,6 +1,7 @@
 """The plans of calls that add to x or bound their workspace."""
 
 import functools
+import itertools
 
 import torch
 
@@ -8,12 +9,18 @@ from trimul.dispatch.arguments import check_writable
 from trimul.dispatch.cache import Plan
 from trimul.dispatch.decision import Decision
 from trimul.dispatch.plans import batch_strides, mask_strides, prepared
-from trimul.dispatch.pytorch import ALLOCATOR_SLACK, in_pytorch_blocks, pytorch_lines
-from trimul.forward.chunked import Chunked, divide
+from trimul.dispatch.pytorch import wide_dtype, without_autocast
+from trimul.forward.chunked import Chunked, divide, too_small
 from trimul.forward.passes import is_dense
+from trimul.naive import naive_finish, naive_project, weights_as
+from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
 from trimul.runtime.launch import Tensors
 
+ALLOCATOR_SLACK = 2**20 + 512
+"""PyTorch's CUDA allocator may hand out this much more than was asked for."""
+PYTORCH_BUFFERS = 16
+"""More than plain PyTorch holds at once."""
 BUFFERS = 5
 """The four of a bounded workspace, and the result."""
 
@@ -26,6 +33,49 @@ def copied_bytes(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -
     if not is_dense(x):
         copies.append(x.nbytes)
     return sum(copies) + ALLOCATOR_SLACK * (len(copies) + BUFFERS) * x.is_cuda
+
+
+def pytorch_lines(x: torch.Tensor, weights: Weights, variant: Variant, bound: int) -> int:
+    """The most lines that plain PyTorch can take at a time."""
+    n, (dim, hidden), size = x.shape[-2], weights.out.shape, wide_dtype(x, variant).itemsize
+    fixed = size * (n * n * hidden + sum(weight.numel() for weight in weights if weight is not None))
+    fixed += PYTORCH_BUFFERS * ALLOCATOR_SLACK * x.is_cuda
+    line = size * n * (8 * dim + 12 * hidden)  # more than all the temporaries of a block
+    if bound < fixed + line:
+        raise too_small(bound, fixed + line)
+    return (bound - fixed) // line
+
+
+def in_pytorch_blocks(
+    variant: Variant, lines: int, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> torch.Tensor:
+    """No block's temporaries outlive it, so memory peaks in the first, before anything is written to x."""
+    y = x if variant.add else x.new_empty(x.shape, dtype=variant.output)
+    keep = (x.new_ones(()) if mask is None else mask).expand(x.shape[:-1])
+    views = (x.transpose(-2, -3), keep.mT, y.transpose(-2, -3)) if variant.incoming else (x, keep, y)
+    dtype, n = wide_dtype(x, variant), x.shape[-2]
+    w = weights_as(Weights._make(weights), dtype)
+    whole = x.new_empty(w.out.shape[1], n, n, dtype=dtype)
+
+    def whole_operand(source: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        _, left, right = naive_project(source.to(dtype), keep, w, variant)
+        return (left if variant.incoming else right).permute(2, 0, 1)
+
+    def result(source: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        normed, left, right = naive_project(source.to(dtype), keep, w, variant)
+        z = torch.bmm((right if variant.incoming else left).permute(2, 0, 1), whole.mT)
+        update = naive_finish(z.permute(1, 2, 0), normed, w, variant)
+        return update.add_(source) if variant.add else update
+
+    blocks = [slice(first, first + lines) for first in range(0, n, lines)]
+    with without_autocast(x):
+        for element in itertools.product(*map(range, x.shape[:-3])):
+            source, keep, target = (view[element] for view in views)
+            for rows in blocks:
+                whole[:, rows] = whole_operand(source[rows], keep[rows])
+            for rows in blocks:
+                target[rows] = result(source[rows], keep[rows])
+    return y
 
 
 def plan_bounded(

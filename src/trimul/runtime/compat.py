@@ -6,7 +6,9 @@ They save host time: the GPU idles until the projection is launched, so each mic
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,6 +69,25 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
         strides = torch.empty(shape, device="meta").stride()
         return partial(GUARDS._empty_strided_cuda, tuple(shape), strides, dtype)
     return partial(torch.empty, shape, dtype=dtype, device=device)
+
+
+@cache
+def triton_obstacle() -> str:
+    """Why Triton cannot start, if it cannot. This queues no work, so a CUDA graph may be being captured."""
+    from triton import runtime
+
+    needs = "a folder that it can write to: set TRITON_CACHE_DIR"
+    try:
+        with TemporaryDirectory(dir=Path(runtime.cache.FileCacheManager("_").cache_dir).parent) as at:
+            needs = "a C compiler (install gcc, or set CC), python3-dev and libcuda (set TRITON_LIBCUDA_PATH)"
+            runtime.driver.active.get_current_target()  # It builds its driver, or finds it in the cache.
+            if triton_release() in ((3, 3), (3, 4), (3, 5), (3, 6)):  # These build for each new kernel too.
+                (source := Path(at, "probe.c")).write_text("#include <Python.h>\n")
+                lists = 3 + ("ccflags" in inspect.signature(runtime.build._build).parameters)
+                runtime.build._build("probe", str(source), at, *[[]] * lists)
+    except Exception as error:  # If one of those names has gone, the first launch will tell instead.
+        return "" if isinstance(error, AttributeError) else f"Triton needs {needs}. It said: {error!s:.200}"
+    return ""
 
 
 def launches_directly() -> bool:
