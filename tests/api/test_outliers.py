@@ -1,0 +1,136 @@
+"""Values that a float16 scale could lose: centred outliers, and what the rest of the batch holds."""
+
+import pytest
+import torch
+from helpers import need_memory
+from inputs import normal, pick, random_mask, random_weights
+from model_helpers import relative_error
+from torch.nn.functional import layer_norm, linear
+
+from trimul import triangle_multiplicative_update as update
+
+DIM, HIDDEN = pick(gpu=(128, 128), interpreter=(64, 32))
+LARGE = pytest.mark.xdist_group("large")
+each_length = pytest.mark.parametrize("n", pick(gpu=[384, pytest.param(1024, marks=LARGE)], interpreter=[2]))
+BOUND, GRADIENT_BOUND = 2e-3, 3e-3
+
+
+def norm(name, values, w):
+    return layer_norm(values, values.shape[-1:], w[f"{name}_weight"], w[f"{name}_bias"])
+
+
+def product(x, mask, w):
+    normed = norm("norm_in", x, w)
+    both = linear(normed, w["p_in_weight"], w["p_in_bias"]) * mask[..., None]
+    a, b = (both * linear(normed, w["g_in_weight"], w["g_in_bias"]).sigmoid()).chunk(2, -1)
+    return normed, torch.einsum("...ikh,...jkh->...ijh", a, b)
+
+
+def as_hosts_do(x, mask, **w):
+    """In the dtype of its arguments, or autocast's."""
+    normed, z = product(x, mask, w)
+    gate = linear(normed, w["g_out_weight"], w["g_out_bias"]).sigmoid()
+    return linear(norm("norm_out", z, w), w["p_out_weight"], w["p_out_bias"]) * gate
+
+
+def doubled(call):
+    return {name: tensor.double() for name, tensor in call.items()}
+
+
+# Each of these changes an ordinary call.
+
+
+def centred_by_the_first_norm(call):
+    call["x"][..., 3] += 1e3
+    call["norm_in_weight"].fill_(90)
+    call["norm_in_bias"] = -90 * layer_norm(call["x"], (DIM,)).mean((0, 1, 2))
+
+
+def centred_by_the_second_norm(call):
+    """One channel of left and right is a large constant, so the product's is too."""
+    call["mask"].fill_(1)
+    for name in ("p_in_weight", "g_in_weight"):
+        call[name][[3, HIDDEN + 3]] = 0
+    call["g_in_bias"][[3, HIDDEN + 3]] = 0
+    call["p_in_bias"][[3, HIDDEN + 3]] = 32
+    z = product(call["x"], call["mask"], call)[1]
+    normed = layer_norm(z, (HIDDEN,)).flatten(0, 2)
+    call["norm_out_weight"].fill_(1 / normed.std(0).median().item())
+    call["norm_out_bias"] = -call["norm_out_weight"] * normed.mean(0)
+
+
+def beside_a_large_mask(call):
+    call["x"] = torch.cat([call["x"].flip(-1), call["x"]])
+    call["mask"] = torch.cat([1e4 * call["mask"], call["mask"]])
+
+
+def opposite_outliers(call):
+    call["x"][..., 3] += 1e4
+    call["x"][..., 5] -= 1e4
+    call["norm_in_weight"].fill_(10)[[3, 5]] = 1e-3
+    call["norm_in_bias"].zero_()
+
+
+def shut_gates(call):
+    call["g_in_bias"] -= 12
+    call["p_in_weight"] *= 2.0**17
+    call["p_in_bias"] *= 2.0**17
+
+
+MENDED = (centred_by_the_first_norm, centred_by_the_second_norm, beside_a_large_mask)
+
+
+def draw(n, device, change=None, batch=1):
+    if device.type == "cuda":
+        need_memory(36 * (n / 1024) ** 2)
+    call = random_weights(DIM, HIDDEN, bias=True, device=device)
+    call |= {"x": normal(batch, n, n, DIM, device=device), "mask": random_mask(batch, n, n, device=device)}
+    if change:
+        change(call)
+    return call
+
+
+def last_element(call):
+    return call | {"x": call["x"][-1:], "mask": call["mask"][-1:]}
+
+
+def result_and_gradients(function, call):
+    """Of the last batch element, which alone has an upstream gradient."""
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in call.items() if name != "mask"}
+    y = function(**call | leaves)[-1]
+    upstream = normal(*y.shape, seed=2, device=y.device).to(y.dtype)
+    gradients = dict(zip(leaves, torch.autograd.grad(y, [*leaves.values()], upstream), strict=True))
+    return gradients | {"x": gradients["x"][-1], "y": y.detach()}
+
+
+@each_length
+@pytest.mark.parametrize("change", MENDED)
+def test_the_result_and_its_gradients_are_tf32_class(device, family, change, n):
+    call = draw(n, device, change)
+    want = result_and_gradients(as_hosts_do, doubled(last_element(call)))
+    errors = {
+        name: relative_error(got, want[name]) for name, got in result_and_gradients(update, call).items()
+    }
+    assert errors.pop("y") <= BOUND
+    assert {name: error for name, error in errors.items() if not error <= GRADIENT_BOUND} == {}
+
+
+@each_length
+def test_no_bit_depends_on_another_batch_element(device, family, n):
+    call = draw(n, device, batch=2)
+    before = result_and_gradients(update, call)
+    call["x"][0] = 1e3 * call["x"][0].flip(-1)
+    call["mask"][0] *= 1e4
+    after = result_and_gradients(update, call)
+    assert [name for name in before if not torch.equal(before[name], after[name])] == []
+
+
+@each_length
+@pytest.mark.parametrize("change", [*MENDED, opposite_outliers, shut_gates])
+def test_a_bfloat16_result_is_no_worse_than_autocasts(device, family, change, n):
+    call = draw(n, device, change)
+    want = as_hosts_do(**doubled(last_element(call)))
+    with torch.autocast(device.type, torch.bfloat16):
+        ours, theirs = update(**call)[-1:], as_hosts_do(**last_element(call))
+    assert ours.dtype == theirs.dtype == torch.bfloat16
+    assert relative_error(ours, want) <= relative_error(theirs, want)
