@@ -115,9 +115,7 @@ def has_gluon() -> bool:
 
 TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
-MASK_RUN = 32
-"""Tiles of the mask that a program packs at a time."""
-MASK_SHARES = 256
+MASK_SHARES = 512
 """The most programs that share the packing of one batch element's mask."""
 HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""
@@ -244,7 +242,7 @@ def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
 
 
-RUN = constant(MASK_RUN)
+RUN = constant(1024)  # columns of the mask at a time
 TO_LOGIT = constant(-1 / math.log(2))
 
 
@@ -318,21 +316,21 @@ def store_operand(
 def pack_mask(
     mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
 ) -> tl.tensor:
-    """Copy a share of one batch element as float32, and return the largest finite magnitude in that."""
+    """Copy every `shares`-th row of one batch element as float32, and return their largest finite magnitude."""
     n, height, shares = sizes
-    element, row_tiles = (program // shares).to(tl.int64), padded(n) // BLOCK
-    amax, first, tiles = tl.zeros([RUN, BLOCK], tl.float32), program % shares * RUN, height * row_tiles
-    while first < tiles:
-        tile, steps = first + tl.arange(0, RUN)[:, None], tl.arange(0, BLOCK)[None, :]
-        row, column = (tile // row_tiles).to(tl.int64), (tile % row_tiles * BLOCK + steps).to(tl.int64)
-        real = (tile < tiles) & (column < n)
-        values = real.to(tl.float32)
-        if mask is not None:
-            source = mask + element * strides[0] + row * strides[1] + column * strides[2]
-            values = tl.load(source, real, 0).to(tl.float32)
-        tl.store(packed + (element * tiles + tile) * BLOCK + steps, values, tile < tiles)
-        amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-        first += shares * RUN
+    element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
+    while row < height:
+        start = 0
+        while start < n:
+            columns = start + tl.arange(0, RUN)
+            values = (columns < n).to(tl.float32)
+            if mask is not None:
+                source = mask + element * strides[0] + row * strides[1] + columns * strides[2]
+                values = tl.load(source, columns < n, 0).to(tl.float32)
+            tl.store(packed + (element * height + row) * padded(n) + columns, values, columns < padded(n))
+            amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
+            start += RUN
+        row += shares
     return tl.max(amax)
 
 
@@ -483,6 +481,18 @@ if has_gluon():
         return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
 
     @gluon.jit
+    def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+        return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+    @gluon.jit
+    def write_number(place: gl.shared_memory_descriptor, number: gl.tensor) -> None:
+        place.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+    @gluon.jit
+    def read_number(place: gl.shared_memory_descriptor) -> gl.tensor:
+        return gl.max(place.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+
+    @gluon.jit
     def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
         """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
         return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
@@ -570,12 +580,14 @@ if has_gluon():
             total = hopper.warpgroup_mma(
                 operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
             )
-            if CYCLING and chunk > 0:
+            if CYCLING and chunk > 0 and ROWS > 64:
                 total = hopper.warpgroup_mma_wait(1, (total,))
                 signal(empties[chunk - 1])
         total = hopper.warpgroup_mma_wait(0, (total,))
         if CYCLING:
-            signal(empties[len(operands) - 1])
+            sync_warps()
+            for chunk in gl.static_range(len(operands) - 1 if ROWS > 64 else 0, len(operands)):
+                hopper.mbarrier.arrive(empties[chunk])
         return total
 
     @gluon.jit
@@ -602,11 +614,11 @@ if has_gluon():
 
 
 # ======================================== kernels/hopper/project.py =========================================
-# Pass 1 on Hopper: a persistent kernel whose warps have three roles.
+# Pass 1 on Hopper: a persistent kernel whose warps have four roles.
 #
-#     x --cp.async--> [pieces] -> normalise -> [normed] --ready, one for each--> multiply -> [staging] --TMA--> planes
-#                                 (4 warps)             <--------empty-------- (2 or 3 warpgroups)
-#     weights -> load (1 warp) --TMA--> [weight ring] --ready/empty--> every multiplying warpgroup
+#     x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
+#     mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
+#     weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
 #
 # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
 # it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
@@ -654,7 +666,7 @@ if has_gluon():
     ) -> None:
         """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
         _, pieces, sizes = source
-        normed, ready, empty = handover
+        normed, _, _, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         ROWS: gl.constexpr = pieces.shape[1]
         AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
@@ -685,6 +697,30 @@ if has_gluon():
         hopper.async_copy.wait_group(0)
 
     @gluon.jit
+    def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
+        """It hands over each tile's mask, in the scale of its batch element, and its corner in the planes."""
+        mask, mask_amax, mask_scale, shares = masks
+        _, keep, corner, ready, empty = handover
+        n, rows, _, _, _ = sizes
+        lanes: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+        element, scale = -1, 1.0
+        for iteration in range(count_iterations(sizes)):
+            line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
+            values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
+            if line // rows != element:
+                element, scale = line // rows, 0.0
+                for first in range(0, shares, 256):
+                    share = first + gl.arange(0, 256, lanes)
+                    amax = gl.load(mask_amax + element * shares + share, share < shares, 0.0)
+                    scale = gl.maximum(scale, scale_above(gl.max(amax, 0)))
+                gl.store(mask_scale + element, scale)
+            hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
+            keep.store(values * reciprocal(scale))
+            write_number(corner.index(0), row)
+            write_number(corner.index(1), offset)
+            signal(ready.index(iteration % ready.shape[0]))
+
+    @gluon.jit
     def load_weights_role(
         weights: hopper.tma.tensor_descriptor,
         ring: gl.tuple,
@@ -706,10 +742,8 @@ if has_gluon():
     def multiply_role(
         out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
     ) -> None:
-        handover, ring, biases, masks, sizes, steps = inputs
-        normed, ready, empty = handover
-        mask, mask_amax, mask_scale, shares = masks
-        n, rows, _, _, _ = sizes
+        handover, ring, biases, sizes, steps = inputs
+        normed, mask, corner, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         WARPGROUPS: gl.constexpr = ready.shape[0]
         STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
@@ -718,23 +752,11 @@ if has_gluon():
         reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
         if CYCLING:
             skip_weights(ring, 0, reached * CHUNKS)
-        stored, element, factor = 0, -1, 1.0
+        stored = 0
         for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
-            line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
-            keep = gl.load(
-                mask + line * padded(n) + column + gl.arange(0, 64, gl.SliceLayout(1, mma_layout(64)))
-            )
-            if line // rows != element:  # Each batch element's mask has a scale of its own.
-                element, share = (
-                    line // rows,
-                    gl.arange(0, SHARES, gl.BlockedLayout([SHARES // 32], [32], [4], [0])),
-                )
-                scale = scale_above(
-                    gl.max(gl.load(mask_amax + element * shares + share, share < shares, 0.0), 0)
-                )
-                gl.store(mask_scale + element, scale)
-                factor = reciprocal(scale)
             hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
+            row, offset = read_number(corner.index(0)), read_number(corner.index(1))
+            keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
             operands: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
                 operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
@@ -749,7 +771,7 @@ if has_gluon():
                     total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
                 first, second = halves(total)  # [64 positions, 64 channels]
                 if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
-                    values = first * (keep * factor)[:, None] * fast_sigmoid(second, 1.0)
+                    values = first * keep * fast_sigmoid(second, 1.0)
                     stored = store_block(out, stored, values, (row, block * 64, offset), True)
                 else:  # output gates
                     channel = (2 * block - PAIRS) * 64
@@ -806,7 +828,14 @@ if has_gluon():
         for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
             request_piece(source, piece, CHUNKS)
         normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
-        handover = (normed, make_barriers(WARPGROUPS, 1), make_barriers(1, 1).index(0))
+        keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        handover = (
+            normed,
+            keep,
+            allocate_numbers(2),
+            make_barriers(WARPGROUPS, 2),
+            make_barriers(1, 1).index(0),
+        )
         ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
         outs: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
@@ -816,7 +845,7 @@ if has_gluon():
 
         steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
         biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
-        inputs = (handover, ring, biases, (mask, mask_amax, mask_scale, shares), sizes, steps)
+        inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
         if WARPGROUPS == 2:
             gl.warp_specialize(
                 [
@@ -824,9 +853,10 @@ if has_gluon():
                     (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
                     (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                     (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                    (mask_role, (masks, handover, sizes)),
                 ],
-                [4, 4, 1],
-                [REGISTERS, REGISTERS, 24],  # The first role gets the rest.
+                [4, 4, 1, 1],
+                [REGISTERS, REGISTERS, 24, 24],  # The first role gets the rest.
             )
         else:
             gl.warp_specialize(
@@ -836,9 +866,10 @@ if has_gluon():
                     (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                     (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
                     (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                    (mask_role, (masks, handover, sizes)),
                 ],
-                [4, 4, 4, 1],
-                [REGISTERS, REGISTERS, REGISTERS, 24],
+                [4, 4, 4, 1, 1],
+                [REGISTERS, REGISTERS, REGISTERS, 24, 24],
             )
 
 
@@ -980,18 +1011,18 @@ if has_gluon():
 
     @gluon.constexpr_function
     def as_constants(shape: FinishShape) -> FinishShape:
-        return FinishShape._make(map(gl.constexpr, shape))
+        return FinishShape(*map(gl.constexpr, shape))
 
     @gluon.jit
     def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
         stage, ready = await_stage(queue, iteration, False)
-        stage.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        write_number(stage, tile)
         signal(ready)
 
     @gluon.jit
     def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
         stage, empty = await_stage(queue, iteration, True)
-        tile = gl.max(stage.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+        tile = read_number(stage)
         signal(empty)
         return tile
 
@@ -1077,10 +1108,14 @@ if has_gluon():
 
     @gluon.jit
     def as_operand(chunk: gl.tensor) -> gl.tensor:
-        """Rounding is declared impure, or the compiler would put it off and keep all its inputs in registers."""
+        """Both compilers would put off the rounding, and spill its inputs: it is impure, and a branch follows."""
         chunk = gl.inline_asm_elementwise(
             "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2
         )
+        never: gl.constexpr = (
+            "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
+        )
+        gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
         return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
 
     @gluon.jit
@@ -1218,9 +1253,7 @@ if has_gluon():
     ) -> None:
         """The gate's source is x if there are `x_stages`, and otherwise its planes."""
         S: gl.constexpr = as_constants(SHAPE)
-        queue = make_ring(
-            gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 3
-        )
+        queue = make_ring(allocate_numbers(2), 3)
         weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
         rings: gl.tuple = ()
         outs: gl.tuple = ()
@@ -1249,7 +1282,7 @@ if has_gluon():
                 (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
             ],
             [4, 1, 1],
-            [232, 40, 40],  # registers; the first role gets the rest
+            [240, 24, 24],  # registers; the first role gets the rest
         )
 
 
@@ -1913,11 +1946,6 @@ class Problem:
         return self.batch * self.window.rows * self.row_tiles
 
     @property
-    def mask_tiles(self) -> int:
-        """The same in all of one batch element."""
-        return self.height * ceil_div(self.n, TILE)
-
-    @property
     def padded_dim(self) -> int:
         return round_up(self.dim, TILE)
 
@@ -1996,7 +2024,7 @@ class Tables(NamedTuple):
 
 
 def mask_shares(problem: Problem) -> int:
-    return torch.sym_min(ceil_div(problem.mask_tiles, MASK_RUN), MASK_SHARES)
+    return torch.sym_min(problem.height, MASK_SHARES)
 
 
 def lay_out_tables(problem: Problem) -> Tables:
@@ -2008,7 +2036,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
         "product_affine": (3 * hidden, torch.float32),
-        "mask": (problem.batch * problem.mask_tiles * TILE, torch.float32),
+        "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
         "next_pair": (1, torch.int32),
@@ -2102,7 +2130,8 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    dependent: bool = False  # It may start while the kernel before it is ending.
+    dependent: bool = False  # The projection may start while it runs.
+    warps: int = 1
 
 
 @dataclass(frozen=True)
@@ -2161,6 +2190,7 @@ class Finish(Config):
     positions: int
     outputs: int
     warps: int
+    stages: int = 1
     precision: Precision = "ieee"
 
 
@@ -2190,7 +2220,7 @@ class Kernels(NamedTuple):
 
 KIB = 1024
 BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
-HOPPER_SMEM = 226 * KIB  # less the barriers
+HOPPER_SMEM = 226 * KIB  # less barriers and the like
 FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
 """Three TF32 products are as accurate as one in float32, and are several times faster."""
 
@@ -2202,7 +2232,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         project = replace(portable_project(problem, support), why=f"because {obstacle}")
         finish = replace(portable_finish(problem), why=project.why)
         return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
+            Pack(TILE if support.family == "interpreter" else 1), project, contract, finish
         )
     if problem.hidden % 64 or problem.hidden > 384:
         last: Finish | HopperFinish
@@ -2211,7 +2241,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
         problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
         last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
+    return problem, Kernels(Pack(1, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -2229,13 +2259,13 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
-    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16 if chunks <= 4 else 8
+    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks in (2, 5, 6) else 8
+    row_threads = 16 if chunks == 2 else 8 if chunks <= 4 else 32
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
@@ -2256,7 +2286,8 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
         options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        options = [(4, 0, 2)] * (chunks <= 2 * blocks) + [(2, 0, 2), (2, 0, 1)]
+        least = max(2, blocks)  # The gate follows the product through its ring, and they are used together.
+        options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
     room = {
         o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
     }
@@ -2278,7 +2309,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
     if dim <= 128:
         return Project(128, 64, chunk, warps=8)
     if dim <= 384 and roomy:
-        return Project(128, 32, chunk, warps=8, x_first=True)
+        return Project(64, 128, chunk, warps=8)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
@@ -2290,7 +2321,7 @@ def choose_contract(
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
-    n, longest = problem.n, 1024 if support.family == "hopper" else 128
+    n, longest = problem.n, 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side = 64 if n <= 128 else 128
     ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     if support.family == "interpreter":
@@ -2383,7 +2414,7 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
-    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
+    return Launch(pack_kernel, programs, arguments, {"num_warps": config.warps})
 
 
 @plan_pass.register
@@ -2488,7 +2519,7 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         ADD=problem.variant.add,
         PRECISION=config.precision,
     )
-    options = {"num_warps": config.warps, "num_stages": 1}
+    options = {"num_warps": config.warps, "num_stages": config.stages}
     return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)
 
 
