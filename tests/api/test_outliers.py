@@ -9,7 +9,7 @@ from torch.nn.functional import layer_norm, linear
 
 from trimul import triangle_multiplicative_update as update
 
-DIM, HIDDEN = pick(gpu=(128, 128), interpreter=(64, 32))
+DIM, HIDDEN = pick(gpu=(128, 128), interpreter=(64, 16))
 LARGE = pytest.mark.xdist_group("large")
 each_length = pytest.mark.parametrize("n", pick(gpu=[384, pytest.param(1024, marks=LARGE)], interpreter=[2]))
 BOUND, GRADIENT_BOUND = 2e-3, 3e-3
@@ -77,7 +77,7 @@ def shut_gates(call):
     call["p_in_bias"] *= 2.0**17
 
 
-MENDED = (centred_by_the_first_norm, centred_by_the_second_norm, beside_a_large_mask)
+CENTRED = (centred_by_the_first_norm, centred_by_the_second_norm)
 
 
 def draw(n, device, change=None, batch=1):
@@ -103,30 +103,34 @@ def result_and_gradients(function, call):
     return gradients | {"x": gradients["x"][-1], "y": y.detach()}
 
 
-@each_length
-@pytest.mark.parametrize("change", MENDED)
-def test_the_result_and_its_gradients_are_tf32_class(device, family, change, n):
-    call = draw(n, device, change)
+def assert_tf32_class(call, found):
     want = result_and_gradients(as_hosts_do, doubled(last_element(call)))
-    errors = {
-        name: relative_error(got, want[name]) for name, got in result_and_gradients(update, call).items()
-    }
+    errors = {name: relative_error(got, want[name]) for name, got in found.items()}
     assert errors.pop("y") <= BOUND
     assert {name: error for name, error in errors.items() if not error <= GRADIENT_BOUND} == {}
 
 
 @each_length
-def test_no_bit_depends_on_another_batch_element(device, family, n):
+@pytest.mark.parametrize("change", CENTRED)
+def test_an_outlier_that_a_bias_centres_costs_no_accuracy(device, family, change, n):
+    call = draw(n, device, change)
+    assert_tf32_class(call, result_and_gradients(update, call))
+
+
+@each_length
+def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, n):
     call = draw(n, device, batch=2)
     before = result_and_gradients(update, call)
     call["x"][0] = 1e3 * call["x"][0].flip(-1)
     call["mask"][0] *= 1e4
     after = result_and_gradients(update, call)
     assert [name for name in before if not torch.equal(before[name], after[name])] == []
+    del before
+    assert_tf32_class(call, after)
 
 
 @each_length
-@pytest.mark.parametrize("change", [*MENDED, opposite_outliers, shut_gates])
+@pytest.mark.parametrize("change", [*CENTRED, beside_a_large_mask, opposite_outliers, shut_gates])
 def test_a_bfloat16_result_is_no_worse_than_autocasts(device, family, change, n):
     call = draw(n, device, change)
     want = as_hosts_do(**doubled(last_element(call)))

@@ -12,7 +12,7 @@ from torch._dynamo import compiled_autograd
 from trimul import TriangleMultiplication
 from trimul.dispatch.plans import warn_once
 
-WIDTHS = pick(gpu=(DIM, HIDDEN), interpreter=(16, 16))
+WIDTHS = pick(gpu=(DIM, HIDDEN), interpreter=(16, 8))
 pytestmark = [
     pytest.mark.xdist_group("compile"),
     pytest.mark.filterwarnings("error::torch.jit.TracerWarning"),
