@@ -16,12 +16,15 @@ import math
 import numbers
 import operator
 import os
-import shutil
+import re
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -90,14 +93,14 @@ HOPPER_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases on which the Hopper kernels are known to compile. Gluon is still changing."""
 
 
-def triton_release() -> tuple[int, ...] | None:
+def triton_release(parts: int = 2) -> tuple[int, ...] | None:
     try:
         import triton
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise  # It is installed, and broken.
         return None
-    return tuple(int(part) for part in triton.__version__.split(".")[:2])
+    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:parts]))
 
 
 def interpreting() -> bool:
@@ -215,13 +218,13 @@ def padded(columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr = BLOCK) -> tl.tuple:
     """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
-    row_tiles = padded(columns) // BLOCK
+    row_tiles = (columns + (WIDTH - 1)) // WIDTH
     line = tile // row_tiles
-    column = (tile - line * row_tiles) * BLOCK
+    column = (tile - line * row_tiles) * WIDTH
     element = line // rows
-    return line, column, line - element * rows, element * row_tiles * BLOCK + column
+    return line, column, line - element * rows, element * padded(columns) + column
 
 
 @triton.jit
@@ -455,19 +458,24 @@ if has_gluon():
 if has_gluon():
 
     @gluon.jit
-    def locate_tile(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
+    def locate_tile(tile: gl.tensor, sizes: gl.tuple, WIDTH: gl.constexpr = 64) -> gl.tuple:
         """`locate` for descriptors, which see planes that keep each channel whole as one long row."""
         _, rows, columns, _, row_step = sizes
-        line, column, row, offset = locate(tile, rows, columns)
+        line, column, row, offset = locate(tile, rows, columns, WIDTH)
         return line, column, row * (row_step == 0), offset + row * row_step
 
     @gluon.jit
     def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
         barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
-        for index in gl.static_range(COUNT):
+        for index in range(COUNT):
             hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
-        hopper.fence_async_shared()  # The copy engine must see them initialised.
         return barriers
+
+    @gluon.jit
+    def begin() -> None:
+        """Once the barriers are made, and before anything that an earlier kernel wrote is touched."""
+        hopper.fence_async_shared()  # The copy engine must see them initialised.
+        follow_last_kernel()
 
     @gluon.jit
     def signal(barrier: gl.shared_memory_descriptor) -> None:
@@ -513,29 +521,27 @@ if has_gluon():
         tma_load(source, corner, ready, stage)
 
     @gluon.jit
-    def load_vectors(
+    def request_vectors(
         source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr
     ) -> gl.shared_memory_descriptor:
-        """A float32 [COUNT, LENGTH] table in shared memory."""
+        """Start copying a float32 [COUNT, LENGTH] table to shared memory."""
         table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        columns = gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [4], [0]))
-        rows: gl.tuple = ()
-        for row in gl.static_range(COUNT):  # All the loads first, so that their latencies overlap.
-            rows = rows + (gl.load(source + row * LENGTH + columns),)
-        for row in gl.static_range(COUNT):
-            table.index(row).store(rows[row])
+        source += gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        for row in range(COUNT):
+            async_load(table.index(row), source + row * LENGTH)
+        hopper.async_copy.commit_group()
         return table
 
     @gluon.jit
     def store_block(
         out: gl.tuple, stored: gl.tensor, values: gl.tensor, corner: gl.tuple, TRANSPOSE: gl.constexpr
     ) -> gl.tensor:
-        """Send [64, 64] values out through the next staging block. `stored` counts them, and is returned."""
+        """Send a block of values out through the next staging block. `stored` counts them, and is returned."""
         target, staging = out
         values, block = values.to(staging.dtype), staging.index(stored % staging.shape[0])
         hopper.tma.store_wait(staging.shape[0] - 1)
         sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
-        (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape([64, 64])).store(values)
+        (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape(values.shape)).store(values)
         hopper.fence_async_shared()  # The copy engine must see every warp's writes.
         sync_warps()
         tma_store(target, corner, block)
@@ -548,9 +554,9 @@ if has_gluon():
 if has_gluon():
 
     @gluon.constexpr_function
-    def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
-        """A warpgroup's accumulator, [64, columns]."""
-        return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+    def mma_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
+        """An accumulator, of 16 rows to a warp."""
+        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
     @gluon.jit
     def halves(values: gl.tensor) -> gl.tuple:
@@ -562,32 +568,32 @@ if has_gluon():
     def multiply(
         operands: gl.tuple, ring: gl.tuple, first: gl.tensor, fresh: gl.tensor, CYCLING: gl.constexpr
     ) -> gl.tensor:
-        """[64, rows]: operands of [64, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+        """[positions, rows]: operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
         Weights that are not CYCLING stay where they are, and are waited for only while the warpgroup is `fresh`.
         """
         stages, ready, _ = ring
         ROWS: gl.constexpr = stages.shape[1]
-        total = gl.zeros([64, ROWS], gl.float32, mma_layout(ROWS))
+        total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
+        if not CYCLING:
+            for block in range(len(operands) if fresh else 0):
+                hopper.mbarrier.wait(ready.index(first + block), 0)
         empties: gl.tuple = ()
         for chunk in gl.static_range(len(operands)):
             if CYCLING:
                 weight, empty = await_stage(ring, first + chunk, True)
                 empties = empties + (empty,)
             else:
-                hopper.mbarrier.wait(ready.index(first + chunk), 0, pred=fresh)
                 weight = stages.index(first + chunk)
             total = hopper.warpgroup_mma(
                 operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
             )
-            if CYCLING and chunk > 0 and ROWS > 64:
+            if CYCLING and chunk > 0:
                 total = hopper.warpgroup_mma_wait(1, (total,))
                 signal(empties[chunk - 1])
         total = hopper.warpgroup_mma_wait(0, (total,))
         if CYCLING:
-            sync_warps()
-            for chunk in gl.static_range(len(operands) - 1 if ROWS > 64 else 0, len(operands)):
-                hopper.mbarrier.arrive(empties[chunk])
+            signal(empties[len(operands) - 1])
         return total
 
     @gluon.jit
@@ -598,19 +604,31 @@ if has_gluon():
         return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
 
     @gluon.jit
-    def find_moments(chunks: gl.tuple, eps: gl.tensor) -> gl.tuple:
-        """(origin, rstd, shift) of float32 rows that are held as chunks of 64 columns."""
-        origin = gl.max(chunks[0], 1)[:, None]
-        total, squares = chunks[0] - origin, (chunks[0] - origin) * (chunks[0] - origin)
-        for chunk in gl.static_range(1, len(chunks)):
-            centred = chunks[chunk] - origin
-            total, squares = total + centred, squares + centred * centred
-        return (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * len(chunks))
+    def widen(values: gl.tensor) -> gl.tensor:
+        if values.dtype == gl.bfloat16:  # The compiler takes three instructions for each pair.
+            text: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+            return gl.inline_asm_elementwise(text, "=r,=r,r", [values], gl.float32, True, 2)
+        else:
+            return values.to(gl.float32)
 
     @gluon.jit
-    def normalise_chunk(chunk: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor) -> gl.tensor:
-        origin, rstd, shift = moments
-        return ((chunk - origin) * rstd + shift) * gamma + beta
+    def add_moments(sums: gl.tuple, centred: gl.tensor) -> gl.tuple:
+        """Sums and sums of squares, [rows, 64], with one more chunk of rows that have had an origin taken off."""
+        return (
+            (sums[0] + centred, sums[1] + centred * centred)
+            if len(sums) > 0
+            else (centred, centred * centred)
+        )
+
+    @gluon.jit
+    def finish_moments(sums: gl.tuple, eps: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+        return standardise(gl.sum(sums[0], 1), gl.sum(sums[1], 1), eps, WIDTH)
+
+    @gluon.jit
+    def normalise_chunk(
+        centred: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor
+    ) -> gl.tensor:
+        return (centred * moments[0] + moments[1]) * gamma + beta
 
 
 # ======================================== kernels/hopper/project.py =========================================
@@ -671,26 +689,32 @@ if has_gluon():
         ROWS: gl.constexpr = pieces.shape[1]
         AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
         layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
+        affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
         norm: gl.tuple = ()
         for row in gl.static_range(2 * CHUNKS):
-            norm = norm + (gl.load(affine + row * 64 + gl.arange(0, 64, gl.SliceLayout(0, layout)))[None, :],)
+            norm = norm + (gl.load(affine + row * 64),)
         for iteration in range(count_iterations(sizes)):
             for part in gl.static_range(64 // ROWS):
                 piece = iteration * (64 // ROWS) + part
                 hopper.async_copy.wait_group(AHEAD - 1)
                 sync_warps()  # A thread reads what others copied.
+                first = piece % AHEAD * CHUNKS
+                origin = pieces.index(first).slice(0, 1, dim=1).load(layout).to(gl.float32)  # [ROWS, 1]
                 chunks: gl.tuple = ()
+                sums: gl.tuple = ()
                 for chunk in gl.static_range(CHUNKS):
-                    chunks = chunks + (
-                        pieces.index(piece % AHEAD * CHUNKS + chunk).load(layout).to(gl.float32),
-                    )
+                    chunks = chunks + (widen(pieces.index(first + chunk).load(layout)) - origin,)
+                    sums = add_moments(sums, chunks[chunk])
                 sync_warps()  # They must not copy over what it has yet to read.
                 request_piece(source, piece + AHEAD, CHUNKS)
-                moments = find_moments(chunks, eps)
+                moments = finish_moments(sums, eps, 64 * CHUNKS)
                 if part == 0:
                     hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
                 for chunk in gl.static_range(CHUNKS):
-                    values = normalise_chunk(chunks[chunk], moments, norm[chunk], norm[CHUNKS + chunk])
+                    gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)  # It would not fit.
+                    values = normalise_chunk(
+                        chunks[chunk], moments, gamma[None, :], norm[CHUNKS + chunk][None, :]
+                    )
                     normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
             # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
             signal(ready.index(iteration % ready.shape[0]))
@@ -797,7 +821,7 @@ if has_gluon():
         mask: gl.tensor,
         mask_amax: gl.tensor,
         mask_scale: gl.tensor,
-        next_pair: gl.tensor,
+        next_tile: gl.tensor,
         n: gl.int32,
         rows: gl.int32,
         columns: gl.int32,
@@ -840,11 +864,14 @@ if has_gluon():
         outs: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
             outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
-        follow_last_kernel()  # It does not write these positions of x.
-        gl.store(next_pair, 0, gl.program_id(0) == 0)
+        begin()  # It does not write these positions of x.
+        gl.store(next_tile, 0, gl.program_id(0) == 0)
 
         steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
-        biases = () if bias is None else (load_vectors(bias, STEPS, 128),)
+        biases: gl.tuple = ()
+        if bias is not None:
+            biases = (request_vectors(bias, STEPS, 128),)
+            hopper.async_copy.wait_group(0)
         inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
         if WARPGROUPS == 2:
             gl.warp_specialize(
@@ -964,7 +991,7 @@ if has_gluon():
         ring = make_ring(allocate_blocks(right, STAGES), 2)
         inputs = (ring, allocate_blocks(left, 2 * STAGES), (tiles, rows, columns, depth))
         upper, lower = (out, allocate_blocks(out, 2)), (out, allocate_blocks(out, 2))
-        follow_last_kernel()
+        begin()
         gl.warp_specialize(
             [
                 (contract_role, (inputs, upper, out_step, 0, TRANSPOSED)),
@@ -977,20 +1004,20 @@ if has_gluon():
 
 
 # ========================================= kernels/hopper/finish.py =========================================
-# Pass 3 on Hopper: a persistent kernel whose warps have three roles. Every block is 64 by 64.
+# Pass 3 on Hopper: a persistent kernel whose warps have three roles.
 #
-#     counter -> load tiles (1 warp) ------> [tile queue] ------------------> every other role
-#     product, any stored gate --TMA--> [a plane ring for each] --ready/empty--> finish -> [staging] --TMA--> y
-#     x, for gate and residual --TMA--> [an x ring for each] ----ready/empty--> (2 warpgroups)
-#     weights -> load (1 warp) --TMA--> [weight ring] -----------ready/empty--> both warpgroups
+#     counter -> load tiles (1 warp) -> [tile queue] <--ready, empty--> both other roles
+#     product, then any stored gate --> [plane ring] <--ready, empty--> finish -> [staging] -> y
+#     x, for gate and residual -----------> [x ring] <--ready, empty--> (1 or 2 warpgroups)
+#     weights -> load (1 warp) ------> [weight ring] <--ready, empty-->
 #
-# The loader draws pairs of neighbouring tiles from a counter, so that the whole GPU moves through memory in
-# order. A tile past the end reads zeros or padding, and its stores are clipped.
+# Tiles are runs of 64 positions for each warpgroup, and are drawn from a counter, so that the whole GPU moves
+# through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
 
 if has_gluon():
 
     class FinishShape(NamedTuple):
-        """All that is compiled in. Counts are of blocks."""
+        """All that is compiled in. Counts are of blocks, which are 64 wide."""
 
         chunks: int  # across x
         blocks: int  # across the product
@@ -1005,13 +1032,13 @@ if has_gluon():
         parked: int
 
     @gluon.constexpr_function
-    def count_reads(blocks: int, stages: int) -> int:
-        """A wide tile is read twice, for its moments and to normalise it. Unless it fits its ring, it comes twice."""
-        return 2 if blocks > max(2, stages) else 1
-
-    @gluon.constexpr_function
     def as_constants(shape: FinishShape) -> FinishShape:
         return FinishShape(*map(gl.constexpr, shape))
+
+    @gluon.constexpr_function
+    def count_reads(blocks: int, stages: int, planes: bool) -> int:
+        """0 if a tile stays in registers between its moments and its norm; 1 if in its ring; 2 if it comes again."""
+        return 0 if blocks <= (4 if planes else 2) else 1 if blocks <= stages else 2
 
     @gluon.jit
     def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
@@ -1028,83 +1055,78 @@ if has_gluon():
 
     @gluon.jit
     def feed(
-        source: gl.tuple, places: gl.tuple, use: gl.tensor, COUNT: gl.constexpr, PLANES: gl.constexpr
+        source: gl.tuple,
+        use: gl.tensor,
+        corner: gl.tuple,
+        AXIS: gl.constexpr,
+        COUNT: gl.constexpr,
+        TIMES: gl.constexpr = 1,
     ) -> gl.tensor:
-        """Load COUNT blocks of planes or x for each warpgroup, neighbours together: they share pages."""
-        array, rings = source
-        for block in range(COUNT):
-            for group in gl.static_range(2):
-                line, column, row, offset = places[group]
-                fill(
-                    rings[group],
-                    use + block,
-                    array,
-                    (row, block * 64, offset) if PLANES else (line, column, block * 64),
-                )
-        return use + COUNT
+        """Load COUNT blocks along an axis, so many TIMES."""
+        array, ring = source
+        for block in range(TIMES * COUNT):
+            fill(ring, use + block, array, corner[:AXIS] + (block % COUNT * 64,) + corner[AXIS:])
+        return use + TIMES * COUNT
 
     @gluon.jit
     def load_tiles_role(
-        sources: gl.tuple, queue: gl.tuple, next_pair: gl.tensor, sizes: gl.tuple, S: gl.constexpr
+        sources: gl.tuple, queue: gl.tuple, next_tile: gl.tensor, sizes: gl.tuple, S: gl.constexpr
     ) -> None:
         product, gate_source = sources
-        iteration, plane_use, x_use, first = 0, 0, 0, 2 * gl.program_id(0)
-        while first < sizes[3]:
-            push(queue, iteration, first)
-            places = (locate_tile(first, sizes), locate_tile(first + 1, sizes))
+        # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
+        X_TIMES: gl.constexpr = (
+            1 + count_reads(S.chunks, S.x_stages, False) // 2 + (S.add and S.x_stages < S.chunks)
+        )
+        iteration, plane_use, x_use, tile = 0, 0, 0, gl.program_id(0)
+        while tile < sizes[3]:
+            push(queue, iteration, tile)
+            line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
             if S.x_stages and not S.gate_last:
-                x_use = feed(gate_source, places, x_use, S.chunks, False)
-            for _ in range(count_reads(S.blocks, S.plane_stages)):
-                plane_use = feed(product, places, plane_use, S.blocks, True)
-            if S.gate_last:  # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
-                for _ in range(count_reads(S.chunks, S.x_stages) + (S.add and S.x_stages < S.chunks)):
-                    x_use = feed(gate_source, places, x_use, S.chunks, False)
+                x_use = feed(gate_source, x_use, (line, column), 2, S.chunks)
+            plane_use = feed(
+                product,
+                plane_use,
+                (row, offset),
+                1,
+                S.blocks,
+                1 + count_reads(S.blocks, S.plane_stages, True) // 2,
+            )
+            if S.gate_last:
+                x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
             elif not S.x_stages:
-                plane_use = feed(gate_source, places, plane_use, S.blocks, True)
-            iteration += 1
-            first = 2 * (gl.num_programs(0) + gl.atomic_add(next_pair, 1, sem="relaxed"))
-        push(queue, iteration, first)  # This tells the others to stop.
+                plane_use = feed(gate_source, plane_use, (row, offset), 1, S.blocks)
+            iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
+        push(queue, iteration, tile)  # This tells the others to stop.
 
     @gluon.jit
-    def fill_row(
-        ring: gl.tuple, use: gl.tensor, weights: gl.tensor, row: gl.tensor, COUNT: gl.constexpr
-    ) -> gl.tensor:
-        for block in range(COUNT):
-            fill(ring, use + block, weights, (row * 64, block * 64))
-        return use + COUNT
-
-    @gluon.jit
-    def cycle_weights_role(
-        weights: gl.tuple, ring: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr
-    ) -> None:
-        """In the order of their use: once if they fit, and otherwise for each pair of tiles."""
-        gate, output = weights
+    def cycle_weights_role(sources: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr) -> None:
+        """In the order of their use: once if they fit, and otherwise for each tile."""
+        gate, output = sources
         iteration, use = 0, 0
         while pop(queue, iteration) < tiles:
             if S.cycling or iteration == 0:
                 for block in range(S.blocks if S.x_stages and not S.gate_last else 0):
-                    use = fill_row(ring, use, gate, block, S.chunks)
+                    use = feed(gate, use, (block * 64,), 1, S.chunks)
                 for chunk in range(S.chunks):
                     if S.gate_last:
-                        use = fill_row(ring, use, gate, chunk, S.chunks)
-                    use = fill_row(ring, use, output, chunk, S.blocks)
+                        use = feed(gate, use, (chunk * 64,), 1, S.chunks)
+                    use = feed(output, use, (chunk * 64,), 1, S.blocks)
             iteration += 1
 
     @gluon.jit
     def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = True) -> gl.tensor:
-        """A ring's `use`-th block, as [positions, channels]."""
+        """A ring's `use`-th block, as float32 [positions, 64 channels]."""
         stage, empty = await_stage(ring, use, True)
-        values = (stage.reshape([64, 64]).permute((1, 0)) if PLANES else stage.reshape([64, 64])).load(
-            mma_layout(64)
-        )
+        block = stage.reshape([stage.shape[1], stage.shape[2]])
+        values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
         if RELEASE:
             hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
             signal(empty)
-        return values.to(gl.float32)
+        return widen(values)
 
     @gluon.jit
     def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
-        return table.index(row).load(gl.SliceLayout(0, mma_layout(64)))[None, :]
+        return table.index(row).load(gl.SliceLayout(0, mma_layout(64, gl.num_warps())))[None, :]
 
     @gluon.jit
     def as_operand(chunk: gl.tensor) -> gl.tensor:
@@ -1116,93 +1138,81 @@ if has_gluon():
             "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
         )
         gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
-        return gl.convert_layout(chunk, gl.DotOperandLayout(0, mma_layout(64), 2), True)
+        return gl.convert_layout(chunk, gl.DotOperandLayout(0, chunk.type.layout, 2), True)
 
     @gluon.jit
     def read(source: gl.tuple, use: gl.tensor, block: gl.tensor, RELEASE: gl.constexpr) -> gl.tensor:
-        """A block of x, from (ring, norm); or of the product, unscaled, from (ring, norm, the mask's scale squared)."""
+        """A block of x, from (ring, table); or of the product, from (ring, table, the mask's scale squared)."""
         values = take(source[0], use + block, len(source) > 2, RELEASE)
         return values * (across(source[1], block) * source[2]) if len(source) > 2 else values
 
     @gluon.jit
-    def survey(
-        source: gl.tuple, use: gl.tensor, eps: gl.tensor, COUNT: gl.constexpr, HOLD: gl.constexpr
-    ) -> gl.tuple:
-        """A tile's moments; its blocks, if there are registers for them; and the use at which to find them again."""
-        AGAIN: gl.constexpr = count_reads(COUNT, source[0][0].shape[0]) - 1
-        if COUNT <= 2:
-            blocks: gl.tuple = ()
-            for block in gl.static_range(COUNT):
-                blocks = blocks + (read(source, use, block, not HOLD),)
-            return find_moments(blocks, eps), blocks, use
-        else:
-            values = read(source, use, 0, AGAIN)
-            origin = gl.max(values, 1)[:, None]
-            total, squares = values - origin, (values - origin) * (values - origin)
+    def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr) -> gl.tuple:
+        """A tile's origin and moments; its blocks, if they stay in registers; and the use at which it is last."""
+        COUNT: gl.constexpr = source[1].shape[0] // len(source)
+        READS: gl.constexpr = count_reads(COUNT, source[0][0].shape[0], len(source) > 2)
+        values = read(source, use, 0, READS != 1 and not HOLD)
+        origin = gl.max(values, 1)[:, None]
+        blocks, sums = (values - origin,), add_moments((), values - origin)
+        if READS:
             for later in range(1, COUNT):
-                values = read(source, use, later, AGAIN) - origin
-                total, squares = total + values, squares + values * values
-            moments = (origin,) + standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * COUNT)
-            return moments, (), use + AGAIN * COUNT
+                sums = add_moments(sums, read(source, use, later, READS == 2) - origin)
+        else:
+            for block in gl.static_range(1, COUNT):
+                blocks = blocks + (read(source, use, block, not HOLD) - origin,)
+                sums = add_moments(sums, blocks[block])
+        return (
+            origin,
+            finish_moments(sums, eps, 64 * COUNT),
+            () if READS else blocks,
+            use + READS // 2 * COUNT,
+        )
 
     @gluon.jit
     def normalise_block(
         source: gl.tuple, tile: gl.tuple, BLOCK: gl.constexpr, HOLD: gl.constexpr
     ) -> gl.tensor:
-        moments, blocks, use = tile
-        values = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD)
+        origin, moments, blocks, use = tile
         COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
-        gamma = across(source[1], (len(source) - 2) * COUNT + BLOCK)
-        return normalise_chunk(values, moments, gamma, across(source[1], (len(source) - 1) * COUNT + BLOCK))
+        centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD) - origin
+        row: gl.constexpr = (len(source) - 2) * COUNT + BLOCK
+        return normalise_chunk(centred, moments, across(source[1], row), across(source[1], row + COUNT))
 
     @gluon.jit
     def normalise_x(source: gl.tuple, use: gl.tensor, eps: gl.tensor, S: gl.constexpr) -> gl.tuple:
         """Its operands, and the use at which to find x to add it."""
         HOLD: gl.constexpr = S.add and S.x_stages >= S.chunks
-        tile = survey(source, use, eps, S.chunks, HOLD)
+        tile = survey(source, use, eps, HOLD)
         operands: gl.tuple = ()
         for chunk in gl.static_range(S.chunks):
             operands = operands + (as_operand(normalise_block(source, tile, chunk, HOLD)),)
-        return operands, tile[2] + (S.add and not HOLD) * S.chunks
+        return operands, tile[3] + (S.add and not HOLD) * S.chunks
 
     @gluon.jit
-    def compute_gate(
-        x: gl.tuple, weights: gl.tuple, use: gl.tensor, block: gl.tensor, S: gl.constexpr
-    ) -> gl.tensor:
-        ring, fresh, bias = weights
-        logit = multiply(x, ring, use, fresh, S.cycling)
-        return fast_sigmoid(logit + across(bias, block) if S.biased else logit, CEILING)
-
-    @gluon.jit
-    def finish_role(
-        out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr, GROUP: gl.constexpr
-    ) -> None:
-        queue, weight_ring, tables, mask_scale, sizes, eps = inputs
-        input_affine, gate_bias, product_affine, output_affine = tables
-        plane_ring, x_ring, parking = rings
+    def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr) -> None:
+        queue, plane_ring, x_ring, weight_ring, parking = rings
+        input_affine, gate_bias, product_affine, output_affine, mask_scale, sizes, eps = inputs
         _, rows, _, tiles, _ = sizes
-        stored, iteration, plane_use, x_use, use, first = 0, 0, 0, 0, 0, pop(queue, 0)
-        while first < tiles:
-            line, column, _, _ = locate_tile(first + GROUP, sizes)
-            scale = gl.load(mask_scale + line // rows, first + GROUP < tiles, 1.0)
-            product, gating = (
-                (plane_ring, product_affine, scale * scale),
-                (weight_ring, iteration == 0, gate_bias),
-            )
+        hopper.async_copy.wait_group(0)
+        sync_warps()  # Each thread copied a part of the tables.
+        stored, iteration, plane_use, x_use, use, tile = 0, 0, 0, 0, 0, pop(queue, 0)
+        while tile < tiles:
+            line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
+            scale = gl.load(mask_scale + line // rows)
             if S.x_stages and not S.gate_last:
                 x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-            tile = survey(product, plane_use, eps, S.blocks, False)
-            plane_use = tile[2] + S.blocks
+            product = (plane_ring, product_affine, scale * scale)
+            surveyed = survey(product, plane_use, eps, False)
+            plane_use = surveyed[3] + S.blocks
             z: gl.tuple = ()
             for block in gl.static_range(S.blocks):
-                values = normalise_block(product, tile, block, False)
+                values = normalise_block(product, surveyed, block, False)
                 if not S.x_stages:
-                    values *= take(plane_ring, plane_use, True)
-                    plane_use += 1
+                    values, plane_use = values * take(plane_ring, plane_use, True), plane_use + 1
                 elif not S.gate_last:
-                    values *= compute_gate(x, gating, use, block, S)
+                    values *= fast_sigmoid(multiply(x, weight_ring, use, iteration == 0, S.cycling), CEILING)
                     use += S.chunks
                 if block < S.parked:
                     parking.index(block).store(values.to(gl.float16))
@@ -1213,21 +1223,17 @@ if has_gluon():
 
             for chunk in range(S.chunks):
                 if S.gate_last:
-                    gate = compute_gate(x, gating, use, chunk, S)
-                    use += S.chunks
-                update = multiply(z, weight_ring, use, iteration == 0, S.cycling) * across(
-                    output_affine, chunk
-                )
-                use += S.blocks
-                if S.biased:
-                    update += across(output_affine, S.chunks + chunk)
+                    logit, use = multiply(x, weight_ring, use, iteration == 0, S.cycling), use + S.chunks
+                    gate = fast_sigmoid(logit + across(gate_bias, chunk) if S.biased else logit, CEILING)
+                update, use = multiply(z, weight_ring, use, iteration == 0, S.cycling), use + S.blocks
+                update *= across(output_affine, chunk)
                 if S.gate_last:
-                    update *= gate
+                    update = (update + across(output_affine, S.chunks + chunk) if S.biased else update) * gate
                 if S.add:
                     update += take(x_ring, x_use + chunk, False)
                 stored = store_block(out, stored, update, (line, column, chunk * 64), False)
             iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
-            first = pop(queue, iteration)
+            tile = pop(queue, iteration)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
     @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
@@ -1242,7 +1248,7 @@ if has_gluon():
         output_affine: gl.tensor,
         product_affine: gl.tensor,
         mask_scale: gl.tensor,
-        next_pair: gl.tensor,
+        next_tile: gl.tensor,
         n: gl.int32,
         rows: gl.int32,
         columns: gl.int32,
@@ -1253,36 +1259,38 @@ if has_gluon():
     ) -> None:
         """The gate's source is x if there are `x_stages`, and otherwise its planes."""
         S: gl.constexpr = as_constants(SHAPE)
-        queue = make_ring(allocate_numbers(2), 3)
-        weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 2)
-        rings: gl.tuple = ()
-        outs: gl.tuple = ()
-        for _ in gl.static_range(2):
-            plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)
-            source_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
-            rings = rings + (
-                (plane_ring, source_ring, allocate_blocks(weights, S.parked) if S.parked else ()),
-            )
-            outs = outs + ((y, allocate_blocks(y, S.staging)),)
-        follow_last_kernel()
-        tables = (
-            load_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
-            load_vectors(gate_bias, S.chunks, 64) if S.biased else (),
-            load_vectors(product_affine, 3 * S.blocks, 64),
-            load_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
+        queue = make_ring(allocate_numbers(2), 2)
+        weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 1)  # [64, 64]
+        plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)  # [64 channels, positions]
+        x_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
+        parking = (
+            gl.allocate_shared_memory(gl.float16, [S.parked, 16 * gl.num_warps(), 64], weights.layout)
+            if S.parked
+            else ()
         )
+        begin()
         sizes = (n, rows, columns, tiles, row_step)
-        inputs = (queue, weight_ring, tables, mask_scale, sizes, eps)
-        sources = ((product, (rings[0][0], rings[1][0])), (gate_source, (rings[0][1], rings[1][1])))
+        tables = (
+            request_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
+            request_vectors(gate_bias, S.chunks, 64) if S.biased else (),
+            request_vectors(product_affine, 3 * S.blocks, 64),
+            request_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
+        )
+        out, rings = (y, allocate_blocks(y, S.staging)), (queue, plane_ring, x_ring, weight_ring, parking)
         gl.warp_specialize(
             [
-                (finish_role, (outs[0], rings[0], inputs, S, 0)),
-                (finish_role, (outs[1], rings[1], inputs, S, 1)),
-                (load_tiles_role, (sources, queue, next_pair, sizes, S)),
-                (cycle_weights_role, ((gate_weights, weights), weight_ring, queue, tiles, S)),
+                (finish_role, (out, rings, tables + (mask_scale, sizes, eps), S)),
+                (
+                    load_tiles_role,
+                    (((product, plane_ring), (gate_source, x_ring)), queue, next_tile, sizes, S),
+                ),
+                (
+                    cycle_weights_role,
+                    (((gate_weights, weight_ring), (weights, weight_ring)), queue, tiles, S),
+                ),
             ],
-            [4, 1, 1],
-            [240, 24, 24],  # registers; the first role gets the rest
+            [1, 1],
+            [24, 24],  # registers; the first role gets the rest
         )
 
 
@@ -1531,7 +1539,8 @@ def finish_kernel(
 # Which family of kernels a device can run.
 
 
-OLDEST_RELEASE = (3, 3)
+OLDEST = {100: "3.3", 101: "3.3.1", 120: "3.3.1", 103: "3.6", 121: "3.6", 110: "3.7", 107: "3.9"}
+"""The first Triton for each compute capability from Blackwell on. An older one may abort the process."""
 Family = Literal["hopper", "portable", "interpreter", "pytorch"]
 
 
@@ -1547,19 +1556,22 @@ class Support:
 def find_support(device: torch.device) -> Support:
     if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
         return Support("pytorch", f"the tensors are on {device.type}, not on a CUDA or ROCm GPU")
-    release = triton_release()
-    if release is None:
+    if (release := triton_release(3)) is None:
         return Support("pytorch", "Triton is not installed")
     name = "Triton " + ".".join(map(str, release))
-    if release < OLDEST_RELEASE:
-        return Support("pytorch", f"{name} is older than 3.3")
+    if release < (3, 3):
+        return Support("pytorch", f"{name} is older than 3.3: install a newer one")
     if interpreting():
         return Support("interpreter", "TRITON_INTERPRET is set")
     card = torch.cuda.get_device_properties(device)
     if not torch.version.hip and card.major < 8:
         return Support("pytorch", f"{card.name} is older than Ampere")
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
-        return Support("pytorch", "Triton needs a C compiler and there is none: install gcc, or set CC")
+    oldest = OLDEST.get(10 * card.major + card.minor, "3.10")  # None up to 3.9 knows any other card.
+    if not torch.version.hip and card.major > 9 and release < tuple(map(int, oldest.split("."))):
+        return Support("pytorch", f"{name} is too old for {card.name}: install {oldest} or newer")
+    with ORDINARY_LAUNCH:
+        if obstacle := triton_obstacle():
+            return Support("pytorch", obstacle)
     resources = card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 0)
     if torch.version.hip or card.major != 9:
         return Support("portable", f"{card.name} is not a Hopper GPU", *resources)
@@ -1574,12 +1586,11 @@ def find_support(device: torch.device) -> Support:
 # They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Tensors = Sequence[torch.Tensor | None]
 
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 """What torch.compile's own generated code uses to check its inputs and to allocate."""
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
-LAST_KNOWN_TORCH = "2.15"
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases whose C launcher has been called directly on a GPU."""
 
@@ -1592,26 +1603,25 @@ def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
     return any(torch.func.debug_unwrap(t) is not t or forward_ad.unpack_dual(t)[1] is not None for t in given)
 
 
-def constant_when_traced(function: Function) -> Function:
-    """torch.compiler.assume_constant_result, without the seconds that importing the compiler takes."""
-    if torch.__version__ >= LAST_KNOWN_TORCH:
-        return torch.compiler.assume_constant_result(function)
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bool]:
+    """A quick test that other tensors, and torch's modes, are as these are now. It may say no when they are."""
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or not hasattr(forward_ad, "_current_level"):
+        return lambda others: False
+    given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
+    check = GUARDS.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    whole, level, tracked = len(given) == len(tensors), forward_ad._current_level, torch.is_grad_enabled()
+    leaves = any(tensor.requires_grad for tensor in given)  # Without those, the gradient mode cannot matter.
 
+    def guard(others: Tensors) -> bool:
+        if level != forward_ad._current_level or (leaves and tracked != torch.is_grad_enabled()):
+            return False
+        return (
+            check(*others)
+            if whole
+            else list(map(type, others)) == types and check(*[t for t in others if t is not None])
+        )
 
-def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[..., bool]:
-    """A quick test that other tensors have the signature of these. It may say no when they do."""
-    if GUARDS is None or not hasattr(GUARDS, "TensorGuards"):
-        return lambda *others: False
-    is_given = partial(operator.is_not, None)
-    given = list(map(is_given, tensors))
-    guards = GUARDS.TensorGuards(
-        *filter(is_given, tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    if all(given):
-        return guards.check
-    return lambda *others: list(map(is_given, others)) == given and guards.check(*filter(is_given, others))
+    return guard
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -1620,6 +1630,25 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
         strides = torch.empty(shape, device="meta").stride()
         return partial(GUARDS._empty_strided_cuda, tuple(shape), strides, dtype)
     return partial(torch.empty, shape, dtype=dtype, device=device)
+
+
+@cache
+def triton_obstacle() -> str:
+    """Why Triton cannot start, if it cannot. This queues no work, so a CUDA graph may be being captured."""
+    from triton import runtime
+
+    needs = "a folder that it can write to: set TRITON_CACHE_DIR"
+    try:
+        with TemporaryDirectory(dir=Path(runtime.cache.FileCacheManager("_").cache_dir).parent) as at:
+            needs = "a C compiler (install gcc, or set CC), python3-dev and libcuda (set TRITON_LIBCUDA_PATH)"
+            runtime.driver.active.get_current_target()  # It builds its driver, or finds it in the cache.
+            if triton_release() in ((3, 3), (3, 4), (3, 5), (3, 6)):  # These build for each new kernel too.
+                (source := Path(at, "probe.c")).write_text("#include <Python.h>\n")
+                lists = 3 + ("ccflags" in inspect.signature(runtime.build._build).parameters)
+                runtime.build._build("probe", str(source), at, *[[]] * lists)
+    except Exception as error:  # If one of those names has gone, the first launch will tell instead.
+        return "" if isinstance(error, AttributeError) else f"Triton needs {needs}. It said: {error!s:.200}"
+    return ""
 
 
 def launches_directly() -> bool:
@@ -1679,10 +1708,10 @@ def make_launcher(binary: Any, programs: int) -> Launcher:
 # Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running.
 
 
-Tensors = Sequence[torch.Tensor | None]
 Lowered = Callable[[int, list[int]], None]
 """Called with the queue and the address in each slot."""
 
+KNOWN_ADDRESSES = 32  # for each descriptor. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
 """Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
 
@@ -1775,24 +1804,26 @@ class Launch:
     def lower(self, binary: Any, slots: Mapping[str, int], descriptors: Sequence[Any]) -> Lowered:
         """A function that runs `binary` at other addresses. It keeps no tensor alive."""
         start, encode = make_launcher(binary, self.programs)
-        starts, fields = [d.start for d in self.descriptors], [vars(d) | {"base": None} for d in descriptors]
-        offsets, scalars = [pointer.offset for pointer in self.pointers], self.scalars
-        arrays, bases = (  # With two more, so that an itemgetter always gives a tuple.
-            operator.itemgetter(*(slots[pointer.tensor] for pointer in (*pointers, NOTHING, NOTHING)))
-            for pointers in (starts, self.pointers)
+        # With two more, so that it always gives a tuple.
+        bases = operator.itemgetter(
+            *(slots[pointer.tensor] for pointer in (*self.pointers, NOTHING, NOTHING))
         )
+        offsets, scalars, arrays = [pointer.offset for pointer in self.pointers], self.scalars, []
 
-        @functools.lru_cache(maxsize=32)  # The allocator keeps handing out the same few addresses.
-        def encoded(addresses: tuple[int, ...]) -> list[Any]:
-            flat = []
-            for index, pointer in enumerate(starts):
-                base = Address(addresses[index] + pointer.offset)
-                flat += encode(index, SimpleNamespace(**fields[index] | {"base": base}))
-            return flat
+        def encode_at(index: int, offset: int, fields: dict[str, Any], address: int) -> list[Any]:
+            return encode(index, SimpleNamespace(**fields | {"base": Address(address + offset)}))
 
-        return lambda queue, at: start(
-            queue, (*encoded(arrays(at)), *map(operator.add, bases(at), offsets), *scalars)
-        )
+        for index, ((pointer, _), descriptor) in enumerate(zip(self.descriptors, descriptors, strict=True)):
+            at = functools.partial(encode_at, index, pointer.offset, vars(descriptor) | {"base": None})
+            arrays.append((slots[pointer.tensor], functools.lru_cache(KNOWN_ADDRESSES)(at)))
+
+        def launch(queue: int, addresses: list[int]) -> None:
+            arguments = []
+            for slot, encoded in arrays:
+                arguments += encoded(addresses[slot])
+            start(queue, (*arguments, *map(operator.add, bases(addresses), offsets), *scalars))
+
+        return launch
 
 
 Step = Launch | HostStep
@@ -2016,7 +2047,7 @@ class Tables(NamedTuple):
     mask: Pointer  # [batch, rows, padded columns]
     mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
     mask_scale: Pointer  # [batch]. The projection writes this and the next.
-    next_pair: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
+    next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
 
     def named(self, *names: str) -> dict[str, Pointer]:
@@ -2039,7 +2070,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
-        "next_pair": (1, torch.int32),
+        "next_tile": (1, torch.int32),
         "end": (0, torch.uint8),
     }
     pointers, offset = {}, 0
@@ -2131,7 +2162,6 @@ class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
     dependent: bool = False  # The projection may start while it runs.
-    warps: int = 1
 
 
 @dataclass(frozen=True)
@@ -2196,10 +2226,11 @@ class Finish(Config):
 
 @dataclass(frozen=True)
 class HopperFinish(Config):
-    """Counts are of blocks of 64 by 64, and but for the weights are for each warpgroup."""
+    """Counts are of blocks that are 64 wide."""
 
     pass_name, label = "finish", "Hopper kernel"
     num_sms: int
+    warpgroups: int  # 2, or else 1 in each of two programs that share an SM
     plane_stages: int  # for the product, and then any stored gate
     x_stages: int  # if the gate is computed from x
     staging: int
@@ -2232,7 +2263,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         project = replace(portable_project(problem, support), why=f"because {obstacle}")
         finish = replace(portable_finish(problem), why=project.why)
         return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 1), project, contract, finish
+            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
         )
     if problem.hidden % 64 or problem.hidden > 384:
         last: Finish | HopperFinish
@@ -2241,7 +2272,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
         problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
         last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(1, dependent=True), hopper_project(problem, support), contract, last)
+    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -2258,14 +2289,14 @@ def hopper_obstacle(problem: Problem) -> str:
 def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 168 if chunks <= 4 else 192)
+    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
     piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
     pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks == 2 else 8 if chunks <= 4 else 32
+    row_threads = 16 if chunks in (2, 5, 6) else 8
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
@@ -2286,7 +2317,7 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
         options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
     else:  # More loads in flight only get in the way of the stores where the output is wide.
-        least = max(2, blocks)  # The gate follows the product through its ring, and they are used together.
+        least = blocks if blocks > 4 else 2  # A product that stays in its ring must leave room for the gate.
         options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
     room = {
         o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
@@ -2297,7 +2328,7 @@ def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
         if room[option] >= (weights if weights <= 12 else 6) or option == options[-1]
     )
     why = "computing the output gate from x" if problem.recompute_gate else ""
-    return HopperFinish(support.num_sms, *best, min(weights, room[best]), parked, why=why)
+    return HopperFinish(support.num_sms, 2, *best, min(weights, room[best]), parked, why=why)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -2305,7 +2336,13 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(64 if dim <= 128 else 32 if dim <= 256 else 16, 32, 64, warps=4, precision=FULL)
+        return Project(
+            64 if dim <= 128 else 32 if dim <= 256 else 16,
+            64 if dim <= 128 else 32,
+            64,
+            warps=4,
+            precision=FULL,
+        )
     if dim <= 128:
         return Project(128, 64, chunk, warps=8)
     if dim <= 384 and roomy:
@@ -2414,7 +2451,7 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
-    return Launch(pack_kernel, programs, arguments, {"num_warps": config.warps})
+    return Launch(pack_kernel, programs, arguments)
 
 
 @plan_pass.register
@@ -2527,7 +2564,6 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
 # From a configuration to its launch: the Hopper kernels.
 
 if has_gluon():
-    TWO_WARPGROUPS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
 
     def describe(
         start: Pointer, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
@@ -2543,25 +2579,26 @@ if has_gluon():
     def describe_matrix(start: Pointer, rows: int, columns: int, block_rows: int) -> Descriptor:
         return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
 
-    def describe_planes(start: Pointer, planes: Planes) -> Descriptor:
+    def describe_planes(start: Pointer, planes: Planes, positions: int = 64) -> Descriptor:
         """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
         (rows, channels, width), (_, stride, _) = planes
         shape, strides = (
             planes if stride == width else ((1, channels, rows * width), (channels * stride, stride, 1))
         )
-        return describe(start, shape, strides, (1, 64, 64))
+        return describe(start, shape, strides, (1, 64, positions))
 
-    def tile_arguments(problem: Problem) -> dict[str, Any]:
-        row_step, stride, _ = problem.product.strides
-        return lay_out_tables(problem).named("next_pair") | {
-            "tiles": problem.tiles,
-            "row_step": row_step * (row_step < stride),
-        }
+    def tile_arguments(problem: Problem, positions: int) -> dict[str, Any]:
+        (row_step, stride, _), window = problem.product.strides, problem.window
+        tiles, next_tile = (
+            problem.batch * window.rows * ceil_div(window.columns, positions),
+            lay_out_tables(problem).next_tile,
+        )
+        return {"tiles": tiles, "next_tile": next_tile, "row_step": row_step if row_step < stride else 0}
 
-    def describe_pairs(start: Pointer, problem: Problem) -> Descriptor:
+    def describe_pairs(start: Pointer, problem: Problem, positions: int) -> Descriptor:
         """The window of x or of the result."""
         shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
-        return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, 64, 64))
+        return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, 64))
 
     @plan_pass.register
     def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
@@ -2570,7 +2607,7 @@ if has_gluon():
             **project_arguments(problem),
             weights=describe_matrix(window_tables(problem).projection, steps * 128, problem.dim, 128),
             planes=describe_planes(Pointer(planes, 0, problem.plane_dtype), problem.planes),
-            **tile_arguments(problem),
+            **tile_arguments(problem, 64),
             CHUNKS=chunks,
             PAIRS=problem.operand_channels // 64,
             GATES=problem.stored_gates // 64,
@@ -2604,40 +2641,48 @@ if has_gluon():
         tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
         arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
         arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
-        return Launch(contract_hopper_kernel, min(config.num_sms, tiles), arguments, TWO_WARPGROUPS)
+        return Launch(
+            contract_hopper_kernel,
+            min(config.num_sms, tiles),
+            arguments,
+            {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
+        )
 
     @plan_pass.register
     def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
         tables, gate_row, variant = lay_out_tables(problem), 4 * problem.hidden, problem.variant
-        chunks, blocks, gates = problem.dim // 64, problem.hidden // 64, problem.gates // 64
+        chunks, blocks, positions = problem.dim // 64, problem.hidden // 64, 64 * config.warpgroups
         if problem.recompute_gate:
-            gate_source = describe_pairs(window_corner(problem), problem)
+            gate_source = describe_pairs(window_corner(problem), problem, positions)
         else:
             rows, width = problem.plane_shape
             stored = problem.planes._replace(shape=(rows, problem.gates, width))
-            gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored)
-        cycling = config.weight_stages < chunks * (blocks + gates * problem.recompute_gate)
-        rings = {
-            name: getattr(config, name)
-            for name in ("plane_stages", "x_stages", "staging", "weight_stages", "parked")
-        }
-        shape = FinishShape(chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings)
+            gate_source = describe_planes(
+                operand_in(planes, problem, problem.operand_channels).start, stored, positions
+            )
+        cycling = config.weight_stages < chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
+        rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
         arguments = dict(
-            **finish_arguments(problem) | tile_arguments(problem),
-            product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product),
+            **finish_arguments(problem) | tile_arguments(problem, positions) | tables.named("input_affine"),
+            product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product, positions),
             gate_source=gate_source,
-            y=describe_pairs(window_corner(problem, result=True), problem),
+            y=describe_pairs(window_corner(problem, result=True), problem, positions),
             weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
             gate_weights=describe_matrix(
                 tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64
             ),
-            input_affine=tables.input_affine,
             gate_bias=tables.bias.plus(gate_row),
-            SHAPE=shape,
+            SHAPE=FinishShape(
+                chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings
+            ),
         )
-        return Launch(
-            finish_hopper_kernel, min(config.num_sms, ceil_div(problem.tiles, 2)), arguments, TWO_WARPGROUPS
-        )
+        options = {
+            "num_warps": 4 * config.warpgroups,
+            "maxnreg": 168 if config.warpgroups > 1 else 128,
+            "launch_pdl": True,
+        }
+        programs = min(config.num_sms * 2 // config.warpgroups, arguments["tiles"])
+        return Launch(finish_hopper_kernel, programs, arguments, options)
 
 
 # ============================================ forward/passes.py =============================================
@@ -2750,7 +2795,7 @@ def naive_finish(z: torch.Tensor, normed: torch.Tensor, w: Weights, variant: Var
 
 
 # =========================================== dispatch/pytorch.py ============================================
-# Plain PyTorch, for calls that the kernels cannot serve: all at once, or in a bounded workspace.
+# Plain PyTorch, for calls that the kernels cannot serve.
 
 
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -2808,6 +2853,14 @@ def check_weight(name: str, value: object, shape: Sequence[int], device: torch.d
     got = check_floats(name, value, device).shape
     if got != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(got)}; expected {tuple(shape)}")
+
+
+def check_fit(x: torch.Tensor, dim: int, weights: Sequence[torch.Tensor]) -> None:
+    """x is to blame where the weights agree against it."""
+    if x.shape[-1] != dim:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected a last size of {dim}, as in the weights")
+    if all(x.device != weight.device == weights[0].device for weight in weights):
+        raise ValueError(f"x is on {x.device}; expected {weights[0].device}, where the weights are")
 
 
 def check_mask(value: object, x: torch.Tensor) -> None:
@@ -2872,7 +2925,7 @@ def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant
     problem, support = describe_problem(x, weights, variant), allowed_support(x.device)
     gradients, empty = wants_gradients(tensors), not problem.batch * problem.n
     reason = formula_obstacle(x, mask, weights, variant) or ("x is empty" if empty else "")
-    if reason := reason or machine_obstacle(x.device) or memory_obstacle(tensors):
+    if reason := reason or (support.reason if support.family == "pytorch" else memory_obstacle(tensors)):
         return Decision("pytorch", reason, not empty, problem, support, None, gradients)
     problem, kernels = choose_kernels(problem, support)
     reason = support.reason or hopper_obstacle(problem)
@@ -2901,10 +2954,8 @@ def allowed_support(device: torch.device) -> Support:
     return support
 
 
-# Each of these says why a call needs plain PyTorch, if it does. A tracer can follow the first two.
-
-
 def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> str:
+    """Why a call needs plain PyTorch on any machine, if it does. A tracer can follow this."""
     if variant.gate_last and x.dtype == torch.float64:
         return "x is float64, and the kernels compute in float32"
     if is_transformed((x, mask, *weights)):
@@ -2918,12 +2969,6 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
     if x.shape[-1] > WIDEST_GRADIENTS or weights.out.shape[1] > WIDEST_GRADIENTS:
         return f"the kernels for gradients take a dim and a hidden width of up to {WIDEST_GRADIENTS}"
     return ""
-
-
-@constant_when_traced
-def machine_obstacle(device: torch.device) -> str:
-    support = allowed_support(device)
-    return support.reason if support.family == "pytorch" else ""
 
 
 def memory_obstacle(tensors: Iterable[torch.Tensor | None]) -> str:
@@ -2942,7 +2987,9 @@ def is_virtual(tensor: torch.Tensor) -> bool:
 
 
 def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    """Inference mode records none even if they are switched on. torch.compile cannot ask about it."""
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return wanted and (torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled())
 
 
 # ============================================ dispatch/cache.py =============================================
@@ -2962,11 +3009,12 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
-    key = options, torch.is_grad_enabled(), is_transformed(tensors), tensors[0].shape
+    key = options, tensors[0].shape
     latest = PLANS.get(key)
-    if latest is not None and latest[0](*tensors):
+    if latest is not None and latest[0](tensors):
         return latest[1]
-    signature = key, *map(signature_of, tensors)
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_transformed(tensors)
+    signature = key, modes, *map(signature_of, tensors)
     plan = known[1] if (known := PLANS.get(signature)) else build(*call)
     if len(PLANS) >= MAX_PLANS:
         PLANS.clear()
@@ -2984,7 +3032,11 @@ def signature_of(t: torch.Tensor | None) -> Hashable:
 
 @functools.cache
 def warn_once(path: str, reason: str) -> None:
-    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=2)
+    """At the nearest line that is not ours, torch's or generated."""
+    skipped = __name__.partition(".")[0], "torch", "contextlib", ""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((i for i, name in enumerate(names, 1) if name.partition(".")[0] not in skipped), 1)
+    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=level)
 
 
 def announce(decision: Decision) -> Decision:
@@ -3015,29 +3067,28 @@ def prepared(
     outputs: int | slice = 0,
 ) -> Callable[..., Any]:
     """A plan that gives `run` dense tensors, a mask with three strides and the right device."""
+    contiguous = x.is_contiguous()
     dense = all(weight is None or weight.is_contiguous() for weight in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
 
     def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
+        if not contiguous or x.data_ptr() % 16:
+            x = packed_densely(x)
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
         if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
         if device < 0 or device == torch.cuda.current_device():
-            return run(packed_densely(x), mask, *weights)[outputs]
+            return run(x, mask, *weights)[outputs]
         with torch.cuda.device(device):  # Triton launches on the current device.
-            return run(packed_densely(x), mask, *weights)[outputs]
+            return run(x, mask, *weights)[outputs]
 
     return plan
 
 
 def plan_forward(
-    decision: Decision,
-    x: torch.Tensor,
-    mask: torch.Tensor | None,
-    weights: Weights,
-    saved: Sequence[str] = (),
+    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, *saved: str
 ) -> Plan:
     """All of x at once. With `saved`, the plan returns a list: the result, and then those buffers."""
     if decision.kernels is None:
@@ -3084,19 +3135,15 @@ def check_data(data: Data) -> None:
             raise TypeError(f"{name} is {type(mapping).__name__}; expected a dict")
         if missing := [key for key in keys if key not in mapping]:
             raise ValueError(f"{name} lacks {', '.join(map(repr, missing))}; expected all of {list(keys)}")
-    for key in ("dim", "hidden_dim"):
+    given = {key: check_floats(f"weights[{key!r}]", weights[key]) for key in SHAPES}
+    for key in ("dim", "hidden_dim"):  # Blame the config if the weights agree among themselves.
         if not isinstance(config[key], numbers.Integral):
             raise TypeError(f"config[{key!r}] is {config[key]!r}; expected an int")
-    dim, hidden = config["dim"], config["hidden_dim"]
-    if dim != x.shape[-1]:
-        raise ValueError(f"config['dim'] is {dim}; expected {x.shape[-1]}, the last size of x")
-    check_sizes(x, hidden, "config['hidden_dim']")
+        heights = {given[name].shape[:1] for name, sizes in SHAPES.items() if sizes[0] == key}
+        if len(heights) == 1 and (height := heights.pop()) and height[0] != config[key]:
+            raise ValueError(f"config[{key!r}] is {config[key]}; expected {height[0]}, as in the weights")
+    check_fit(x, config["dim"], list(given.values()))
+    check_sizes(x, config["hidden_dim"], "config['hidden_dim']")
     check_mask(mask, x)
-
-    # Blame the config if the weights agree among themselves, and otherwise the odd one out.
-    tall = [key for key, sizes in SHAPES.items() if sizes[0] == "hidden_dim"]
-    heights = {check_floats(f"weights[{key!r}]", weights[key]).shape[:1] for key in tall}
-    if len(heights) == 1 and (height := heights.pop()) and height[0] != hidden:
-        raise ValueError(f"config['hidden_dim'] is {hidden}; expected {height[0]}, as in the weights")
     for key, sizes in SHAPES.items():
         check_weight(f"weights[{key!r}]", weights[key], [config[size] for size in sizes], x.device)

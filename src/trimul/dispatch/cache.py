@@ -22,11 +22,12 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
-    key = options, torch.is_grad_enabled(), is_transformed(tensors), tensors[0].shape
+    key = options, tensors[0].shape
     latest = PLANS.get(key)
-    if latest is not None and latest[0](*tensors):
+    if latest is not None and latest[0](tensors):
         return latest[1]
-    signature = key, torch.is_inference_mode_enabled(), *map(signature_of, tensors)
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_transformed(tensors)
+    signature = key, modes, *map(signature_of, tensors)
     plan = known[1] if (known := PLANS.get(signature)) else build(*call)
     if len(PLANS) >= MAX_PLANS:
         PLANS.clear()

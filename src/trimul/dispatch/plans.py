@@ -55,19 +55,22 @@ def prepared(
     outputs: int | slice = 0,
 ) -> Callable[..., Any]:
     """A plan that gives `run` dense tensors, a mask with three strides and the right device."""
+    contiguous = x.is_contiguous()
     dense = all(weight is None or weight.is_contiguous() for weight in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
 
     def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
+        if not contiguous or x.data_ptr() % 16:
+            x = packed_densely(x)
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
         if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
         if device < 0 or device == torch.cuda.current_device():
-            return run(packed_densely(x), mask, *weights)[outputs]
+            return run(x, mask, *weights)[outputs]
         with torch.cuda.device(device):  # Triton launches on the current device.
-            return run(packed_densely(x), mask, *weights)[outputs]
+            return run(x, mask, *weights)[outputs]
 
     return plan
 

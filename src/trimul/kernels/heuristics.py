@@ -107,7 +107,13 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(64 if dim <= 128 else 32 if dim <= 256 else 16, 64 if dim <= 128 else 32, 64, warps=4, precision=FULL)
+        return Project(
+            64 if dim <= 128 else 32 if dim <= 256 else 16,
+            64 if dim <= 128 else 32,
+            64,
+            warps=4,
+            precision=FULL,
+        )
     if dim <= 128:
         return Project(128, 64, chunk, warps=8)
     if dim <= 384 and roomy:

@@ -4,7 +4,6 @@ They save host time: the GPU idles until the projection is launched, so each mic
 """
 
 import inspect
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from torch.autograd import forward_ad
 
 from trimul.runtime.release import triton_release
 
+Tensors = Sequence[torch.Tensor | None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
@@ -49,18 +49,25 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
-def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[..., bool]:
-    """A quick test that other tensors have the signature of these. It may say no when they do."""
-    if GUARDS is None or not hasattr(GUARDS, "TensorGuards"):
-        return lambda *others: False
-    is_given = partial(operator.is_not, None)
-    given = list(map(is_given, tensors))
-    guards = GUARDS.TensorGuards(
-        *filter(is_given, tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    if all(given):
-        return guards.check
-    return lambda *others: list(map(is_given, others)) == given and guards.check(*filter(is_given, others))
+def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bool]:
+    """A quick test that other tensors, and torch's modes, are as these are now. It may say no when they are."""
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or not hasattr(forward_ad, "_current_level"):
+        return lambda others: False
+    given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
+    check = GUARDS.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    whole, level, tracked = len(given) == len(tensors), forward_ad._current_level, torch.is_grad_enabled()
+    leaves = any(tensor.requires_grad for tensor in given)  # Without those, the gradient mode cannot matter.
+
+    def guard(others: Tensors) -> bool:
+        if level != forward_ad._current_level or (leaves and tracked != torch.is_grad_enabled()):
+            return False
+        return (
+            check(*others)
+            if whole
+            else list(map(type, others)) == types and check(*[t for t in others if t is not None])
+        )
+
+    return guard
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:

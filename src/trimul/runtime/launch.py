@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.runtime.compat import allocator, make_launcher, with_queue
+from trimul.runtime.compat import Tensors, allocator, make_launcher, with_queue
 
-Tensors = Sequence[torch.Tensor | None]
 Lowered = Callable[[int, list[int]], None]
 """Called with the queue and the address in each slot."""
 
+KNOWN_ADDRESSES = 32  # for each descriptor. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
 """Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
 
@@ -108,24 +108,26 @@ class Launch:
     def lower(self, binary: Any, slots: Mapping[str, int], descriptors: Sequence[Any]) -> Lowered:
         """A function that runs `binary` at other addresses. It keeps no tensor alive."""
         start, encode = make_launcher(binary, self.programs)
-        starts, fields = [d.start for d in self.descriptors], [vars(d) | {"base": None} for d in descriptors]
-        offsets, scalars = [pointer.offset for pointer in self.pointers], self.scalars
-        arrays, bases = (  # With two more, so that an itemgetter always gives a tuple.
-            operator.itemgetter(*(slots[pointer.tensor] for pointer in (*pointers, NOTHING, NOTHING)))
-            for pointers in (starts, self.pointers)
+        # With two more, so that it always gives a tuple.
+        bases = operator.itemgetter(
+            *(slots[pointer.tensor] for pointer in (*self.pointers, NOTHING, NOTHING))
         )
+        offsets, scalars, arrays = [pointer.offset for pointer in self.pointers], self.scalars, []
 
-        @functools.lru_cache(maxsize=32)  # The allocator keeps handing out the same few addresses.
-        def encoded(addresses: tuple[int, ...]) -> list[Any]:
-            flat = []
-            for index, pointer in enumerate(starts):
-                base = Address(addresses[index] + pointer.offset)
-                flat += encode(index, SimpleNamespace(**fields[index] | {"base": base}))
-            return flat
+        def encode_at(index: int, offset: int, fields: dict[str, Any], address: int) -> list[Any]:
+            return encode(index, SimpleNamespace(**fields | {"base": Address(address + offset)}))
 
-        return lambda queue, at: start(
-            queue, (*encoded(arrays(at)), *map(operator.add, bases(at), offsets), *scalars)
-        )
+        for index, ((pointer, _), descriptor) in enumerate(zip(self.descriptors, descriptors, strict=True)):
+            at = functools.partial(encode_at, index, pointer.offset, vars(descriptor) | {"base": None})
+            arrays.append((slots[pointer.tensor], functools.lru_cache(KNOWN_ADDRESSES)(at)))
+
+        def launch(queue: int, addresses: list[int]) -> None:
+            arguments = []
+            for slot, encoded in arrays:
+                arguments += encoded(addresses[slot])
+            start(queue, (*arguments, *map(operator.add, bases(addresses), offsets), *scalars))
+
+        return launch
 
 
 Step = Launch | HostStep

@@ -81,7 +81,14 @@ def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def feed(source: gl.tuple, use: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, COUNT: gl.constexpr, TIMES: gl.constexpr = 1) -> gl.tensor:
+def feed(
+    source: gl.tuple,
+    use: gl.tensor,
+    corner: gl.tuple,
+    AXIS: gl.constexpr,
+    COUNT: gl.constexpr,
+    TIMES: gl.constexpr = 1,
+) -> gl.tensor:
     """Load COUNT blocks along an axis, so many TIMES."""
     array, ring = source
     for block in range(TIMES * COUNT):
@@ -90,17 +97,28 @@ def feed(source: gl.tuple, use: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr,
 
 
 @gluon.jit
-def load_tiles_role(sources: gl.tuple, queue: gl.tuple, next_tile: gl.tensor, sizes: gl.tuple, S: gl.constexpr) -> None:
+def load_tiles_role(
+    sources: gl.tuple, queue: gl.tuple, next_tile: gl.tensor, sizes: gl.tuple, S: gl.constexpr
+) -> None:
     product, gate_source = sources
     # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
-    X_TIMES: gl.constexpr = 1 + count_reads(S.chunks, S.x_stages, False) // 2 + (S.add and S.x_stages < S.chunks)
+    X_TIMES: gl.constexpr = (
+        1 + count_reads(S.chunks, S.x_stages, False) // 2 + (S.add and S.x_stages < S.chunks)
+    )
     iteration, plane_use, x_use, tile = 0, 0, 0, gl.program_id(0)
     while tile < sizes[3]:
         push(queue, iteration, tile)
         line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
         if S.x_stages and not S.gate_last:
             x_use = feed(gate_source, x_use, (line, column), 2, S.chunks)
-        plane_use = feed(product, plane_use, (row, offset), 1, S.blocks, 1 + count_reads(S.blocks, S.plane_stages, True) // 2)
+        plane_use = feed(
+            product,
+            plane_use,
+            (row, offset),
+            1,
+            S.blocks,
+            1 + count_reads(S.blocks, S.plane_stages, True) // 2,
+        )
         if S.gate_last:
             x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
         elif not S.x_stages:
@@ -272,7 +290,11 @@ def finish_hopper_kernel(
     weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 1)  # [64, 64]
     plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)  # [64 channels, positions]
     x_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
-    parking = gl.allocate_shared_memory(gl.float16, [S.parked, 16 * gl.num_warps(), 64], weights.layout) if S.parked else ()
+    parking = (
+        gl.allocate_shared_memory(gl.float16, [S.parked, 16 * gl.num_warps(), 64], weights.layout)
+        if S.parked
+        else ()
+    )
     begin()
     sizes = (n, rows, columns, tiles, row_step)
     tables = (

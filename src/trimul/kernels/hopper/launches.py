@@ -17,7 +17,6 @@ from trimul.problem.tables import lay_out_tables, window_tables
 from trimul.runtime.launch import Descriptor, Launch, Pointer
 
 
-
 def describe(
     start: Pointer, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
 ) -> Descriptor:
@@ -45,7 +44,10 @@ def describe_planes(start: Pointer, planes: Planes, positions: int = 64) -> Desc
 
 def tile_arguments(problem: Problem, positions: int) -> dict[str, Any]:
     (row_step, stride, _), window = problem.product.strides, problem.window
-    tiles, next_tile = problem.batch * window.rows * ceil_div(window.columns, positions), lay_out_tables(problem).next_tile
+    tiles, next_tile = (
+        problem.batch * window.rows * ceil_div(window.columns, positions),
+        lay_out_tables(problem).next_tile,
+    )
     return {"tiles": tiles, "next_tile": next_tile, "row_step": row_step if row_step < stride else 0}
 
 
@@ -97,7 +99,12 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
     tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
     arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
     arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
-    return Launch(contract_hopper_kernel, min(config.num_sms, tiles), arguments, {"num_warps": 4, "maxnreg": 168, "launch_pdl": True})
+    return Launch(
+        contract_hopper_kernel,
+        min(config.num_sms, tiles),
+        arguments,
+        {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
+    )
 
 
 @plan_pass.register
@@ -109,7 +116,9 @@ def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> L
     else:
         rows, width = problem.plane_shape
         stored = problem.planes._replace(shape=(rows, problem.gates, width))
-        gate_source = describe_planes(operand_in(planes, problem, problem.operand_channels).start, stored, positions)
+        gate_source = describe_planes(
+            operand_in(planes, problem, problem.operand_channels).start, stored, positions
+        )
     cycling = config.weight_stages < chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
     rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
     arguments = dict(
@@ -118,10 +127,16 @@ def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> L
         gate_source=gate_source,
         y=describe_pairs(window_corner(problem, result=True), problem, positions),
         weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
-        gate_weights=describe_matrix(tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64),
+        gate_weights=describe_matrix(
+            tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64
+        ),
         gate_bias=tables.bias.plus(gate_row),
         SHAPE=FinishShape(chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings),
     )
-    options = {"num_warps": 4 * config.warpgroups, "maxnreg": 168 if config.warpgroups > 1 else 128, "launch_pdl": True}
+    options = {
+        "num_warps": 4 * config.warpgroups,
+        "maxnreg": 168 if config.warpgroups > 1 else 128,
+        "launch_pdl": True,
+    }
     programs = min(config.num_sms * 2 // config.warpgroups, arguments["tiles"])
     return Launch(finish_hopper_kernel, programs, arguments, options)

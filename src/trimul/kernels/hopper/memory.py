@@ -77,7 +77,9 @@ def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, c
 
 
 @gluon.jit
-def request_vectors(source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descriptor:
+def request_vectors(
+    source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
     """Start copying a float32 [COUNT, LENGTH] table to shared memory."""
     table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     source += gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))

@@ -10,27 +10,27 @@ it by 128 packed rows a *step*. While one gates and stores a step, another has t
 
 from trimul.kernels.common import CEILING, padded, reciprocal, scale_above
 from trimul.kernels.hopper.arithmetic import (
-    fast_sigmoid,
     add_moments,
+    fast_sigmoid,
     finish_moments,
-    widen,
     halves,
     mma_layout,
     multiply,
     normalise_chunk,
+    widen,
 )
 from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
     allocate_numbers,
     await_stage,
-    fill,
-    request_vectors,
     begin,
+    fill,
     locate_tile,
     make_barriers,
     make_ring,
     read_number,
+    request_vectors,
     signal,
     store_block,
     write_number,
@@ -106,7 +106,9 @@ def normalise_role(
                 hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             for chunk in gl.static_range(CHUNKS):
                 gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)  # It would not fit.
-                values = normalise_chunk(chunks[chunk], moments, gamma[None, :], norm[CHUNKS + chunk][None, :])
+                values = normalise_chunk(
+                    chunks[chunk], moments, gamma[None, :], norm[CHUNKS + chunk][None, :]
+                )
                 normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
         # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
         signal(ready.index(iteration % ready.shape[0]))
