@@ -8,7 +8,7 @@ import re
 
 import pytest
 import torch
-from inputs import DIM, HIDDEN, normal, random_mask, random_weights, randomise
+from inputs import DIM, HIDDEN, normal, pick, random_mask, random_weights, randomise
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error, weights_of
 
 from trimul import TriangleMultiplication, explain, triangle_multiplicative_update
@@ -304,9 +304,10 @@ def test_a_bad_weight_is_refused(refuses, name):
 
 
 def test_norms_need_no_bias(device, family):
-    weights = random_weights(device=device)
+    dim, hidden = pick(gpu=(DIM, HIDDEN), interpreter=(32, 16))
+    weights = random_weights(dim, hidden, device=device)
     zeros = {name: torch.zeros_like(weights.pop(name)) for name in NORM_BIASES}
-    x, upstream = normal(2, 2, DIM, device=device), normal(2, 2, DIM, seed=2, device=device)
+    x, upstream = normal(2, 2, dim, device=device), normal(2, 2, dim, seed=2, device=device)
     leaves = [leaf.requires_grad_() for leaf in (x, *weights.values())]
     y, true_y = triangle_multiplicative_update(x, **weights), formula(x, **weights, **zeros)
     assert relative_error(y, true_y) <= BOUNDS[F32]

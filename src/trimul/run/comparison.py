@@ -5,7 +5,8 @@ import math
 import torch
 
 from trimul.dispatch.call import update
-from trimul.dispatch.pytorch import in_pytorch_blocks, pytorch_lines, wide_dtype
+from trimul.dispatch.pytorch import wide_dtype
+from trimul.dispatch.workspace import in_pytorch_blocks, pytorch_lines
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
 
