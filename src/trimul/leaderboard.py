@@ -9,7 +9,7 @@ import torch
 from trimul.dispatch.cache import MALFORMED, Plan, find_plan
 from trimul.dispatch.checks import check_fit, check_floats, check_mask, check_sizes, check_weight
 from trimul.dispatch.decision import decide
-from trimul.dispatch.plans import announce, plan_forward
+from trimul.dispatch.plans import plan_forward, warn_once
 from trimul.naive import naive_update
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
@@ -58,7 +58,9 @@ def plan_leaderboard(data: "Data") -> "Plan":
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
-    return plan_forward(announce(decide(x, mask, weights, Variant())), x, mask, weights)
+    if (decision := decide(x, mask, weights, Variant())).surprising:
+        warn_once(decision.path, decision.reason, 4)  # at the call of custom_kernel
+    return plan_forward(decision, x, mask, weights)
 
 
 def leaderboard_update(

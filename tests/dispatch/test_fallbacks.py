@@ -18,7 +18,7 @@ from outside import run_python
 from reference import formula, ref_kernel
 from trimul import custom_kernel
 from trimul.dispatch.cache import PLANS
-from trimul.dispatch.plans import warn_once
+from trimul.dispatch.plans import WARNED
 from trimul.harness.cases import Case, draw
 from trimul.harness.measure import tolerance_used
 from trimul.runtime import support
@@ -38,7 +38,7 @@ def forgetful():
     def forget():
         find_support.cache_clear()
         triton_obstacle.cache_clear()
-        warn_once.cache_clear()
+        WARNED.clear()
         PLANS.clear()
 
     forget()

@@ -7,7 +7,7 @@ from model_helpers import IEEE_BOUND, formula, relative_error
 
 from trimul import custom_kernel, explain
 from trimul import triangle_multiplicative_update as update
-from trimul.dispatch.plans import warn_once
+from trimul.dispatch.plans import WARNED
 from trimul.runtime.launch import Launch, LaunchList
 
 HOPPER = ("hopper", "", 132, 227 * 1024)
@@ -15,7 +15,7 @@ HOPPER = ("hopper", "", 132, 227 * 1024)
 
 @pytest.fixture(autouse=True)
 def not_yet_warned():
-    warn_once.cache_clear()
+    WARNED.clear()
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from model_helpers import BOUNDS, IEEE_BOUND, Recorder, formula, relative_error,
 from torch._dynamo import compiled_autograd
 
 from trimul import TriangleMultiplication
-from trimul.dispatch.plans import warn_once
+from trimul.dispatch.plans import WARNED
 
-WIDTHS = pick(gpu=(DIM, HIDDEN), interpreter=(16, 8))
+WIDTHS = pick(gpu=(DIM, HIDDEN), interpreter=(16, 16))
 pytestmark = [
     pytest.mark.xdist_group("compile"),
     pytest.mark.filterwarnings("error::torch.jit.TracerWarning"),
@@ -166,7 +166,7 @@ def test_one_graph_serves_a_bound_that_depends_on_the_length(small, plain, trace
 
 
 def our_warnings(function):
-    warn_once.cache_clear()
+    WARNED.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         function()

@@ -7,12 +7,12 @@ import torch
 
 from trimul.dispatch.cache import Plan
 from trimul.dispatch.decision import Decision, is_virtual
-from trimul.dispatch.plans import plan_forward, warn_once
+from trimul.dispatch.notices import warn_of_pytorch
+from trimul.dispatch.plans import plan_forward
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.problem.parameters import View, split, views_of
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
-from trimul.runtime.compat import constant_when_traced
 
 SAVED = ("product", "tables")
 """What the backward pass needs of the forward one, apart from its inputs."""
@@ -43,12 +43,6 @@ def plan_gradients(decision: Decision, x: torch.Tensor, weights: Weights, wanted
 
     names = frozenset(name for name, want in zip(("x", *Weights._fields), wanted, strict=True) if want)
     return plan_backward(decision.problem, decision.support, x, weights, names)
-
-
-@constant_when_traced
-def warn_of_pytorch(reason: str) -> None:
-    """A compiler calls this as it traces, so it leaves nothing in the graph."""
-    warn_once("pytorch", reason)
 
 
 class Update(torch.autograd.Function):

@@ -3,11 +3,12 @@
 import torch
 
 from trimul.dispatch.arguments import check_call, check_options, is_sharded
-from trimul.dispatch.autograd import options_of, warn_of_pytorch
+from trimul.dispatch.autograd import options_of
 from trimul.dispatch.checks import check_floats
 from trimul.dispatch.decision import allowed_support, formula_obstacle, wants_gradients
 from trimul.dispatch.eager import run_eagerly
 from trimul.dispatch.jit import record_update
+from trimul.dispatch.notices import warn_of_pytorch
 from trimul.dispatch.ops import add_update_op, bounded_add_update_op, bounded_update_op, saving_op, update_op
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.problem.sizes import Variant

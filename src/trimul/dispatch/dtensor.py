@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from trimul.dispatch.arguments import WEIGHT_NAMES, check_options
 from trimul.dispatch.cache import Plan, find_plan
 from trimul.dispatch.decision import decide, wants_gradients
-from trimul.dispatch.plans import announce, mask_strides, prepared
+from trimul.dispatch.notices import announce
+from trimul.dispatch.plans import mask_strides, prepared
 from trimul.dispatch.pytorch import wide_dtype, without_autocast
 from trimul.dispatch.workspace import into_x
 from trimul.forward.sharded import Exchange, plan_sharded, shares

@@ -8,7 +8,8 @@ from trimul.dispatch.arguments import check_call, check_options, check_writable
 from trimul.dispatch.autograd import plan_training
 from trimul.dispatch.cache import MALFORMED, Plan, find_plan
 from trimul.dispatch.decision import decide
-from trimul.dispatch.plans import announce, plan_forward
+from trimul.dispatch.notices import announce
+from trimul.dispatch.plans import plan_forward
 from trimul.dispatch.workspace import into_x, plan_bounded
 from trimul.forward.passes import is_dense
 from trimul.problem.sizes import Variant

@@ -19,7 +19,8 @@ from trimul.dispatch.autograd import (
 from trimul.dispatch.cache import Plan, find_plan
 from trimul.dispatch.decision import decide, describe_problem
 from trimul.dispatch.eager import run_eagerly
-from trimul.dispatch.plans import announce, plan_forward
+from trimul.dispatch.notices import announce
+from trimul.dispatch.plans import plan_forward
 from trimul.problem.parameters import field_starts, gradient_dtype, views_of
 from trimul.problem.sizes import Variant
 from trimul.problem.tables import tables_buffer

@@ -1,8 +1,6 @@
 """From a decision to its plan."""
 
 import functools
-import inspect
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,20 +15,14 @@ from trimul.forward.whole import plan_whole
 from trimul.problem.weights import Weights
 from trimul.runtime.launch import Tensors
 
-
-@functools.cache
-def warn_once(path: str, reason: str) -> None:
-    """At the nearest line that is not ours, torch's or generated."""
-    skipped = __name__.partition(".")[0], "torch", "contextlib", ""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    level = next((i for i, name in enumerate(names, 1) if name.partition(".")[0] not in skipped), 1)
-    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=level)
+WARNED: set[tuple[str, str]] = set()
 
 
-def announce(decision: Decision) -> Decision:
-    if decision.surprising:
-        warn_once(decision.path, decision.reason)
-    return decision
+def warn_once(path: str, reason: str, level: int) -> None:
+    """`level` is the caller's own `stacklevel`."""
+    if (path, reason) not in WARNED:
+        warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, level + 1)
+        WARNED.add((path, reason))
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:
