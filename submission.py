@@ -12,13 +12,13 @@ It keeps no memory, weights or results. Triton's own runner says where every lau
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import numbers
 import operator
 import os
 import re
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -57,7 +57,9 @@ def plan_leaderboard(data: "Data") -> "Plan":
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
-    return plan_forward(announce(decide(x, mask, weights, Variant())), x, mask, weights)
+    if (decision := decide(x, mask, weights, Variant())).surprising:
+        warn_once(decision.path, decision.reason, 4)  # at the call of custom_kernel
+    return plan_forward(decision, x, mask, weights)
 
 
 def passes(
@@ -135,14 +137,14 @@ class Weights(NamedTuple):
     """
 
     norm_weight: torch.Tensor
-    norm_bias: torch.Tensor
+    norm_bias: torch.Tensor | None
     left: torch.Tensor
     left_gate: torch.Tensor
     right: torch.Tensor | None
     right_gate: torch.Tensor | None
     out_gate: torch.Tensor
     out_norm_weight: torch.Tensor
-    out_norm_bias: torch.Tensor
+    out_norm_bias: torch.Tensor | None
     out: torch.Tensor
     left_bias: torch.Tensor | None = None
     left_gate_bias: torch.Tensor | None = None
@@ -515,6 +517,13 @@ if has_gluon():
         return stages.index(stage), (empty if FULL else ready).index(stage)
 
     @gluon.jit
+    def release(ring: gl.tuple, use: gl.tensor, COUNT: gl.constexpr = 1) -> None:
+        stages, _, empty = ring
+        sync_warps()  # One thread arrives for all of the role's warps.
+        for later in gl.static_range(COUNT):
+            hopper.mbarrier.arrive(empty.index(((use + later) & 0x7FFFFFFF) % stages.shape[0]))
+
+    @gluon.jit
     def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
         stage, ready = await_stage(ring, use, False)
         hopper.mbarrier.expect(ready, source.block_type.nbytes)
@@ -560,41 +569,47 @@ if has_gluon():
 
     @gluon.jit
     def halves(values: gl.tensor) -> gl.tuple:
-        first, second = gl.split(values.reshape([64, 2, values.shape[1] // 2]).permute((0, 2, 1)))
-        layout: gl.constexpr = mma_layout(first.shape[1])
+        first, second = gl.split(
+            values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1))
+        )
+        layout: gl.constexpr = mma_layout(first.shape[1], gl.num_warps())
         return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
 
     @gluon.jit
     def multiply(
-        operands: gl.tuple, ring: gl.tuple, first: gl.tensor, fresh: gl.tensor, CYCLING: gl.constexpr
-    ) -> gl.tensor:
-        """[positions, rows]: operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+        operands: gl.tuple,
+        weights: gl.tuple,
+        first: gl.tensor,
+        CYCLING: gl.constexpr,
+        MEANWHILE: gl.constexpr = None,
+        state: gl.tuple = None,
+    ) -> gl.tuple:
+        """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
-        Weights that are not CYCLING stay where they are, and are waited for only while the warpgroup is `fresh`.
+        Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
+        each block is multiplied, a function may do other work MEANWHILE. Its `state` is returned with the product.
         """
+        ring, fresh = weights
         stages, ready, _ = ring
         ROWS: gl.constexpr = stages.shape[1]
         total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
         if not CYCLING:
             for block in range(len(operands) if fresh else 0):
                 hopper.mbarrier.wait(ready.index(first + block), 0)
-        empties: gl.tuple = ()
         for chunk in gl.static_range(len(operands)):
-            if CYCLING:
-                weight, empty = await_stage(ring, first + chunk, True)
-                empties = empties + (empty,)
-            else:
-                weight = stages.index(first + chunk)
+            weight = await_stage(ring, first + chunk, True)[0] if CYCLING else stages.index(first + chunk)
             total = hopper.warpgroup_mma(
                 operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
             )
             if CYCLING and chunk > 0:
                 total = hopper.warpgroup_mma_wait(1, (total,))
-                signal(empties[chunk - 1])
+                release(ring, first + chunk - 1)
+            if MEANWHILE is not None:
+                state = MEANWHILE(state, chunk, len(operands))
         total = hopper.warpgroup_mma_wait(0, (total,))
         if CYCLING:
-            signal(empties[len(operands) - 1])
-        return total
+            release(ring, first + len(operands) - 1)
+        return (total,) if MEANWHILE is None else (total, state)
 
     @gluon.jit
     def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
@@ -789,8 +804,8 @@ if has_gluon():
             for step in range(reached, reached + STEPS):
                 block = step % STEPS
                 total = multiply(
-                    operands, ring, (step if CYCLING else block) * CHUNKS, iteration == WARPGROUP, CYCLING
-                )
+                    operands, (ring, iteration == WARPGROUP), (step if CYCLING else block) * CHUNKS, CYCLING
+                )[0]
                 if len(biases) > 0:
                     total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
                 first, second = halves(total)  # [64 positions, 64 channels]
@@ -1082,7 +1097,7 @@ if has_gluon():
             push(queue, iteration, tile)
             line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
             if S.x_stages and not S.gate_last:
-                x_use = feed(gate_source, x_use, (line, column), 2, S.chunks)
+                x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
             plane_use = feed(
                 product,
                 plane_use,
@@ -1114,14 +1129,14 @@ if has_gluon():
             iteration += 1
 
     @gluon.jit
-    def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = True) -> gl.tensor:
-        """A ring's `use`-th block, as float32 [positions, 64 channels]."""
-        stage, empty = await_stage(ring, use, True)
+    def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
+        """A ring's `use`-th block, as float32 [positions, 64 channels]. Then it frees the last RELEASE blocks."""
+        stage = await_stage(ring, use, True)[0]
         block = stage.reshape([stage.shape[1], stage.shape[2]])
         values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
         if RELEASE:
             hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
-            signal(empty)
+            release(ring, use + 1 - RELEASE, RELEASE)
         return widen(values)
 
     @gluon.jit
@@ -1129,38 +1144,42 @@ if has_gluon():
         return table.index(row).load(gl.SliceLayout(0, mma_layout(64, gl.num_warps())))[None, :]
 
     @gluon.jit
-    def as_operand(chunk: gl.tensor) -> gl.tensor:
-        """Both compilers would put off the rounding, and spill its inputs: it is impure, and a branch follows."""
-        chunk = gl.inline_asm_elementwise(
-            "cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2
-        )
+    def pinned(values: gl.tensor) -> gl.tensor:
+        """Both compilers would put off computing these until their use: an impure move and a branch stop them."""
+        PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
+        values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, PACK)
         never: gl.constexpr = (
             "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
         )
         gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
-        return gl.convert_layout(chunk, gl.DotOperandLayout(0, chunk.type.layout, 2), True)
+        return values
 
     @gluon.jit
-    def read(source: gl.tuple, use: gl.tensor, block: gl.tensor, RELEASE: gl.constexpr) -> gl.tensor:
+    def as_operand(chunk: gl.tensor) -> gl.tensor:
+        return gl.convert_layout(
+            pinned(chunk.to(gl.float16)), gl.DotOperandLayout(0, chunk.type.layout, 2), True
+        )
+
+    @gluon.jit
+    def read(source: gl.tuple, use: gl.tensor, BLOCK: gl.constexpr, KEEP: gl.constexpr) -> gl.tensor:
         """A block of x, from (ring, table); or of the product, from (ring, table, the mask's scale squared)."""
-        values = take(source[0], use + block, len(source) > 2, RELEASE)
-        return values * (across(source[1], block) * source[2]) if len(source) > 2 else values
+        COUNT: gl.constexpr = source[1].shape[0] // len(source)
+        FREED: gl.constexpr = 1 if source[0][0].shape[0] < COUNT else COUNT * (BLOCK == COUNT - 1)
+        values = take(source[0], use + BLOCK, len(source) > 2, 0 if KEEP else FREED)
+        return values * (across(source[1], BLOCK) * source[2]) if len(source) > 2 else values
 
     @gluon.jit
     def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr) -> gl.tuple:
         """A tile's origin and moments; its blocks, if they stay in registers; and the use at which it is last."""
         COUNT: gl.constexpr = source[1].shape[0] // len(source)
         READS: gl.constexpr = count_reads(COUNT, source[0][0].shape[0], len(source) > 2)
-        values = read(source, use, 0, READS != 1 and not HOLD)
-        origin = gl.max(values, 1)[:, None]
-        blocks, sums = (values - origin,), add_moments((), values - origin)
-        if READS:
-            for later in range(1, COUNT):
-                sums = add_moments(sums, read(source, use, later, READS == 2) - origin)
-        else:
-            for block in gl.static_range(1, COUNT):
-                blocks = blocks + (read(source, use, block, not HOLD) - origin,)
-                sums = add_moments(sums, blocks[block])
+        blocks: gl.tuple = ()
+        sums: gl.tuple = ()
+        for block in gl.static_range(COUNT):
+            values = read(source, use, block, READS == 1 or HOLD)
+            if block == 0:
+                origin = gl.max(values, 1)[:, None]
+            blocks, sums = blocks + (values - origin,), add_moments(sums, values - origin)
         return (
             origin,
             finish_moments(sums, eps, 64 * COUNT),
@@ -1174,7 +1193,7 @@ if has_gluon():
     ) -> gl.tensor:
         origin, moments, blocks, use = tile
         COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
-        centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD) - origin
+        centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, HOLD) - origin
         row: gl.constexpr = (len(source) - 2) * COUNT + BLOCK
         return normalise_chunk(centred, moments, across(source[1], row), across(source[1], row + COUNT))
 
@@ -1189,6 +1208,27 @@ if has_gluon():
         return operands, tile[3] + (S.add and not HOLD) * S.chunks
 
     @gluon.jit
+    def open_gate(quarters: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
+        """Turn a step's share of the logits into gates."""
+        done: gl.tuple = ()
+        for index in gl.static_range(4):
+            part = quarters[index]
+            done = done + (pinned(fast_sigmoid(part, CEILING)) if index * STEPS // 4 == STEP else part,)
+        return done
+
+    @gluon.jit
+    def store_last(state: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
+        out, stored, update, corner = state
+        if STEP == STEPS // 4 and corner[2] >= 0:
+            store_block(out, stored - 1, update, corner, False)
+        return state
+
+    @gluon.jit
+    def joined(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+        both = gl.join(first, second).permute((0, 2, 1)).reshape([first.shape[0], 2 * first.shape[1]])
+        return gl.convert_layout(both, mma_layout(both.shape[1], gl.num_warps()), True)
+
+    @gluon.jit
     def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr) -> None:
         queue, plane_ring, x_ring, weight_ring, parking = rings
         input_affine, gate_bias, product_affine, output_affine, mask_scale, sizes, eps = inputs
@@ -1198,7 +1238,7 @@ if has_gluon():
         stored, iteration, plane_use, x_use, use, tile = 0, 0, 0, 0, 0, pop(queue, 0)
         while tile < tiles:
             line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
-            scale = gl.load(mask_scale + line // rows)
+            scale, weights = gl.load(mask_scale + line // rows), (weight_ring, iteration == 0)
             if S.x_stages and not S.gate_last:
                 x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
@@ -1212,7 +1252,7 @@ if has_gluon():
                 if not S.x_stages:
                     values, plane_use = values * take(plane_ring, plane_use, True), plane_use + 1
                 elif not S.gate_last:
-                    values *= fast_sigmoid(multiply(x, weight_ring, use, iteration == 0, S.cycling), CEILING)
+                    values *= fast_sigmoid(multiply(x, weights, use, S.cycling)[0], CEILING)
                     use += S.chunks
                 if block < S.parked:
                     parking.index(block).store(values.to(gl.float16))
@@ -1221,17 +1261,34 @@ if has_gluon():
             if S.gate_last:
                 x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
+            # While the tensor cores work on a gate, the last block is stored; while on an update, its gate opens.
+            last = gl.zeros([16 * gl.num_warps(), 64], out[1].dtype, mma_layout(64, gl.num_warps()))
             for chunk in range(S.chunks):
                 if S.gate_last:
-                    logit, use = multiply(x, weight_ring, use, iteration == 0, S.cycling), use + S.chunks
-                    gate = fast_sigmoid(logit + across(gate_bias, chunk) if S.biased else logit, CEILING)
-                update, use = multiply(z, weight_ring, use, iteration == 0, S.cycling), use + S.blocks
-                update *= across(output_affine, chunk)
-                if S.gate_last:
-                    update = (update + across(output_affine, S.chunks + chunk) if S.biased else update) * gate
-                if S.add:
-                    update += take(x_ring, x_use + chunk, False)
-                stored = store_block(out, stored, update, (line, column, chunk * 64), False)
+                    logit = multiply(
+                        x,
+                        weights,
+                        use,
+                        S.cycling,
+                        store_last,
+                        (out, stored, last, (line, column, chunk * 64 - 64)),
+                    )[0]
+                    first, second = halves(logit + across(gate_bias, chunk) if S.biased else logit)
+                    use += S.chunks
+                    update, gate = multiply(
+                        z, weights, use, S.cycling, open_gate, halves(first) + halves(second)
+                    )
+                    update *= across(output_affine, chunk)
+                    if S.biased:
+                        update += across(output_affine, S.chunks + chunk)
+                    update *= joined(joined(gate[0], gate[1]), joined(gate[2], gate[3]))
+                    last = (update + take(x_ring, x_use + chunk, False) if S.add else update).to(last.dtype)
+                else:
+                    update = multiply(z, weights, use, S.cycling)[0] * across(output_affine, chunk)
+                    store_block(out, stored, update, (line, column, chunk * 64), False)
+                stored, use = stored + 1, use + S.blocks
+            if S.gate_last:
+                store_block(out, stored - 1, last, (line, column, S.chunks * 64 - 64), False)
             iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
             tile = pop(queue, iteration)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
@@ -1326,23 +1383,15 @@ def normalise(
 
 
 @triton.jit
-def project_rows(
-    inputs: tl.tuple, rows: tl.tensor, X_FIRST: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """[rows, positions]: some rows of the packed projection against the chunks of normalised x."""
+def project_rows(inputs: tl.tuple, rows: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """[rows, positions]: rows of the packed projection, from (chunks of normalised x, weights, any bias)."""
     normed, weights = inputs[0], inputs[1]
     CHUNK: tl.constexpr = normed[0].shape[1]
-    total = tl.zeros(
-        [normed[0].shape[0], rows.shape[0]] if X_FIRST else [rows.shape[0], normed[0].shape[0]], tl.float32
-    )
+    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
     for chunk in tl.static_range(len(normed)):
         columns = chunk * CHUNK + tl.arange(0, CHUNK)
         weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
-        if X_FIRST:
-            total = matmul(normed[chunk], tl.trans(weight), total, PRECISION)
-        else:
-            total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
-    total = tl.trans(total) if X_FIRST else total
+        total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
     return total + tl.load(inputs[2] + rows)[:, None] if len(inputs) > 2 else total
 
 
@@ -1369,7 +1418,6 @@ def project_kernel(
     CHUNK: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    X_FIRST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program takes POSITIONS positions of one batch element."""
@@ -1392,13 +1440,13 @@ def project_kernel(
 
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(inputs, packed_row(channels), X_FIRST, PRECISION) * keep[None, :]
-        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, X_FIRST, PRECISION))
+        value = project_rows(inputs, packed_row(channels), PRECISION) * keep[None, :]
+        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, PRECISION))
         targets = planes + channels.to(tl.int64)[:, None] * channel_stride
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, X_FIRST, PRECISION))
+        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, PRECISION))
         targets = planes + channels.to(tl.int64)[:, None] * channel_stride
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
 
@@ -1664,8 +1712,18 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
         return partial(function, 0)  # Each launch will enter the runner for itself.
     from triton.compiler import CompiledKernel
 
-    def run(*given: Any) -> None:
-        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
+    def run(
+        x: int,
+        y: int,
+        z: int,
+        queue: int,
+        kernel: None,
+        meta: None,
+        about: None,
+        enter: Any,
+        leave: Any,
+        argument: Any,
+    ) -> None:
         hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         function(None if hooked else queue, argument)
 
@@ -1675,43 +1733,50 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
 
 
 class Launcher(NamedTuple):
-    start: Callable[[int, tuple[Any, ...]], None]  # takes the queue and the kernel's arguments
-    encode: Callable[[int, Any], list[Any]]  # the arguments that stand for the kernel's i-th descriptor
+    start: Callable[..., None]  # takes the queue, and then what `wrap` gave
+    wrap: Callable[[list[Any]], tuple[Any, ...]]  # takes the kernel's arguments
+    encoders: list[Callable[[int], list[Any]]]  # from an address to the arguments that stand for a descriptor
 
 
-def make_launcher(binary: Any, programs: int) -> Launcher:
-    ordinary, launcher, release = binary[programs, 1, 1], binary.run, triton_release()
+def make_launcher(binary: Any, programs: int, descriptors: Sequence[Any]) -> Launcher | None:
+    """None if only an ordinary launch will do."""
+    runner, launcher, flat = binary[programs, 1, 1], binary.run, triton_release() == (3, 6)
     if not launches_directly() or launcher.global_scratch_size or binary.metadata.instrumentation_mode:
-        return Launcher(lambda _, arguments: ordinary(*arguments), lambda _, descriptor: [descriptor])
+        return None if descriptors else Launcher(lambda _, *arguments: runner(*arguments), tuple, [])
 
-    from triton.backends.nvidia.driver import make_tensordesc_arg
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+    from triton.runtime import driver
 
-    def encode(index: int, descriptor: Any) -> list[Any]:
-        unused = () if release in ((3, 6), (3, 7)) else (None,)
-        return make_tensordesc_arg(descriptor, binary.metadata.tensordesc_meta[index], *unused)
+    fill = driver.active.utils.fill_tma_descriptor if flat else driver.active.utils.fill_tma_descriptor_tiled
 
+    def encoder(descriptor: Any, meta: Any) -> Callable[[int], list[Any]]:
+        element, sizes = (
+            (meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]),
+            descriptor.shape + descriptor.strides,
+        )
+        fixed = meta["swizzle"], *element, meta["block_size"], descriptor.shape, descriptor.strides, 0
+        return lambda address: [fill(address, *fixed), *sizes]
+
+    encoders = list(map(encoder, descriptors, binary.metadata.tensordesc_meta or ()))
     in_c = launcher.launch
     if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
-    no_scratch, no_hooks = (None, None), (None, None, None)
-    fixed: tuple[Any, ...]
-    if release == (3, 6):
-        fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
-        return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, *arguments), encode)
-    types = launcher.arg_annotations, launcher.kernel_signature
-    fixed = (*kernel, binary.packed_metadata, *no_hooks, *no_scratch, *types)
-    return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, arguments), encode)
+    start, kernel = (
+        partial(in_c, programs, 1, 1),
+        (binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl),
+    )
+    no_scratch, about = (None, None), (binary.packed_metadata, None, None, None)  # and no hooks
+    if flat:
+        return Launcher(start, lambda arguments: (*kernel, *no_scratch, *about, *arguments), encoders)
+    fixed = (*kernel, *about, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
+    return Launcher(start, lambda arguments: (*fixed, tuple(arguments)), encoders)
 
 
 # ============================================ runtime/launch.py =============================================
 # Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running.
 
 
-Lowered = Callable[[int, list[int]], None]
-"""Called with the queue and the address in each slot."""
-
-KNOWN_ADDRESSES = 32  # for each descriptor. The allocator keeps handing out the same few.
+KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
 """Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
 
@@ -1749,12 +1814,6 @@ class Descriptor(NamedTuple):
     build: Callable[[torch.Tensor], Any]
 
 
-class Address(int):
-    """All that a checked descriptor needs of its tensor."""
-
-    data_ptr = int.__int__
-
-
 class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -1765,6 +1824,25 @@ class HostStep(NamedTuple):
 
     function: Callable[..., object]
     tensors: Sequence[str]
+    lowered: None = None
+
+    def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
+        self.function(*[tensors[slots[name]] for name in self.tensors])
+
+
+class FlatArguments(dict[tuple[int, ...], tuple[Any, ...]]):
+    """What a launcher takes, by the addresses of its launch's `tensors`. It keeps no tensor alive."""
+
+    def __init__(self, launch: "Launch", launcher: Launcher) -> None:
+        self.launch, self.launcher = launch, launcher
+
+    def __missing__(self, addresses: tuple[int, ...]) -> tuple[Any, ...]:
+        at, encoders = list(map(operator.add, addresses, self.launch.offsets)), self.launcher.encoders
+        descriptors = [part for encode, start in zip(encoders, at, strict=False) for part in encode(start)]
+        if len(self) >= KNOWN_ADDRESSES:
+            self.clear()
+        self[addresses] = flat = self.launcher.wrap(descriptors + at[len(encoders) :] + self.launch.scalars)
+        return flat
 
 
 @dataclass
@@ -1775,7 +1853,7 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    lowered: Lowered | None = None
+    lowered: tuple[Callable[..., None], FlatArguments, Callable[[list[int]], Any]] | None = None
 
     def __post_init__(self) -> None:
         names = self.kernel.arg_names
@@ -1787,7 +1865,8 @@ class Launch:
         self.scalars = [value for value in values if not isinstance(value, Descriptor | Pointer)]
         if not all(map(operator.is_, values, self.descriptors + self.pointers + self.scalars)):
             raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
-        self.tensors = [pointer.tensor for pointer in (*(d.start for d in self.descriptors), *self.pointers)]
+        starts = [descriptor.start for descriptor in self.descriptors] + self.pointers
+        self.tensors, self.offsets = [start.tensor for start in starts], [start.offset for start in starts]
 
     def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
         """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
@@ -1798,32 +1877,15 @@ class Launch:
             binary = self.kernel[(self.programs,)](
                 *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
             )
-            if binary is not None and self.lowered is None:  # The interpreter compiles nothing.
-                self.lowered = self.lower(binary, slots, descriptors)
-
-    def lower(self, binary: Any, slots: Mapping[str, int], descriptors: Sequence[Any]) -> Lowered:
-        """A function that runs `binary` at other addresses. It keeps no tensor alive."""
-        start, encode = make_launcher(binary, self.programs)
-        # With two more, so that it always gives a tuple.
-        bases = operator.itemgetter(
-            *(slots[pointer.tensor] for pointer in (*self.pointers, NOTHING, NOTHING))
-        )
-        offsets, scalars, arrays = [pointer.offset for pointer in self.pointers], self.scalars, []
-
-        def encode_at(index: int, offset: int, fields: dict[str, Any], address: int) -> list[Any]:
-            return encode(index, SimpleNamespace(**fields | {"base": Address(address + offset)}))
-
-        for index, ((pointer, _), descriptor) in enumerate(zip(self.descriptors, descriptors, strict=True)):
-            at = functools.partial(encode_at, index, pointer.offset, vars(descriptor) | {"base": None})
-            arrays.append((slots[pointer.tensor], functools.lru_cache(KNOWN_ADDRESSES)(at)))
-
-        def launch(queue: int, addresses: list[int]) -> None:
-            arguments = []
-            for slot, encoded in arrays:
-                arguments += encoded(addresses[slot])
-            start(queue, (*arguments, *map(operator.add, bases(addresses), offsets), *scalars))
-
-        return launch
+        # The interpreter compiles nothing.
+        if (
+            binary is not None
+            and not self.lowered
+            and (launcher := make_launcher(binary, self.programs, descriptors))
+        ):
+            pick = operator.itemgetter(*(slots[name] for name in (*self.tensors, NOTHING.tensor)))
+            self.binary = binary  # which keeps it loaded
+            self.lowered = launcher.start, FlatArguments(self, launcher), pick
 
 
 Step = Launch | HostStep
@@ -1871,12 +1933,11 @@ class LaunchList:
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
                 addresses[slot] = tensors[slot].data_ptr()
-            if not isinstance(step, Launch):
-                step.function(*[tensors[self.slots[name]] for name in step.tensors])
-            elif step.lowered is None or queue is None:
+            if step.lowered is None or queue is None:
                 step.run(self.slots, tensors)
             else:
-                step.lowered(queue, addresses)
+                start, arguments, pick = step.lowered
+                start(queue, *arguments[pick(addresses)])
             for slot in spent:
                 tensors[slot] = None
 
@@ -2172,7 +2233,6 @@ class Project(Config):
     chunk: int  # columns of x in one product
     warps: int
     stages: int = 1
-    x_first: bool = False  # as the left factor
     precision: Precision = "ieee"
 
 
@@ -2269,8 +2329,9 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         last: Finish | HopperFinish
         last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
     else:
-        # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
-        problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
+        # Reading x again costs no more than storing the gate, unless x is wider. The widest has no room for one.
+        recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
+        problem = replace(problem, recompute_gate=recompute)
         last = hopper_finish(problem, support)
     return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
 
@@ -2290,45 +2351,45 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
-    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
-    pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
+    piece_rows = 64 if chunks == 1 else 16
+    pieces = max(2, min(8, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks in (2, 5, 6) else 8
+    row_threads = 8 if chunks <= 4 else 16
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
 
 
 def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
-    """The deepest rings that leave room for all the weights, or failing that for enough of them to cycle."""
-    chunks, blocks, gates = (
-        problem.dim // 64,
-        problem.hidden // 64,
-        problem.gates // 64 * problem.recompute_gate,
-    )
-    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
+    chunks, blocks = problem.dim // 64, problem.hidden // 64
+    weights = chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
     parked = max(0, chunks * problem.recompute_gate + blocks - 8)
-    weights = chunks * (blocks + gates)
-    free = HOPPER_SMEM - 256 * (5 * chunks + 3 * blocks) - 2 * parked * BLOCK_BYTES
-    if problem.recompute_gate:  # (plane_stages, x_stages, staging)
-        x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
-        options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
-    else:  # More loads in flight only get in the way of the stores where the output is wide.
-        least = blocks if blocks > 4 else 2  # A product that stays in its ring must leave room for the gate.
-        options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
-    room = {
-        o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
-    }
-    best = next(
-        option
-        for option in options
-        if room[option] >= (weights if weights <= 12 else 6) or option == options[-1]
-    )
+    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    options = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
+    if problem.recompute_gate:
+        deep = (min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)
+        options = [*itertools.product(*deep), (2, 1, 1)]
     why = "computing the output gate from x" if problem.recompute_gate else ""
-    return HopperFinish(support.num_sms, 2, *best, min(weights, room[best]), parked, why=why)
+    # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
+    for warpgroups, enough, tried in (
+        (1, weights, options[:2]),
+        (2, weights if weights <= 12 else 8, options),
+        (2, 2, options[::-1]),
+    ):
+        for planes, x, staging in tried:
+            rings = warpgroups * ((planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes)
+            room = (
+                HOPPER_SMEM * warpgroups // 2 - 256 * (5 * chunks + 3 * blocks + 2) - rings
+            ) // BLOCK_BYTES
+            if room >= enough:
+                return HopperFinish(
+                    support.num_sms, warpgroups, planes, x, staging, min(weights, room), parked, why=why
+                )
+    raise AssertionError(problem)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -2344,9 +2405,9 @@ def portable_project(problem: Problem, support: Support) -> Project:
             precision=FULL,
         )
     if dim <= 128:
-        return Project(128, 64, chunk, warps=8)
+        return Project(128, 64, chunk, warps=8, stages=1 + roomy)
     if dim <= 384 and roomy:
-        return Project(64, 128, chunk, warps=8)
+        return Project(64, 128, chunk, warps=4)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
@@ -2373,7 +2434,13 @@ def choose_contract(
 def portable_finish(problem: Problem) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
     side = 64 if row_bytes <= 512 else 32 if row_bytes <= 1024 else 16
-    return Finish(side, side, warps=4, precision=FULL if problem.variant.ieee else "ieee")
+    return Finish(
+        side,
+        side,
+        warps=4,
+        stages=3 if problem.dim > 128 and row_bytes <= 256 else 1,
+        precision=FULL if problem.variant.ieee else "ieee",
+    )
 
 
 # =========================================== kernels/launches.py ============================================
@@ -2468,7 +2535,6 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
         CHUNK=config.chunk,
         POSITIONS=config.positions,
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
-        X_FIRST=config.x_first,
         PRECISION=config.precision,
     )
     options = {"num_warps": config.warps, "num_stages": config.stages}
@@ -2625,7 +2691,7 @@ if has_gluon():
     @plan_pass.register
     def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
         """For planes that keep a row's channels together."""
-        matrices, arguments = gemm.channels * gemm.batch, {}
+        matrices, arguments = gemm.channels * gemm.batch, dict[str, Any]()
         for name, lines, block in (
             ("left", gemm.rows, 64),
             ("right", gemm.columns, config.columns),
@@ -2662,7 +2728,7 @@ if has_gluon():
             )
         cycling = config.weight_stages < chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
         rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
-        arguments = dict(
+        arguments: dict[str, Any] = dict(
             **finish_arguments(problem) | tile_arguments(problem, positions) | tables.named("input_affine"),
             product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product, positions),
             gate_source=gate_source,
@@ -3030,19 +3096,14 @@ def signature_of(t: torch.Tensor | None) -> Hashable:
 # From a decision to its plan.
 
 
-@functools.cache
-def warn_once(path: str, reason: str) -> None:
-    """At the nearest line that is not ours, torch's or generated."""
-    skipped = __name__.partition(".")[0], "torch", "contextlib", ""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    level = next((i for i, name in enumerate(names, 1) if name.partition(".")[0] not in skipped), 1)
-    warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, stacklevel=level)
+WARNED: set[tuple[str, str]] = set()
 
 
-def announce(decision: Decision) -> Decision:
-    if decision.surprising:
-        warn_once(decision.path, decision.reason)
-    return decision
+def warn_once(path: str, reason: str, level: int) -> None:
+    """`level` is the caller's own `stacklevel`."""
+    if (path, reason) not in WARNED:
+        warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, level + 1)
+        WARNED.add((path, reason))
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:

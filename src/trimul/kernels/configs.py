@@ -28,7 +28,6 @@ class Project(Config):
     chunk: int  # columns of x in one product
     warps: int
     stages: int = 1
-    x_first: bool = False  # as the left factor
     precision: Precision = "ieee"
 
 

@@ -1,5 +1,6 @@
 """Which kernel serves each pass, and with what tiles: rules measured on an H100, with no run-time tuning."""
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -40,8 +41,9 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         last: Finish | HopperFinish
         last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
     else:
-        # Reading x again costs no more than writing the gate and reading it, unless x is the wider.
-        problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
+        # Reading x again costs no more than storing the gate, unless x is wider. The widest has no room for one.
+        recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
+        problem = replace(problem, recompute_gate=recompute)
         last = hopper_finish(problem, support)
     return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
 
@@ -61,45 +63,45 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
-    piece_rows = 64 if chunks == 1 else 32 if chunks == 2 else 16
-    pieces = max(2, min(4, 32 * KIB // (piece_rows * row_bytes)))
+    piece_rows = 64 if chunks == 1 else 16
+    pieces = max(2, min(8, 32 * KIB // (piece_rows * row_bytes)))
     free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 16 if chunks in (2, 5, 6) else 8
+    row_threads = 8 if chunks <= 4 else 16
     return HopperProject(
         support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
     )
 
 
 def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
-    """The deepest rings that leave room for all the weights, or failing that for enough of them to cycle."""
-    chunks, blocks, gates = (
-        problem.dim // 64,
-        problem.hidden // 64,
-        problem.gates // 64 * problem.recompute_gate,
-    )
-    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
+    chunks, blocks = problem.dim // 64, problem.hidden // 64
+    weights = chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
     parked = max(0, chunks * problem.recompute_gate + blocks - 8)
-    weights = chunks * (blocks + gates)
-    free = HOPPER_SMEM - 256 * (5 * chunks + 3 * blocks) - 2 * parked * BLOCK_BYTES
-    if problem.recompute_gate:  # (plane_stages, x_stages, staging)
-        x_stages = [chunks + 1] * problem.variant.add + [max(2, chunks), 3, 2]
-        options = [(p, x, s) for p in (max(2, blocks), 2) for x in x_stages for s in (2, 1)] + [(2, 1, 1)]
-    else:  # More loads in flight only get in the way of the stores where the output is wide.
-        least = blocks if blocks > 4 else 2  # A product that stays in its ring must leave room for the gate.
-        options = [(max(4, least), 0, 2)] * (chunks <= 2 * blocks) + [(least, 0, 2), (least, 0, 1)]
-    room = {
-        o: (free - 2 * (o[0] * BLOCK_BYTES + o[1] * x_bytes + o[2] * y_bytes)) // BLOCK_BYTES for o in options
-    }
-    best = next(
-        option
-        for option in options
-        if room[option] >= (weights if weights <= 12 else 6) or option == options[-1]
-    )
+    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
+    options = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
+    if problem.recompute_gate:
+        deep = (min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)
+        options = [*itertools.product(*deep), (2, 1, 1)]
     why = "computing the output gate from x" if problem.recompute_gate else ""
-    return HopperFinish(support.num_sms, 2, *best, min(weights, room[best]), parked, why=why)
+    # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
+    for warpgroups, enough, tried in (
+        (1, weights, options[:2]),
+        (2, weights if weights <= 12 else 8, options),
+        (2, 2, options[::-1]),
+    ):
+        for planes, x, staging in tried:
+            rings = warpgroups * ((planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes)
+            room = (
+                HOPPER_SMEM * warpgroups // 2 - 256 * (5 * chunks + 3 * blocks + 2) - rings
+            ) // BLOCK_BYTES
+            if room >= enough:
+                return HopperFinish(
+                    support.num_sms, warpgroups, planes, x, staging, min(weights, room), parked, why=why
+                )
+    raise AssertionError(problem)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -115,9 +117,9 @@ def portable_project(problem: Problem, support: Support) -> Project:
             precision=FULL,
         )
     if dim <= 128:
-        return Project(128, 64, chunk, warps=8)
+        return Project(128, 64, chunk, warps=8, stages=1 + roomy)
     if dim <= 384 and roomy:
-        return Project(64, 128, chunk, warps=8)
+        return Project(64, 128, chunk, warps=4)
     if dim <= 768 and roomy:
         return Project(64, 128, chunk, warps=8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
@@ -144,4 +146,10 @@ def choose_contract(
 def portable_finish(problem: Problem) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
     side = 64 if row_bytes <= 512 else 32 if row_bytes <= 1024 else 16
-    return Finish(side, side, warps=4, precision=FULL if problem.variant.ieee else "ieee")
+    return Finish(
+        side,
+        side,
+        warps=4,
+        stages=3 if problem.dim > 128 and row_bytes <= 256 else 1,
+        precision=FULL if problem.variant.ieee else "ieee",
+    )

@@ -111,7 +111,6 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
         CHUNK=config.chunk,
         POSITIONS=config.positions,
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
-        X_FIRST=config.x_first,
         PRECISION=config.precision,
     )
     options = {"num_warps": config.warps, "num_stages": config.stages}

@@ -47,23 +47,15 @@ def normalise(
 
 
 @triton.jit
-def project_rows(
-    inputs: tl.tuple, rows: tl.tensor, X_FIRST: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """[rows, positions]: some rows of the packed projection against the chunks of normalised x."""
+def project_rows(inputs: tl.tuple, rows: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """[rows, positions]: rows of the packed projection, from (chunks of normalised x, weights, any bias)."""
     normed, weights = inputs[0], inputs[1]
     CHUNK: tl.constexpr = normed[0].shape[1]
-    total = tl.zeros(
-        [normed[0].shape[0], rows.shape[0]] if X_FIRST else [rows.shape[0], normed[0].shape[0]], tl.float32
-    )
+    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
     for chunk in tl.static_range(len(normed)):
         columns = chunk * CHUNK + tl.arange(0, CHUNK)
         weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
-        if X_FIRST:
-            total = matmul(normed[chunk], tl.trans(weight), total, PRECISION)
-        else:
-            total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
-    total = tl.trans(total) if X_FIRST else total
+        total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
     return total + tl.load(inputs[2] + rows)[:, None] if len(inputs) > 2 else total
 
 
@@ -90,7 +82,6 @@ def project_kernel(
     CHUNK: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    X_FIRST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program takes POSITIONS positions of one batch element."""
@@ -113,12 +104,12 @@ def project_kernel(
 
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(inputs, packed_row(channels), X_FIRST, PRECISION) * keep[None, :]
-        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, X_FIRST, PRECISION))
+        value = project_rows(inputs, packed_row(channels), PRECISION) * keep[None, :]
+        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, PRECISION))
         targets = planes + channels.to(tl.int64)[:, None] * channel_stride
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, X_FIRST, PRECISION))
+        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, PRECISION))
         targets = planes + channels.to(tl.int64)[:, None] * channel_stride
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])

@@ -12,14 +12,14 @@ class Weights(NamedTuple):
     """
 
     norm_weight: torch.Tensor
-    norm_bias: torch.Tensor
+    norm_bias: torch.Tensor | None
     left: torch.Tensor
     left_gate: torch.Tensor
     right: torch.Tensor | None
     right_gate: torch.Tensor | None
     out_gate: torch.Tensor
     out_norm_weight: torch.Tensor
-    out_norm_bias: torch.Tensor
+    out_norm_bias: torch.Tensor | None
     out: torch.Tensor
     left_bias: torch.Tensor | None = None
     left_gate_bias: torch.Tensor | None = None

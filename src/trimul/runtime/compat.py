@@ -110,8 +110,18 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
         return partial(function, 0)  # Each launch will enter the runner for itself.
     from triton.compiler import CompiledKernel
 
-    def run(*given: Any) -> None:
-        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
+    def run(
+        x: int,
+        y: int,
+        z: int,
+        queue: int,
+        kernel: None,
+        meta: None,
+        about: None,
+        enter: Any,
+        leave: Any,
+        argument: Any,
+    ) -> None:
         hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         function(None if hooked else queue, argument)
 
@@ -121,30 +131,40 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
 
 
 class Launcher(NamedTuple):
-    start: Callable[[int, tuple[Any, ...]], None]  # takes the queue and the kernel's arguments
-    encode: Callable[[int, Any], list[Any]]  # the arguments that stand for the kernel's i-th descriptor
+    start: Callable[..., None]  # takes the queue, and then what `wrap` gave
+    wrap: Callable[[list[Any]], tuple[Any, ...]]  # takes the kernel's arguments
+    encoders: list[Callable[[int], list[Any]]]  # from an address to the arguments that stand for a descriptor
 
 
-def make_launcher(binary: Any, programs: int) -> Launcher:
-    ordinary, launcher, release = binary[programs, 1, 1], binary.run, triton_release()
+def make_launcher(binary: Any, programs: int, descriptors: Sequence[Any]) -> Launcher | None:
+    """None if only an ordinary launch will do."""
+    runner, launcher, flat = binary[programs, 1, 1], binary.run, triton_release() == (3, 6)
     if not launches_directly() or launcher.global_scratch_size or binary.metadata.instrumentation_mode:
-        return Launcher(lambda _, arguments: ordinary(*arguments), lambda _, descriptor: [descriptor])
+        return None if descriptors else Launcher(lambda _, *arguments: runner(*arguments), tuple, [])
 
-    from triton.backends.nvidia.driver import make_tensordesc_arg
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+    from triton.runtime import driver
 
-    def encode(index: int, descriptor: Any) -> list[Any]:
-        unused = () if release in ((3, 6), (3, 7)) else (None,)
-        return make_tensordesc_arg(descriptor, binary.metadata.tensordesc_meta[index], *unused)
+    fill = driver.active.utils.fill_tma_descriptor if flat else driver.active.utils.fill_tma_descriptor_tiled
 
+    def encoder(descriptor: Any, meta: Any) -> Callable[[int], list[Any]]:
+        element, sizes = (
+            (meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]),
+            descriptor.shape + descriptor.strides,
+        )
+        fixed = meta["swizzle"], *element, meta["block_size"], descriptor.shape, descriptor.strides, 0
+        return lambda address: [fill(address, *fixed), *sizes]
+
+    encoders = list(map(encoder, descriptors, binary.metadata.tensordesc_meta or ()))
     in_c = launcher.launch
     if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    kernel = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
-    no_scratch, no_hooks = (None, None), (None, None, None)
-    fixed: tuple[Any, ...]
-    if release == (3, 6):
-        fixed = (*kernel, *no_scratch, binary.packed_metadata, *no_hooks)
-        return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, *arguments), encode)
-    types = launcher.arg_annotations, launcher.kernel_signature
-    fixed = (*kernel, binary.packed_metadata, *no_hooks, *no_scratch, *types)
-    return Launcher(lambda queue, arguments: in_c(programs, 1, 1, queue, *fixed, arguments), encode)
+    start, kernel = (
+        partial(in_c, programs, 1, 1),
+        (binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl),
+    )
+    no_scratch, about = (None, None), (binary.packed_metadata, None, None, None)  # and no hooks
+    if flat:
+        return Launcher(start, lambda arguments: (*kernel, *no_scratch, *about, *arguments), encoders)
+    fixed = (*kernel, *about, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
+    return Launcher(start, lambda arguments: (*fixed, tuple(arguments)), encoders)

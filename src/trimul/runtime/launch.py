@@ -5,17 +5,13 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from trimul.runtime.compat import Tensors, allocator, make_launcher, with_queue
+from trimul.runtime.compat import Launcher, Tensors, allocator, make_launcher, with_queue
 
-Lowered = Callable[[int, list[int]], None]
-"""Called with the queue and the address in each slot."""
-
-KNOWN_ADDRESSES = 32  # for each descriptor. The allocator keeps handing out the same few.
+KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
 """Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
 
@@ -53,12 +49,6 @@ class Descriptor(NamedTuple):
     build: Callable[[torch.Tensor], Any]
 
 
-class Address(int):
-    """All that a checked descriptor needs of its tensor."""
-
-    data_ptr = int.__int__
-
-
 class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -69,6 +59,25 @@ class HostStep(NamedTuple):
 
     function: Callable[..., object]
     tensors: Sequence[str]
+    lowered: None = None
+
+    def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
+        self.function(*[tensors[slots[name]] for name in self.tensors])
+
+
+class FlatArguments(dict[tuple[int, ...], tuple[Any, ...]]):
+    """What a launcher takes, by the addresses of its launch's `tensors`. It keeps no tensor alive."""
+
+    def __init__(self, launch: "Launch", launcher: Launcher) -> None:
+        self.launch, self.launcher = launch, launcher
+
+    def __missing__(self, addresses: tuple[int, ...]) -> tuple[Any, ...]:
+        at, encoders = list(map(operator.add, addresses, self.launch.offsets)), self.launcher.encoders
+        descriptors = [part for encode, start in zip(encoders, at, strict=False) for part in encode(start)]
+        if len(self) >= KNOWN_ADDRESSES:
+            self.clear()
+        self[addresses] = flat = self.launcher.wrap(descriptors + at[len(encoders) :] + self.launch.scalars)
+        return flat
 
 
 @dataclass
@@ -79,7 +88,7 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    lowered: Lowered | None = None
+    lowered: tuple[Callable[..., None], FlatArguments, Callable[[list[int]], Any]] | None = None
 
     def __post_init__(self) -> None:
         names = self.kernel.arg_names
@@ -91,7 +100,8 @@ class Launch:
         self.scalars = [value for value in values if not isinstance(value, Descriptor | Pointer)]
         if not all(map(operator.is_, values, self.descriptors + self.pointers + self.scalars)):
             raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
-        self.tensors = [pointer.tensor for pointer in (*(d.start for d in self.descriptors), *self.pointers)]
+        starts = [descriptor.start for descriptor in self.descriptors] + self.pointers
+        self.tensors, self.offsets = [start.tensor for start in starts], [start.offset for start in starts]
 
     def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
         """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
@@ -102,32 +112,15 @@ class Launch:
             binary = self.kernel[(self.programs,)](
                 *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
             )
-            if binary is not None and self.lowered is None:  # The interpreter compiles nothing.
-                self.lowered = self.lower(binary, slots, descriptors)
-
-    def lower(self, binary: Any, slots: Mapping[str, int], descriptors: Sequence[Any]) -> Lowered:
-        """A function that runs `binary` at other addresses. It keeps no tensor alive."""
-        start, encode = make_launcher(binary, self.programs)
-        # With two more, so that it always gives a tuple.
-        bases = operator.itemgetter(
-            *(slots[pointer.tensor] for pointer in (*self.pointers, NOTHING, NOTHING))
-        )
-        offsets, scalars, arrays = [pointer.offset for pointer in self.pointers], self.scalars, []
-
-        def encode_at(index: int, offset: int, fields: dict[str, Any], address: int) -> list[Any]:
-            return encode(index, SimpleNamespace(**fields | {"base": Address(address + offset)}))
-
-        for index, ((pointer, _), descriptor) in enumerate(zip(self.descriptors, descriptors, strict=True)):
-            at = functools.partial(encode_at, index, pointer.offset, vars(descriptor) | {"base": None})
-            arrays.append((slots[pointer.tensor], functools.lru_cache(KNOWN_ADDRESSES)(at)))
-
-        def launch(queue: int, addresses: list[int]) -> None:
-            arguments = []
-            for slot, encoded in arrays:
-                arguments += encoded(addresses[slot])
-            start(queue, (*arguments, *map(operator.add, bases(addresses), offsets), *scalars))
-
-        return launch
+        # The interpreter compiles nothing.
+        if (
+            binary is not None
+            and not self.lowered
+            and (launcher := make_launcher(binary, self.programs, descriptors))
+        ):
+            pick = operator.itemgetter(*(slots[name] for name in (*self.tensors, NOTHING.tensor)))
+            self.binary = binary  # which keeps it loaded
+            self.lowered = launcher.start, FlatArguments(self, launcher), pick
 
 
 Step = Launch | HostStep
@@ -175,11 +168,10 @@ class LaunchList:
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
                 addresses[slot] = tensors[slot].data_ptr()
-            if not isinstance(step, Launch):
-                step.function(*[tensors[self.slots[name]] for name in step.tensors])
-            elif step.lowered is None or queue is None:
+            if step.lowered is None or queue is None:
                 step.run(self.slots, tensors)
             else:
-                step.lowered(queue, addresses)
+                start, arguments, pick = step.lowered
+                start(queue, *arguments[pick(addresses)])
             for slot in spent:
                 tensors[slot] = None

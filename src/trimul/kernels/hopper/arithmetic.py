@@ -2,7 +2,7 @@
 
 from trimul.kernels.common import standardise
 from trimul.kernels.hopper.gluon import gl, gluon, hopper
-from trimul.kernels.hopper.memory import await_stage, signal
+from trimul.kernels.hopper.memory import await_stage, release
 
 
 @gluon.constexpr_function
@@ -13,42 +13,46 @@ def mma_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def halves(values: gl.tensor) -> gl.tuple:
-    first, second = gl.split(values.reshape([64, 2, values.shape[1] // 2]).permute((0, 2, 1)))
-    layout: gl.constexpr = mma_layout(first.shape[1])
+    first, second = gl.split(values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1)))
+    layout: gl.constexpr = mma_layout(first.shape[1], gl.num_warps())
     return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
 
 
 @gluon.jit
 def multiply(
-    operands: gl.tuple, ring: gl.tuple, first: gl.tensor, fresh: gl.tensor, CYCLING: gl.constexpr
-) -> gl.tensor:
-    """[positions, rows]: operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+    operands: gl.tuple,
+    weights: gl.tuple,
+    first: gl.tensor,
+    CYCLING: gl.constexpr,
+    MEANWHILE: gl.constexpr = None,
+    state: gl.tuple = None,
+) -> gl.tuple:
+    """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
-    Weights that are not CYCLING stay where they are, and are waited for only while the warpgroup is `fresh`.
+    Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
+    each block is multiplied, a function may do other work MEANWHILE. Its `state` is returned with the product.
     """
+    ring, fresh = weights
     stages, ready, _ = ring
     ROWS: gl.constexpr = stages.shape[1]
     total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
     if not CYCLING:
         for block in range(len(operands) if fresh else 0):
             hopper.mbarrier.wait(ready.index(first + block), 0)
-    empties: gl.tuple = ()
     for chunk in gl.static_range(len(operands)):
-        if CYCLING:
-            weight, empty = await_stage(ring, first + chunk, True)
-            empties = empties + (empty,)
-        else:
-            weight = stages.index(first + chunk)
+        weight = await_stage(ring, first + chunk, True)[0] if CYCLING else stages.index(first + chunk)
         total = hopper.warpgroup_mma(
             operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
         )
         if CYCLING and chunk > 0:
             total = hopper.warpgroup_mma_wait(1, (total,))
-            signal(empties[chunk - 1])
+            release(ring, first + chunk - 1)
+        if MEANWHILE is not None:
+            state = MEANWHILE(state, chunk, len(operands))
     total = hopper.warpgroup_mma_wait(0, (total,))
     if CYCLING:
-        signal(empties[len(operands) - 1])
-    return total
+        release(ring, first + len(operands) - 1)
+    return (total,) if MEANWHILE is None else (total, state)
 
 
 @gluon.jit

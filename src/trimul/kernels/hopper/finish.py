@@ -16,6 +16,7 @@ from trimul.kernels.hopper.arithmetic import (
     add_moments,
     fast_sigmoid,
     finish_moments,
+    halves,
     mma_layout,
     multiply,
     normalise_chunk,
@@ -31,6 +32,7 @@ from trimul.kernels.hopper.memory import (
     locate_tile,
     make_ring,
     read_number,
+    release,
     request_vectors,
     signal,
     store_block,
@@ -110,7 +112,7 @@ def load_tiles_role(
         push(queue, iteration, tile)
         line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
         if S.x_stages and not S.gate_last:
-            x_use = feed(gate_source, x_use, (line, column), 2, S.chunks)
+            x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
         plane_use = feed(
             product,
             plane_use,
@@ -144,14 +146,14 @@ def cycle_weights_role(sources: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: 
 
 
 @gluon.jit
-def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = True) -> gl.tensor:
-    """A ring's `use`-th block, as float32 [positions, 64 channels]."""
-    stage, empty = await_stage(ring, use, True)
+def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
+    """A ring's `use`-th block, as float32 [positions, 64 channels]. Then it frees the last RELEASE blocks."""
+    stage = await_stage(ring, use, True)[0]
     block = stage.reshape([stage.shape[1], stage.shape[2]])
     values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
     if RELEASE:
         hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
-        signal(empty)
+        release(ring, use + 1 - RELEASE, RELEASE)
     return widen(values)
 
 
@@ -161,19 +163,27 @@ def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def as_operand(chunk: gl.tensor) -> gl.tensor:
-    """Both compilers would put off the rounding, and spill its inputs: it is impure, and a branch follows."""
-    chunk = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [chunk], gl.float16, False, 2)
+def pinned(values: gl.tensor) -> gl.tensor:
+    """Both compilers would put off computing these until their use: an impure move and a branch stop them."""
+    PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
+    values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, PACK)
     never: gl.constexpr = "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
     gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
-    return gl.convert_layout(chunk, gl.DotOperandLayout(0, chunk.type.layout, 2), True)
+    return values
 
 
 @gluon.jit
-def read(source: gl.tuple, use: gl.tensor, block: gl.tensor, RELEASE: gl.constexpr) -> gl.tensor:
+def as_operand(chunk: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(pinned(chunk.to(gl.float16)), gl.DotOperandLayout(0, chunk.type.layout, 2), True)
+
+
+@gluon.jit
+def read(source: gl.tuple, use: gl.tensor, BLOCK: gl.constexpr, KEEP: gl.constexpr) -> gl.tensor:
     """A block of x, from (ring, table); or of the product, from (ring, table, the mask's scale squared)."""
-    values = take(source[0], use + block, len(source) > 2, RELEASE)
-    return values * (across(source[1], block) * source[2]) if len(source) > 2 else values
+    COUNT: gl.constexpr = source[1].shape[0] // len(source)
+    FREED: gl.constexpr = 1 if source[0][0].shape[0] < COUNT else COUNT * (BLOCK == COUNT - 1)
+    values = take(source[0], use + BLOCK, len(source) > 2, 0 if KEEP else FREED)
+    return values * (across(source[1], BLOCK) * source[2]) if len(source) > 2 else values
 
 
 @gluon.jit
@@ -181,16 +191,13 @@ def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr)
     """A tile's origin and moments; its blocks, if they stay in registers; and the use at which it is last."""
     COUNT: gl.constexpr = source[1].shape[0] // len(source)
     READS: gl.constexpr = count_reads(COUNT, source[0][0].shape[0], len(source) > 2)
-    values = read(source, use, 0, READS != 1 and not HOLD)
-    origin = gl.max(values, 1)[:, None]
-    blocks, sums = (values - origin,), add_moments((), values - origin)
-    if READS:
-        for later in range(1, COUNT):
-            sums = add_moments(sums, read(source, use, later, READS == 2) - origin)
-    else:
-        for block in gl.static_range(1, COUNT):
-            blocks = blocks + (read(source, use, block, not HOLD) - origin,)
-            sums = add_moments(sums, blocks[block])
+    blocks: gl.tuple = ()
+    sums: gl.tuple = ()
+    for block in gl.static_range(COUNT):
+        values = read(source, use, block, READS == 1 or HOLD)
+        if block == 0:
+            origin = gl.max(values, 1)[:, None]
+        blocks, sums = blocks + (values - origin,), add_moments(sums, values - origin)
     return origin, finish_moments(sums, eps, 64 * COUNT), () if READS else blocks, use + READS // 2 * COUNT
 
 
@@ -198,7 +205,7 @@ def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr)
 def normalise_block(source: gl.tuple, tile: gl.tuple, BLOCK: gl.constexpr, HOLD: gl.constexpr) -> gl.tensor:
     origin, moments, blocks, use = tile
     COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
-    centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, not HOLD) - origin
+    centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, HOLD) - origin
     row: gl.constexpr = (len(source) - 2) * COUNT + BLOCK
     return normalise_chunk(centred, moments, across(source[1], row), across(source[1], row + COUNT))
 
@@ -215,6 +222,30 @@ def normalise_x(source: gl.tuple, use: gl.tensor, eps: gl.tensor, S: gl.constexp
 
 
 @gluon.jit
+def open_gate(quarters: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
+    """Turn a step's share of the logits into gates."""
+    done: gl.tuple = ()
+    for index in gl.static_range(4):
+        part = quarters[index]
+        done = done + (pinned(fast_sigmoid(part, CEILING)) if index * STEPS // 4 == STEP else part,)
+    return done
+
+
+@gluon.jit
+def store_last(state: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
+    out, stored, update, corner = state
+    if STEP == STEPS // 4 and corner[2] >= 0:
+        store_block(out, stored - 1, update, corner, False)
+    return state
+
+
+@gluon.jit
+def joined(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    both = gl.join(first, second).permute((0, 2, 1)).reshape([first.shape[0], 2 * first.shape[1]])
+    return gl.convert_layout(both, mma_layout(both.shape[1], gl.num_warps()), True)
+
+
+@gluon.jit
 def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr) -> None:
     queue, plane_ring, x_ring, weight_ring, parking = rings
     input_affine, gate_bias, product_affine, output_affine, mask_scale, sizes, eps = inputs
@@ -224,7 +255,7 @@ def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexp
     stored, iteration, plane_use, x_use, use, tile = 0, 0, 0, 0, 0, pop(queue, 0)
     while tile < tiles:
         line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
-        scale = gl.load(mask_scale + line // rows)
+        scale, weights = gl.load(mask_scale + line // rows), (weight_ring, iteration == 0)
         if S.x_stages and not S.gate_last:
             x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
@@ -238,7 +269,7 @@ def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexp
             if not S.x_stages:
                 values, plane_use = values * take(plane_ring, plane_use, True), plane_use + 1
             elif not S.gate_last:
-                values *= fast_sigmoid(multiply(x, weight_ring, use, iteration == 0, S.cycling), CEILING)
+                values *= fast_sigmoid(multiply(x, weights, use, S.cycling)[0], CEILING)
                 use += S.chunks
             if block < S.parked:
                 parking.index(block).store(values.to(gl.float16))
@@ -247,17 +278,32 @@ def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexp
         if S.gate_last:
             x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
 
+        # While the tensor cores work on a gate, the last block is stored; while on an update, its gate opens.
+        last = gl.zeros([16 * gl.num_warps(), 64], out[1].dtype, mma_layout(64, gl.num_warps()))
         for chunk in range(S.chunks):
             if S.gate_last:
-                logit, use = multiply(x, weight_ring, use, iteration == 0, S.cycling), use + S.chunks
-                gate = fast_sigmoid(logit + across(gate_bias, chunk) if S.biased else logit, CEILING)
-            update, use = multiply(z, weight_ring, use, iteration == 0, S.cycling), use + S.blocks
-            update *= across(output_affine, chunk)
-            if S.gate_last:
-                update = (update + across(output_affine, S.chunks + chunk) if S.biased else update) * gate
-            if S.add:
-                update += take(x_ring, x_use + chunk, False)
-            stored = store_block(out, stored, update, (line, column, chunk * 64), False)
+                logit = multiply(
+                    x,
+                    weights,
+                    use,
+                    S.cycling,
+                    store_last,
+                    (out, stored, last, (line, column, chunk * 64 - 64)),
+                )[0]
+                first, second = halves(logit + across(gate_bias, chunk) if S.biased else logit)
+                use += S.chunks
+                update, gate = multiply(z, weights, use, S.cycling, open_gate, halves(first) + halves(second))
+                update *= across(output_affine, chunk)
+                if S.biased:
+                    update += across(output_affine, S.chunks + chunk)
+                update *= joined(joined(gate[0], gate[1]), joined(gate[2], gate[3]))
+                last = (update + take(x_ring, x_use + chunk, False) if S.add else update).to(last.dtype)
+            else:
+                update = multiply(z, weights, use, S.cycling)[0] * across(output_affine, chunk)
+                store_block(out, stored, update, (line, column, chunk * 64), False)
+            stored, use = stored + 1, use + S.blocks
+        if S.gate_last:
+            store_block(out, stored - 1, last, (line, column, S.chunks * 64 - 64), False)
         iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
         tile = pop(queue, iteration)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.

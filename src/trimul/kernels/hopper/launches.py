@@ -83,7 +83,7 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
 @plan_pass.register
 def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
     """For planes that keep a row's channels together."""
-    matrices, arguments = gemm.channels * gemm.batch, {}
+    matrices, arguments = gemm.channels * gemm.batch, dict[str, Any]()
     for name, lines, block in (
         ("left", gemm.rows, 64),
         ("right", gemm.columns, config.columns),
@@ -121,7 +121,7 @@ def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> L
         )
     cycling = config.weight_stages < chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
     rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
-    arguments = dict(
+    arguments: dict[str, Any] = dict(
         **finish_arguments(problem) | tile_arguments(problem, positions) | tables.named("input_affine"),
         product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product, positions),
         gate_source=gate_source,

@@ -70,6 +70,14 @@ def await_stage(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def release(ring: gl.tuple, use: gl.tensor, COUNT: gl.constexpr = 1) -> None:
+    stages, _, empty = ring
+    sync_warps()  # One thread arrives for all of the role's warps.
+    for later in gl.static_range(COUNT):
+        hopper.mbarrier.arrive(empty.index(((use + later) & 0x7FFFFFFF) % stages.shape[0]))
+
+
+@gluon.jit
 def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
     stage, ready = await_stage(ring, use, False)
     hopper.mbarrier.expect(ready, source.block_type.nbytes)

@@ -187,8 +187,8 @@ def multiply_role(
         for step in range(reached, reached + STEPS):
             block = step % STEPS
             total = multiply(
-                operands, ring, (step if CYCLING else block) * CHUNKS, iteration == WARPGROUP, CYCLING
-            )
+                operands, (ring, iteration == WARPGROUP), (step if CYCLING else block) * CHUNKS, CYCLING
+            )[0]
             if len(biases) > 0:
                 total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
             first, second = halves(total)  # [64 positions, 64 channels]
