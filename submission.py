@@ -1652,7 +1652,7 @@ def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bool]:
-    """A quick test that other tensors, and torch's modes, are as these are now. It may say no when they are."""
+    """A quick test that other tensors, and torch's modes, are as these are now. It may wrongly say no."""
     if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or not hasattr(forward_ad, "_current_level"):
         return lambda others: False
     given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
@@ -1663,11 +1663,9 @@ def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bo
     def guard(others: Tensors) -> bool:
         if level != forward_ad._current_level or (leaves and tracked != torch.is_grad_enabled()):
             return False
-        return (
-            check(*others)
-            if whole
-            else list(map(type, others)) == types and check(*[t for t in others if t is not None])
-        )
+        if whole:
+            return check(*others)
+        return list(map(type, others)) == types and check(*[t for t in others if t is not None])
 
     return guard
 
@@ -1712,18 +1710,8 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
         return partial(function, 0)  # Each launch will enter the runner for itself.
     from triton.compiler import CompiledKernel
 
-    def run(
-        x: int,
-        y: int,
-        z: int,
-        queue: int,
-        kernel: None,
-        meta: None,
-        about: None,
-        enter: Any,
-        leave: Any,
-        argument: Any,
-    ) -> None:
+    def run(*given: Any) -> None:
+        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
         hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         function(None if hooked else queue, argument)
 
@@ -1733,43 +1721,37 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
 
 
 class Launcher(NamedTuple):
-    start: Callable[..., None]  # takes the queue, and then what `wrap` gave
-    wrap: Callable[[list[Any]], tuple[Any, ...]]  # takes the kernel's arguments
-    encoders: list[Callable[[int], list[Any]]]  # from an address to the arguments that stand for a descriptor
+    start: Callable[..., None]  # takes the queue, then `fixed`, then the kernel's arguments
+    fixed: tuple[Any, ...] = ()
+    flat: bool = True  # Otherwise it takes those as one tuple.
+    encoders: Sequence[Callable[[int], list[Any]]] = ()  # for each descriptor, from its address to arguments
 
 
 def make_launcher(binary: Any, programs: int, descriptors: Sequence[Any]) -> Launcher | None:
     """None if only an ordinary launch will do."""
     runner, launcher, flat = binary[programs, 1, 1], binary.run, triton_release() == (3, 6)
     if not launches_directly() or launcher.global_scratch_size or binary.metadata.instrumentation_mode:
-        return None if descriptors else Launcher(lambda _, *arguments: runner(*arguments), tuple, [])
-
+        return None if descriptors else Launcher(lambda _, *arguments: runner(*arguments))
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
     from triton.runtime import driver
 
     fill = driver.active.utils.fill_tma_descriptor if flat else driver.active.utils.fill_tma_descriptor_tiled
 
-    def encoder(descriptor: Any, meta: Any) -> Callable[[int], list[Any]]:
-        element, sizes = (
-            (meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]),
-            descriptor.shape + descriptor.strides,
-        )
-        fixed = meta["swizzle"], *element, meta["block_size"], descriptor.shape, descriptor.strides, 0
-        return lambda address: [fill(address, *fixed), *sizes]
+    def encoder(array: Any, meta: Any) -> Callable[[int], list[Any]]:
+        form = meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
+        block, shape, strides = meta["block_size"], array.shape, array.strides
+        return lambda address: [fill(address, *form, block, shape, strides, 0), *shape, *strides]
 
-    encoders = list(map(encoder, descriptors, binary.metadata.tensordesc_meta or ()))
-    in_c = launcher.launch
+    in_c, encoders = launcher.launch, list(map(encoder, descriptors, binary.metadata.tensordesc_meta or ()))
     if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    start, kernel = (
-        partial(in_c, programs, 1, 1),
-        (binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl),
-    )
+    fixed: tuple[Any, ...] = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, about = (None, None), (binary.packed_metadata, None, None, None)  # and no hooks
     if flat:
-        return Launcher(start, lambda arguments: (*kernel, *no_scratch, *about, *arguments), encoders)
-    fixed = (*kernel, *about, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
-    return Launcher(start, lambda arguments: (*fixed, tuple(arguments)), encoders)
+        fixed += no_scratch + about
+    else:
+        fixed += (*about, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
+    return Launcher(partial(in_c, programs, 1, 1), fixed, flat, encoders)
 
 
 # ============================================ runtime/launch.py =============================================
@@ -1830,21 +1812,6 @@ class HostStep(NamedTuple):
         self.function(*[tensors[slots[name]] for name in self.tensors])
 
 
-class FlatArguments(dict[tuple[int, ...], tuple[Any, ...]]):
-    """What a launcher takes, by the addresses of its launch's `tensors`. It keeps no tensor alive."""
-
-    def __init__(self, launch: "Launch", launcher: Launcher) -> None:
-        self.launch, self.launcher = launch, launcher
-
-    def __missing__(self, addresses: tuple[int, ...]) -> tuple[Any, ...]:
-        at, encoders = list(map(operator.add, addresses, self.launch.offsets)), self.launcher.encoders
-        descriptors = [part for encode, start in zip(encoders, at, strict=False) for part in encode(start)]
-        if len(self) >= KNOWN_ADDRESSES:
-            self.clear()
-        self[addresses] = flat = self.launcher.wrap(descriptors + at[len(encoders) :] + self.launch.scalars)
-        return flat
-
-
 @dataclass
 class Launch:
     """A kernel whose parameters are descriptors, then pointers, then scalars."""
@@ -1853,7 +1820,7 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    lowered: tuple[Callable[..., None], FlatArguments, Callable[[list[int]], Any]] | None = None
+    lowered: tuple[Any, ...] | None = None
 
     def __post_init__(self) -> None:
         names = self.kernel.arg_names
@@ -1865,8 +1832,7 @@ class Launch:
         self.scalars = [value for value in values if not isinstance(value, Descriptor | Pointer)]
         if not all(map(operator.is_, values, self.descriptors + self.pointers + self.scalars)):
             raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
-        starts = [descriptor.start for descriptor in self.descriptors] + self.pointers
-        self.tensors, self.offsets = [start.tensor for start in starts], [start.offset for start in starts]
+        self.tensors = [start.tensor for start in (*(d.start for d in self.descriptors), *self.pointers)]
 
     def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
         """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
@@ -1877,15 +1843,32 @@ class Launch:
             binary = self.kernel[(self.programs,)](
                 *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
             )
-        # The interpreter compiles nothing.
-        if (
-            binary is not None
-            and not self.lowered
-            and (launcher := make_launcher(binary, self.programs, descriptors))
-        ):
-            pick = operator.itemgetter(*(slots[name] for name in (*self.tensors, NOTHING.tensor)))
-            self.binary = binary  # which keeps it loaded
-            self.lowered = launcher.start, FlatArguments(self, launcher), pick
+        if binary is not None and not self.lowered:  # The interpreter compiles nothing.
+            self.binary, launcher = binary, make_launcher(binary, self.programs, descriptors)
+            self.lowered = launcher and self.lower(launcher, slots)
+
+    def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
+        """Leading pointers to whole tensors pass straight through. The rest is kept by address, as flat lists."""
+        whole = list(itertools.takewhile(lambda pointer: not pointer.offset, self.pointers))
+        arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[len(whole) :]
+        names, scalars = list({pointer.tensor for pointer in arrays + parts}), self.scalars
+
+        @functools.lru_cache(KNOWN_ADDRESSES)
+        def flatten(*addresses: int) -> tuple[list[Any], list[Any]]:
+            at = [addresses[names.index(pointer.tensor)] + pointer.offset for pointer in arrays + parts]
+            encoded = [encode(start) for encode, start in zip(launcher.encoders, at, strict=False)]
+            return [*itertools.chain(*encoded)], at[len(arrays) :] + scalars
+
+        passed, keyed = (
+            picker([slots[pointer.tensor] for pointer in whole]),
+            picker([slots[n] for n in names]),
+        )
+        return launcher.start, launcher.fixed, launcher.flat, flatten, keyed, passed
+
+
+def picker(slots: Sequence[int]) -> Callable[[list[int]], Sequence[int]]:
+    """An itemgetter that gives a sequence however few the slots."""
+    return operator.itemgetter(*slots if len(slots) > 1 else [slice(sum(slots), sum(slots) + len(slots))])
 
 
 Step = Launch | HostStep
@@ -1912,7 +1895,8 @@ class LaunchList:
         last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
         if unknown := sorted({*last, *outputs} - self.slots.keys()):
             raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
-        self.blanks, self.outputs = [None] * (len(buffers) + 1), [self.slots[name] for name in outputs]
+        self.blanks, self.zeros = [None] * (len(buffers) + 1), [0] * (len(buffers) + 1)
+        self.outputs = [self.slots[name] for name in outputs]
         self.stages, waiting = [], dict(buffers)
         for index, step in enumerate(self.steps):
             due = [name for name in waiting if name in step.tensors or name not in last]
@@ -1922,13 +1906,14 @@ class LaunchList:
         compiled = device.type == "cuda"
         self.enter = with_queue(self.run) if compiled else functools.partial(self.run, None)
 
-    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        tensors: list[Any] = [*inputs, *self.blanks]
-        self.enter(tensors)
-        return [tensors[slot] for slot in self.outputs]
+    def __call__(self, *inputs: Any) -> list[Any]:
+        self.enter(tensors := list(inputs))
+        return tensors
 
     def run(self, queue: int | None, tensors: list[Any]) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        """It turns the list of inputs into that of the outputs."""
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + self.zeros
+        tensors += self.blanks
         for fresh, step, spent in self.stages:
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
@@ -1936,10 +1921,13 @@ class LaunchList:
             if step.lowered is None or queue is None:
                 step.run(self.slots, tensors)
             else:
-                start, arguments, pick = step.lowered
-                start(queue, *arguments[pick(addresses)])
+                start, fixed, flat, flatten, keyed, passed = step.lowered
+                head, tail = flatten(*keyed(addresses))
+                arguments = (*head, *passed(addresses), *tail)
+                start(queue, *fixed, *(arguments if flat else (arguments,)))
             for slot in spent:
                 tensors[slot] = None
+        tensors[:] = [tensors[slot] for slot in self.outputs]
 
 
 # ============================================= problem/sizes.py =============================================
@@ -2222,7 +2210,7 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    dependent: bool = False  # The projection may start while it runs.
+    dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
 
 
 @dataclass(frozen=True)
@@ -2518,7 +2506,7 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
-    return Launch(pack_kernel, programs, arguments)
+    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
 
 
 @plan_pass.register
@@ -3121,29 +3109,28 @@ def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
 
 
 def prepared(
-    run: Callable[..., Sequence[torch.Tensor]],
-    x: torch.Tensor,
-    mask: torch.Tensor | None,
-    weights: Tensors,
-    outputs: int | slice = 0,
-) -> Callable[..., Any]:
-    """A plan that gives `run` dense tensors, a mask with three strides and the right device."""
-    contiguous = x.is_contiguous()
-    dense = all(weight is None or weight.is_contiguous() for weight in weights)
+    run: Callable[[list[Any]], None], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> Plan:
+    """A plan that gives `run` dense tensors, a mask with three strides and the right device.
+
+    `run` turns its list of inputs into a list of outputs. The plan returns that, or its only one.
+    """
+    contiguous, dense = x.is_contiguous(), all(w is None or w.is_contiguous() for w in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
 
     def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
-        if not contiguous or x.data_ptr() % 16:
-            x = packed_densely(x)
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
         if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
+        tensors = [x if contiguous and not x.data_ptr() % 16 else packed_densely(x), mask, *weights]
         if device < 0 or device == torch.cuda.current_device():
-            return run(x, mask, *weights)[outputs]
-        with torch.cuda.device(device):  # Triton launches on the current device.
-            return run(x, mask, *weights)[outputs]
+            run(tensors)
+        else:
+            with torch.cuda.device(device):  # Triton launches on the current device.
+                run(tensors)
+        return tensors if len(tensors) > 1 else tensors[0]
 
     return plan
 
@@ -3155,7 +3142,7 @@ def plan_forward(
     if decision.kernels is None:
         return functools.partial(in_pytorch, decision.problem.variant)
     launches = plan_whole(decision.problem, decision.kernels, x, weights, mask_strides(x, mask), saved)
-    return prepared(launches, x, mask, weights, slice(None) if saved else 0)
+    return prepared(launches.enter, x, mask, weights)
 
 
 # ============================================== leaderboard.py ==============================================

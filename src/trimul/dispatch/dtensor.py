@@ -65,7 +65,7 @@ def plan_shards(
         return functools.partial(in_pytorch_shards, variant, exchange)
     exchange = Exchange(group, *shared_out, problem.plane_shape[1])
     launches = plan_sharded(problem, decision.kernels, exchange, x, weights, mask_strides(x, mask))
-    return prepared(launches, x, mask, weights)
+    return prepared(launches.enter, x, mask, weights)
 
 
 def local_part(tensor: DTensor) -> torch.Tensor:

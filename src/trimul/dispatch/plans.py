@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,29 +40,28 @@ def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
 
 
 def prepared(
-    run: Callable[..., Sequence[torch.Tensor]],
-    x: torch.Tensor,
-    mask: torch.Tensor | None,
-    weights: Tensors,
-    outputs: int | slice = 0,
-) -> Callable[..., Any]:
-    """A plan that gives `run` dense tensors, a mask with three strides and the right device."""
-    contiguous = x.is_contiguous()
-    dense = all(weight is None or weight.is_contiguous() for weight in weights)
+    run: Callable[[list[Any]], None], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+) -> Plan:
+    """A plan that gives `run` dense tensors, a mask with three strides and the right device.
+
+    `run` turns its list of inputs into a list of outputs. The plan returns that, or its only one.
+    """
+    contiguous, dense = x.is_contiguous(), all(w is None or w.is_contiguous() for w in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
 
     def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
-        if not contiguous or x.data_ptr() % 16:
-            x = packed_densely(x)
         if not dense:
             weights = [None if weight is None else weight.contiguous() for weight in weights]
         if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
+        tensors = [x if contiguous and not x.data_ptr() % 16 else packed_densely(x), mask, *weights]
         if device < 0 or device == torch.cuda.current_device():
-            return run(x, mask, *weights)[outputs]
-        with torch.cuda.device(device):  # Triton launches on the current device.
-            return run(x, mask, *weights)[outputs]
+            run(tensors)
+        else:
+            with torch.cuda.device(device):  # Triton launches on the current device.
+                run(tensors)
+        return tensors if len(tensors) > 1 else tensors[0]
 
     return plan
 
@@ -74,4 +73,4 @@ def plan_forward(
     if decision.kernels is None:
         return functools.partial(in_pytorch, decision.problem.variant)
     launches = plan_whole(decision.problem, decision.kernels, x, weights, mask_strides(x, mask), saved)
-    return prepared(launches, x, mask, weights, slice(None) if saved else 0)
+    return prepared(launches.enter, x, mask, weights)

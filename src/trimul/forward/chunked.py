@@ -8,7 +8,7 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,7 +85,7 @@ def chunked_schedule(problem: Problem, lines: int) -> Schedule:
 
 
 class Chunked:
-    """Called with INPUTS. It returns the result."""
+    """It turns a list of INPUTS into a list of the result."""
 
     def __init__(
         self, problem: Problem, kernels: Kernels, division: Division, weights: Weights, strides: Sequence[int]
@@ -101,9 +101,8 @@ class Chunked:
                 steps, (*INPUTS, *self.buffers, "y"), {}, (), weights.out.device
             )
 
-    def __call__(
-        self, x: torch.Tensor, mask: torch.Tensor | None, *weights: torch.Tensor
-    ) -> list[torch.Tensor]:
+    def __call__(self, tensors: list[Any]) -> None:
+        x, mask, *weights = tensors
         problem, variant = self.problem, self.problem.variant
         # Everything is allocated before anything is written, so running out of memory leaves x whole.
         y = x if variant.add else torch.empty_like(x, dtype=variant.output)
@@ -116,4 +115,4 @@ class Chunked:
         )
         for source, target, keep in zip(sources, targets, masks, strict=True):
             self.launches[len(source)](source, keep, *weights, *buffers, target)
-        return [y]
+        tensors[:] = [y]

@@ -17,7 +17,7 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    dependent: bool = False  # The projection may start while it runs.
+    dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
-    return Launch(pack_kernel, programs, arguments)
+    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
 
 
 @plan_pass.register

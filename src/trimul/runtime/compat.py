@@ -50,7 +50,7 @@ def constant_when_traced(function: Function) -> Function:
 
 
 def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bool]:
-    """A quick test that other tensors, and torch's modes, are as these are now. It may say no when they are."""
+    """A quick test that other tensors, and torch's modes, are as these are now. It may wrongly say no."""
     if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or not hasattr(forward_ad, "_current_level"):
         return lambda others: False
     given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
@@ -61,11 +61,9 @@ def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bo
     def guard(others: Tensors) -> bool:
         if level != forward_ad._current_level or (leaves and tracked != torch.is_grad_enabled()):
             return False
-        return (
-            check(*others)
-            if whole
-            else list(map(type, others)) == types and check(*[t for t in others if t is not None])
-        )
+        if whole:
+            return check(*others)
+        return list(map(type, others)) == types and check(*[t for t in others if t is not None])
 
     return guard
 
@@ -110,18 +108,8 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
         return partial(function, 0)  # Each launch will enter the runner for itself.
     from triton.compiler import CompiledKernel
 
-    def run(
-        x: int,
-        y: int,
-        z: int,
-        queue: int,
-        kernel: None,
-        meta: None,
-        about: None,
-        enter: Any,
-        leave: Any,
-        argument: Any,
-    ) -> None:
+    def run(*given: Any) -> None:
+        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
         hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         function(None if hooked else queue, argument)
 
@@ -131,40 +119,34 @@ def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], N
 
 
 class Launcher(NamedTuple):
-    start: Callable[..., None]  # takes the queue, and then what `wrap` gave
-    wrap: Callable[[list[Any]], tuple[Any, ...]]  # takes the kernel's arguments
-    encoders: list[Callable[[int], list[Any]]]  # from an address to the arguments that stand for a descriptor
+    start: Callable[..., None]  # takes the queue, then `fixed`, then the kernel's arguments
+    fixed: tuple[Any, ...] = ()
+    flat: bool = True  # Otherwise it takes those as one tuple.
+    encoders: Sequence[Callable[[int], list[Any]]] = ()  # for each descriptor, from its address to arguments
 
 
 def make_launcher(binary: Any, programs: int, descriptors: Sequence[Any]) -> Launcher | None:
     """None if only an ordinary launch will do."""
     runner, launcher, flat = binary[programs, 1, 1], binary.run, triton_release() == (3, 6)
     if not launches_directly() or launcher.global_scratch_size or binary.metadata.instrumentation_mode:
-        return None if descriptors else Launcher(lambda _, *arguments: runner(*arguments), tuple, [])
-
+        return None if descriptors else Launcher(lambda _, *arguments: runner(*arguments))
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
     from triton.runtime import driver
 
     fill = driver.active.utils.fill_tma_descriptor if flat else driver.active.utils.fill_tma_descriptor_tiled
 
-    def encoder(descriptor: Any, meta: Any) -> Callable[[int], list[Any]]:
-        element, sizes = (
-            (meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]),
-            descriptor.shape + descriptor.strides,
-        )
-        fixed = meta["swizzle"], *element, meta["block_size"], descriptor.shape, descriptor.strides, 0
-        return lambda address: [fill(address, *fixed), *sizes]
+    def encoder(array: Any, meta: Any) -> Callable[[int], list[Any]]:
+        form = meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
+        block, shape, strides = meta["block_size"], array.shape, array.strides
+        return lambda address: [fill(address, *form, block, shape, strides, 0), *shape, *strides]
 
-    encoders = list(map(encoder, descriptors, binary.metadata.tensordesc_meta or ()))
-    in_c = launcher.launch
+    in_c, encoders = launcher.launch, list(map(encoder, descriptors, binary.metadata.tensordesc_meta or ()))
     if inspect.isfunction(in_c):  # a wrapper that would encode every descriptor again on each launch
         in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    start, kernel = (
-        partial(in_c, programs, 1, 1),
-        (binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl),
-    )
+    fixed: tuple[Any, ...] = binary.function, launcher.launch_cooperative_grid, launcher.launch_pdl
     no_scratch, about = (None, None), (binary.packed_metadata, None, None, None)  # and no hooks
     if flat:
-        return Launcher(start, lambda arguments: (*kernel, *no_scratch, *about, *arguments), encoders)
-    fixed = (*kernel, *about, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
-    return Launcher(start, lambda arguments: (*fixed, tuple(arguments)), encoders)
+        fixed += no_scratch + about
+    else:
+        fixed += (*about, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
+    return Launcher(partial(in_c, programs, 1, 1), fixed, flat, encoders)

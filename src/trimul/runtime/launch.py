@@ -1,6 +1,7 @@
 """Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running."""
 
 import functools
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -65,21 +66,6 @@ class HostStep(NamedTuple):
         self.function(*[tensors[slots[name]] for name in self.tensors])
 
 
-class FlatArguments(dict[tuple[int, ...], tuple[Any, ...]]):
-    """What a launcher takes, by the addresses of its launch's `tensors`. It keeps no tensor alive."""
-
-    def __init__(self, launch: "Launch", launcher: Launcher) -> None:
-        self.launch, self.launcher = launch, launcher
-
-    def __missing__(self, addresses: tuple[int, ...]) -> tuple[Any, ...]:
-        at, encoders = list(map(operator.add, addresses, self.launch.offsets)), self.launcher.encoders
-        descriptors = [part for encode, start in zip(encoders, at, strict=False) for part in encode(start)]
-        if len(self) >= KNOWN_ADDRESSES:
-            self.clear()
-        self[addresses] = flat = self.launcher.wrap(descriptors + at[len(encoders) :] + self.launch.scalars)
-        return flat
-
-
 @dataclass
 class Launch:
     """A kernel whose parameters are descriptors, then pointers, then scalars."""
@@ -88,7 +74,7 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    lowered: tuple[Callable[..., None], FlatArguments, Callable[[list[int]], Any]] | None = None
+    lowered: tuple[Any, ...] | None = None
 
     def __post_init__(self) -> None:
         names = self.kernel.arg_names
@@ -100,8 +86,7 @@ class Launch:
         self.scalars = [value for value in values if not isinstance(value, Descriptor | Pointer)]
         if not all(map(operator.is_, values, self.descriptors + self.pointers + self.scalars)):
             raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
-        starts = [descriptor.start for descriptor in self.descriptors] + self.pointers
-        self.tensors, self.offsets = [start.tensor for start in starts], [start.offset for start in starts]
+        self.tensors = [start.tensor for start in (*(d.start for d in self.descriptors), *self.pointers)]
 
     def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
         """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
@@ -112,15 +97,32 @@ class Launch:
             binary = self.kernel[(self.programs,)](
                 *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
             )
-        # The interpreter compiles nothing.
-        if (
-            binary is not None
-            and not self.lowered
-            and (launcher := make_launcher(binary, self.programs, descriptors))
-        ):
-            pick = operator.itemgetter(*(slots[name] for name in (*self.tensors, NOTHING.tensor)))
-            self.binary = binary  # which keeps it loaded
-            self.lowered = launcher.start, FlatArguments(self, launcher), pick
+        if binary is not None and not self.lowered:  # The interpreter compiles nothing.
+            self.binary, launcher = binary, make_launcher(binary, self.programs, descriptors)
+            self.lowered = launcher and self.lower(launcher, slots)
+
+    def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
+        """Leading pointers to whole tensors pass straight through. The rest is kept by address, as flat lists."""
+        whole = list(itertools.takewhile(lambda pointer: not pointer.offset, self.pointers))
+        arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[len(whole) :]
+        names, scalars = list({pointer.tensor for pointer in arrays + parts}), self.scalars
+
+        @functools.lru_cache(KNOWN_ADDRESSES)
+        def flatten(*addresses: int) -> tuple[list[Any], list[Any]]:
+            at = [addresses[names.index(pointer.tensor)] + pointer.offset for pointer in arrays + parts]
+            encoded = [encode(start) for encode, start in zip(launcher.encoders, at, strict=False)]
+            return [*itertools.chain(*encoded)], at[len(arrays) :] + scalars
+
+        passed, keyed = (
+            picker([slots[pointer.tensor] for pointer in whole]),
+            picker([slots[n] for n in names]),
+        )
+        return launcher.start, launcher.fixed, launcher.flat, flatten, keyed, passed
+
+
+def picker(slots: Sequence[int]) -> Callable[[list[int]], Sequence[int]]:
+    """An itemgetter that gives a sequence however few the slots."""
+    return operator.itemgetter(*slots if len(slots) > 1 else [slice(sum(slots), sum(slots) + len(slots))])
 
 
 Step = Launch | HostStep
@@ -147,7 +149,8 @@ class LaunchList:
         last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
         if unknown := sorted({*last, *outputs} - self.slots.keys()):
             raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
-        self.blanks, self.outputs = [None] * (len(buffers) + 1), [self.slots[name] for name in outputs]
+        self.blanks, self.zeros = [None] * (len(buffers) + 1), [0] * (len(buffers) + 1)
+        self.outputs = [self.slots[name] for name in outputs]
         self.stages, waiting = [], dict(buffers)
         for index, step in enumerate(self.steps):
             due = [name for name in waiting if name in step.tensors or name not in last]
@@ -157,13 +160,14 @@ class LaunchList:
         compiled = device.type == "cuda"
         self.enter = with_queue(self.run) if compiled else functools.partial(self.run, None)
 
-    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        tensors: list[Any] = [*inputs, *self.blanks]
-        self.enter(tensors)
-        return [tensors[slot] for slot in self.outputs]
+    def __call__(self, *inputs: Any) -> list[Any]:
+        self.enter(tensors := list(inputs))
+        return tensors
 
     def run(self, queue: int | None, tensors: list[Any]) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        """It turns the list of inputs into that of the outputs."""
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + self.zeros
+        tensors += self.blanks
         for fresh, step, spent in self.stages:
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
@@ -171,7 +175,10 @@ class LaunchList:
             if step.lowered is None or queue is None:
                 step.run(self.slots, tensors)
             else:
-                start, arguments, pick = step.lowered
-                start(queue, *arguments[pick(addresses)])
+                start, fixed, flat, flatten, keyed, passed = step.lowered
+                head, tail = flatten(*keyed(addresses))
+                arguments = (*head, *passed(addresses), *tail)
+                start(queue, *fixed, *(arguments if flat else (arguments,)))
             for slot in spent:
                 tensors[slot] = None
+        tensors[:] = [tensors[slot] for slot in self.outputs]
