@@ -321,7 +321,7 @@ def store_operand(
 def pack_mask(
     mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
 ) -> tl.tensor:
-    """Copy every `shares`-th row of one batch element as float32, and return their largest finite magnitude."""
+    """Copy every `shares`-th row of one batch element as float32, and return their finite amax."""
     n, height, shares = sizes
     element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
     while row < height:
@@ -509,7 +509,7 @@ if has_gluon():
 
     @gluon.jit
     def await_stage(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> gl.tuple:
-        """The stage of a ring's `use`-th block once it is FULL, or else free; and the barrier that undoes that."""
+        """The stage of a ring's `use`-th block once it is FULL, or else free; and its other barrier."""
         stages, ready, empty = ring
         use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
         stage, phase = use % stages.shape[0], use // stages.shape[0] & 1
@@ -587,7 +587,7 @@ if has_gluon():
         """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
         Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
-        each block is multiplied, a function may do other work MEANWHILE. Its `state` is returned with the product.
+        each block is multiplied, a function may do other work MEANWHILE. Its `state` follows the product.
         """
         ring, fresh = weights
         stages, ready, _ = ring
@@ -697,7 +697,7 @@ if has_gluon():
     def normalise_role(
         source: gl.tuple, handover: gl.tuple, affine: gl.tensor, eps: gl.tensor, THREADS: gl.constexpr
     ) -> None:
-        """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
+        """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
         _, pieces, sizes = source
         normed, _, _, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
@@ -1052,7 +1052,7 @@ if has_gluon():
 
     @gluon.constexpr_function
     def count_reads(blocks: int, stages: int, planes: bool) -> int:
-        """0 if a tile stays in registers between its moments and its norm; 1 if in its ring; 2 if it comes again."""
+        """Between its moments and its norm, a tile stays in registers (0) or its ring (1), or comes again (2)."""
         return 0 if blocks <= (4 if planes else 2) else 1 if blocks <= stages else 2
 
     @gluon.jit
@@ -1135,7 +1135,7 @@ if has_gluon():
         block = stage.reshape([stage.shape[1], stage.shape[2]])
         values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
         if RELEASE:
-            hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
+            hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
             release(ring, use + 1 - RELEASE, RELEASE)
         return widen(values)
 
@@ -1848,7 +1848,7 @@ class Launch:
             self.lowered = launcher and self.lower(launcher, slots)
 
     def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
-        """Leading pointers to whole tensors pass straight through. The rest is kept by address, as flat lists."""
+        """Leading pointers to whole tensors pass straight through. The rest is kept flat, by address."""
         whole = list(itertools.takewhile(lambda pointer: not pointer.offset, self.pointers))
         arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[len(whole) :]
         names, scalars = list({pointer.tensor for pointer in arrays + parts}), self.scalars
@@ -2317,7 +2317,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         last: Finish | HopperFinish
         last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
     else:
-        # Reading x again costs no more than storing the gate, unless x is wider. The widest has no room for one.
+        # Reading x again costs no more than storing the gate, unless x is wider than the gate.
         recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
         problem = replace(problem, recompute_gate=recompute)
         last = hopper_finish(problem, support)

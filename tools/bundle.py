@@ -22,7 +22,12 @@ OPENING = ("custom_kernel", "plan_leaderboard", "passes")
 MODULES = (
     *("runtime/release", "problem/constants", "problem/weights"),
     *("kernels/common", "kernels/pack", "kernels/hopper/gluon", "kernels/hopper/memory"),
-    *("kernels/hopper/arithmetic", "kernels/hopper/project", "kernels/hopper/contract", "kernels/hopper/finish"),
+    *(
+        "kernels/hopper/arithmetic",
+        "kernels/hopper/project",
+        "kernels/hopper/contract",
+        "kernels/hopper/finish",
+    ),
     *("kernels/project", "kernels/contract", "kernels/finish"),
     *(
         "runtime/support",

@@ -25,6 +25,12 @@ from trimul.kernels.configs import Config, CublasContract
 from trimul.problem.sizes import Problem
 from trimul.problem.weights import Weights
 
+ACCURACY = {
+    torch.float32: "float32 throughout",
+    torch.float16: "float16 operands summed in float32 (TF32-class)",
+    torch.bfloat16: "float16 projections and a bfloat16 contraction, summed in float32",
+}
+
 
 def explain(*args: Any, **kwargs: Any) -> str:
     """Say which kernels `triangle_multiplicative_update` would use for these arguments, and why.
@@ -80,8 +86,7 @@ def kernel_lines(decision: Decision) -> dict[str, str]:
         return {}
     passes = kernels.project, kernels.contract, kernels.finish
     lines = {config.pass_name: describe_kernel(config, decision) for config in passes}
-    ieee = decision.problem.variant.ieee
-    lines["accuracy"] = "float32 throughout" if ieee else "float16 operands summed in float32 (TF32-class)"
+    lines["accuracy"] = ACCURACY[decision.problem.plane_dtype]
     if decision.gradients:
         lines["backward"] = backward_kernels(decision)
     return lines

@@ -20,8 +20,9 @@ PROJECTIONS = ("left_proj.weight", "right_proj.weight")
 GATES = ("left_gate.weight", "right_gate.weight", "out_gate.weight")
 NORM = ("norm.weight", "norm.bias")
 OUT_NORM = ("to_out_norm.weight", "to_out_norm.bias")
+CUBLAS_N = 515
 # On the GPU, one length for our contraction and one for cuBLAS's. Both are ragged.
-each_contraction = pytest.mark.parametrize("n", pick(gpu=[67, N], interpreter=[3]))
+each_contraction = pytest.mark.parametrize("n", pick(gpu=[67, CUBLAS_N], interpreter=[3]))
 
 
 # Shapes
@@ -37,7 +38,7 @@ each_contraction = pytest.mark.parametrize("n", pick(gpu=[67, N], interpreter=[3
         pytest.param(2, 63, marks=gpu),  # one position of padding
         pytest.param(2, 64, marks=gpu),  # none
         pytest.param(2, 128, marks=gpu),  # the longest for our contraction
-        pytest.param(2, 129, marks=gpu),  # the shortest for cuBLAS's
+        pytest.param(2, 129, marks=gpu),  # the shortest for cuBLAS's, in the portable family
         pytest.param(8192, 1, marks=[gpu, pytest.mark.xdist_group("large")]),  # the largest batch
         pytest.param(1100, 15, marks=gpu),  # more tiles than the mask's shares can pack in one run each
     ],
@@ -476,7 +477,7 @@ def test_side_stream(n, family, device):
 
 def test_threads_that_all_make_their_first_call_at_once(family, device):
     # Two share a signature and two differ. On the GPU, the first pair uses cuBLAS and the second does not.
-    lengths = pick(gpu=[N, N, 67, 40], interpreter=[2, 2, 3, 1])
+    lengths = pick(gpu=[CUBLAS_N, CUBLAS_N, 67, 40], interpreter=[2, 2, 3, 1])
     inputs = [draw(device, n, seed=seed) for seed, n in enumerate(lengths)]
     streams = [torch.cuda.Stream() if device.type == "cuda" else None for _ in inputs]
     start = threading.Barrier(len(inputs))
@@ -529,7 +530,7 @@ def test_device_that_is_not_the_current_one(family, device):
 
 @gpu
 def test_cublas_is_avoided_once_it_may_accumulate_in_float16(family, device, monkeypatch):
-    data = draw(device)
+    data = draw(device, CUBLAS_N)
     calls, bmm = [], torch.bmm
     monkeypatch.setattr(torch, "bmm", lambda *arguments, **options: calls.append(bmm(*arguments, **options)))
     custom_kernel(data)

@@ -164,6 +164,7 @@ def test_after_the_portable_forward_pass(device, use_family):
         pytest.param((3,), 37, "outgoing", marks=gpu),
         pytest.param((2,), 128, "outgoing", marks=gpu),  # no padding, and the longest for our contraction
         pytest.param((2,), 129, "incoming", marks=gpu),  # the shortest for cuBLAS's
+        pytest.param((), 257, "outgoing", marks=gpu),  # the same on Hopper
         pytest.param((1,), 384, "outgoing", marks=gpu),  # as many shares as the GPU takes
     ],
     ids=str,

@@ -9,6 +9,7 @@ from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, st
 
 from trimul.kernels.configs import CublasContract, HopperFinish, HopperProject
 from trimul.kernels.heuristics import choose_kernels
+from trimul.runtime.release import triton_release
 
 pytest.importorskip("triton")
 
@@ -16,16 +17,19 @@ TENSOR_MEMORY = 512  # columns
 LONG = Call(n=200, cublas=False)  # the largest tiles of the contraction
 EVERY_OPTION = Call(dtype=torch.bfloat16, model=True, incoming=True, biases=True, mask=None)
 
+# The widths of real models: two programs to an SM; again; cycling weights; part of the product parked.
+SQUARE = [
+    EVERY_OPTION._replace(dim=64, hidden=64, add=True),
+    *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256, 384)),
+]
+SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few addresses on the stack.
+
 # A call takes seconds to compile, so each rule goes to the targets where it comes closest to not fitting.
 CALLS = {
     "hopper": [
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
-        EVERY_OPTION._replace(
-            dim=64, hidden=64, add=True
-        ),  # whole tiles of x at a time, and the deepest rings
-        Call(256, 256, model=True, mask=torch.bool),  # shallow rings, and a stored gate that comes last
-        Call(256, 256, dtype=torch.bfloat16, model=True),  # the deepest ring of planes
+        *SQUARE,
         Call(192, 100),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
@@ -69,13 +73,20 @@ def build():
 )
 def test_a_call_compiles_and_fits(build, target, call):
     _, kernels = choose_kernels(call.problem, TARGETS[target].support)
-    project = "project_hopper" if target == "hopper" else "project"
+    project, contract = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
     finish = "finish_hopper" if isinstance(kernels.finish, HopperFinish) else "finish"
     binaries = build(target, call)
     assert [binary.name for binary in binaries] == [
-        f"{p}_kernel" for p in ("pack", project, "contract", finish)
+        f"{p}_kernel" for p in ("pack", project, contract, finish)
     ]
     assert_fit(binaries, target)
+    if target == "hopper" and call.hidden % 64 == 0:
+        assert {
+            binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > SPILL_BYTES
+        } == {}
+        assert (
+            binaries[-1].shared_memory <= 113 * 1024 or kernels.finish.warpgroups == 2
+        )  # or two cannot share
 
 
 def assert_fit(binaries, target):
@@ -120,7 +131,10 @@ def rules(target, call):
     else:
         yield from (replace(project, chunk=0), ("chunk", project.chunk))
     if isinstance(finish, HopperFinish):
-        yield from (("finish", *field) for field in vars(finish).items() if field[0] != "why")
+        weights = problem.dim * (problem.hidden + problem.gates * problem.recompute_gate) // 64**2
+        yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
+        yield from (("parked", finish.parked > 0), ("cycling", finish.weight_stages < weights))
+        yield "x fits its ring", finish.x_stages >= problem.dim // 64
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:
         yield finish

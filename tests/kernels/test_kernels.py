@@ -13,7 +13,7 @@ from trimul.dispatch.decision import decide
 from trimul.forward.passes import passes
 from trimul.forward.whole import plan_whole, whole_schedule
 from trimul.harness.measure import tolerance_used
-from trimul.kernels.configs import HopperFinish, HopperProject
+from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
 from trimul.kernels.heuristics import choose_contract
 from trimul.naive import naive_update
 from trimul.problem.constants import TILE
@@ -36,7 +36,10 @@ CASES = pick(
         "gate-recomputed": (128, 128, Variant()),
         "gate-stored": (384, 128, Variant()),
         "model-gate-recomputed": (128, 128, MODEL),
-        "model-odd-count-of-stored-gates": (192, 128, MODEL),
+        "gate-recomputed-from-a-wide-x": (192, 320, Variant()),
+        "model-odd-count-of-stored-gates": (192, 100, MODEL),
+        "model-cycling-weights": (256, 256, MODEL),
+        "model-parked-product": (384, 384, MODEL),
     },
     interpreter={
         "padded": (40, 24, Variant()),
@@ -45,9 +48,9 @@ CASES = pick(
 )
 
 
-def assert_close(got, want):
-    """Within a few roundings to float16 of the largest value."""
-    torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=2**-9 * want.abs().max().item())
+def assert_close(got, want, share=2**-9):
+    """By default within a few roundings to float16 of the largest value."""
+    torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=share * want.abs().max().item())
 
 
 def run(step, device, **tensors):
@@ -57,14 +60,15 @@ def run(step, device, **tensors):
 
 def read_tables(problem, buffer):
     shapes = {
+        "input_affine": (2, problem.padded_dim),
         "projection": (problem.projection_rows, problem.padded_dim),
         "bias": (problem.projection_rows,),
         "output": (problem.padded_dim, problem.padded_hidden),
         "output_affine": (2, problem.padded_dim),
         "product_affine": (3, problem.padded_hidden),
         "mask": (problem.batch, problem.n, problem.row_tiles * TILE),
-        "mask_amax": (mask_shares(problem),),
-        "mask_scale": (),
+        "mask_amax": (problem.batch, mask_shares(problem)),
+        "mask_scale": (problem.batch,),
         "next_tile": (),
     }
     pointers = lay_out_tables(problem)._asdict()
@@ -75,7 +79,7 @@ def read_tables(problem, buffer):
 
 def new_planes(problem, layout, device):
     """A buffer of NaN, and a view of it as [batch, n, padded n, channel]."""
-    buffer = torch.full((layout.elements,), math.nan, dtype=problem.operand, device=device)
+    buffer = torch.full((layout.elements,), math.nan, dtype=problem.plane_dtype, device=device)
     rows = buffer.as_strided(layout.shape, layout.strides)[: problem.n]
     return buffer, rows.unflatten(2, (problem.batch, -1)).permute(2, 0, 3, 1)
 
@@ -89,7 +93,9 @@ def split_rows(problem, packed):
 
 def project_twin(problem, tables, x):
     """Left and right before the mask, and the output gate, from the packed weights."""
-    normed = layer_norm(x.double(), (problem.dim,), eps=problem.variant.eps)
+    normed = layer_norm(
+        x.double(), (problem.dim,), *tables.input_affine[:, : problem.dim].double(), problem.variant.eps
+    )
     weights = split_rows(problem, tables.projection[:, : problem.dim].double())
     biases = split_rows(problem, tables.bias.double())
     left, left_gate, right, right_gate, gate = (
@@ -114,11 +120,12 @@ def call(request, family, device):
     x = source.normal(BATCH, N, N, dim)
     weights = Weights(**draw_fields(source, dim, hidden, gates, biases=variant.gate_last))
     mask = source.normal(BATCH, N, N).clamp(0, 1)
-    mask[-1, -1, -1] = -3  # Its scale is then 4, which only the last share of the mask can tell.
+    mask[0, 0, 0] = 1
+    mask[-1, -1, -1] = -3  # This element's scale is then 4, which only the last share of the mask can tell.
     decision = decide(x, mask, weights, variant)
     problem, kernels = decision.problem, decision.kernels
     assert isinstance(kernels.project, HopperProject) == (family == "hopper")
-    assert isinstance(kernels.finish, HopperFinish) == (family == "hopper")
+    assert isinstance(kernels.finish, HopperFinish) == (family == "hopper" and hidden % 64 == 0)
     pack, project, _, finish = passes(whole_schedule(problem), kernels, weights, mask.stride())
     buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
     run(pack, device, **weights._asdict(), mask=mask, tables=buffer)
@@ -144,10 +151,15 @@ def folded(weights, name):
 
 
 def packed_projections(call):
-    """The same as they were packed, without their padding, which must be zeros."""
+    """The same from the packed norm and projections, without their padding, which must be zeros."""
     problem, tables = call.problem, call.tables
     assert not tables.projection[:, problem.dim :].any()
-    rows = torch.cat([tables.projection[:, : problem.dim].double(), tables.bias[:, None].double()], 1)
+    assert not tables.input_affine[:, problem.dim :].any()
+    weight, (gamma, beta) = (
+        tables.projection[:, : problem.dim].double(),
+        tables.input_affine[:, : problem.dim],
+    )
+    rows = torch.cat([weight * gamma, (tables.bias + weight @ beta.double())[:, None]], 1)
     parts = {}
     for name, part in zip(Weights._fields[2:7], split_rows(problem, rows), strict=True):
         used = len(getattr(call.weights, name))
@@ -156,16 +168,21 @@ def packed_projections(call):
     return parts
 
 
-def test_pack_folds_the_first_norm_into_the_projections(call):
+def test_pack_keeps_the_first_norm_and_the_projections_equivalent(call):
+    def assert_same(name, got, want):
+        """Each weight is rounded once, and the bias sums those."""
+        torch.testing.assert_close(got[:, :-1], want[:, :-1], rtol=2**-10, atol=1e-5)
+        terms = (getattr(call.weights, name) * call.weights.norm_bias).abs().sum(1)
+        assert ((got - want)[:, -1].abs() <= 2**-10 * terms + 1e-5).all()
+
     packed = packed_projections(call)
     for name in ("left_gate", "right_gate", "out_gate"):
-        want = folded(call.weights, name) / -math.log(2)
-        torch.testing.assert_close(packed[name], want, rtol=2**-10, atol=1e-5)
+        assert_same(name, packed[name], folded(call.weights, name) / -math.log(2))
     scales = []
     for name in ("left", "right"):
         want = folded(call.weights, name)
         scales.append(2 ** (want.norm(dim=1) / packed[name].norm(dim=1)).log2().round())
-        torch.testing.assert_close(packed[name] * scales[-1][:, None], want, rtol=2**-10, atol=1e-5)
+        assert_same(name, packed[name] * scales[-1][:, None], want)
     torch.testing.assert_close(
         call.tables.product_affine[0, : call.problem.hidden], math.prod(scales).float()
     )
@@ -186,20 +203,17 @@ def test_pack_keeps_the_second_norm_and_the_output_projection_equivalent(call):
     dim, hidden, tables, weights = call.problem.dim, call.problem.hidden, call.tables, call.weights
     out = (tables.output.float() * tables.output_affine[0, :, None])[:dim, :hidden]
     out = 2**15 * out  # which the output gate brings
+    for row, vector in ((1, weights.out_norm_weight), (2, weights.out_norm_bias)):
+        got = out * tables.product_affine[row, :hidden]
+        torch.testing.assert_close(got, weights.out * vector, rtol=2**-10, atol=1e-6)
     if call.problem.variant.gate_last:
-        torch.testing.assert_close(out, weights.out * weights.out_norm_weight, rtol=2**-10, atol=1e-6)
-        bias = weights.out_bias + (weights.out * weights.out_norm_bias).sum(1)
-        torch.testing.assert_close(2**15 * tables.output_affine[1, :dim], bias)
-    else:
-        for row, vector in ((1, weights.out_norm_weight), (2, weights.out_norm_bias)):
-            got = out * tables.product_affine[row, :hidden]
-            torch.testing.assert_close(got, weights.out * vector, rtol=2**-10, atol=1e-6)
+        torch.testing.assert_close(2**15 * tables.output_affine[1, :dim], weights.out_bias)
     assert not tables.output[dim:].any() and not tables.output[:, hidden:].any()
 
 
 def test_pack_pads_the_mask_and_finds_its_amax(call):
     assert torch.equal(call.tables.mask, pad(call.mask, (0, -N % TILE)))
-    assert call.tables.mask_amax.max() == 3
+    assert call.tables.mask_amax.amax(1).tolist() == [1, 3]
 
 
 def test_project(call, device):
@@ -209,8 +223,10 @@ def test_project(call, device):
 
     left, right, gate = project_twin(problem, call.tables, call.x)
     operands = 2 * problem.padded_hidden
-    assert call.tables.mask_scale == 4 and call.tables.next_tile == 0
-    assert_close(planes[:, :, :N, :operands], torch.cat([left, right], -1) * call.mask[..., None] / 4)
+    assert call.tables.mask_scale.tolist() == [1, 4]
+    assert call.tables.next_tile == 0 or not isinstance(call.kernels.finish, HopperFinish)
+    keep = call.mask / call.tables.mask_scale[:, None, None]
+    assert_close(planes[:, :, :N, :operands], torch.cat([left, right], -1) * keep[..., None])
     assert not planes[:, :, N:, :operands].any()  # The contraction sums over the padding.
     if problem.recompute_gate:
         assert planes.shape[-1] == operands
@@ -222,9 +238,12 @@ def test_finish(call, device):
     problem = call.problem
     product_buffer, product = new_planes(problem, problem.product, device)
     # In true units z is then about as large as the root of MODEL's eps, so a wrong scale shows too.
-    scale = 16 * call.tables.product_affine[0, : problem.hidden].double()
+    call.tables.mask_scale.copy_(torch.tensor([2, 4]))
+    scale = (
+        call.tables.mask_scale.view(-1, 1, 1, 1) ** 2
+        * call.tables.product_affine[0, : problem.hidden].double()
+    )
     product[:, :, :N] = 0.3 * call.normal(BATCH, N, N, problem.hidden) / scale
-    call.tables.mask_scale.fill_(4)
     call.tables.next_tile.zero_()
     if problem.recompute_gate:
         stored, gate = None, project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
@@ -245,7 +264,7 @@ def test_the_passes_together_give_the_formula(call):
 
 
 @pytest.mark.parametrize("incoming", [False, True], ids=["outgoing", "incoming"])
-@pytest.mark.parametrize("library", ["triton", "cublas"])
+@pytest.mark.parametrize("library", ["triton", "cublas", pytest.param("hopper", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("batch", "n"),
     [
@@ -257,20 +276,29 @@ def test_the_passes_together_give_the_formula(call):
         pytest.param(1, 2049, marks=pytest.mark.gpu),  # the layout that keeps each plane whole
     ],
 )
-@pytest.mark.usefixtures("fastest_family")
-def test_contract(batch, n, library, incoming, device):
+@pytest.mark.parametrize(
+    "output", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+)
+def test_contract(batch, n, library, incoming, output, device, fastest_family):
+    if library == "hopper" and (fastest_family != "hopper" or n > 2048):
+        pytest.skip("needs a Hopper GPU, and planes that keep a row's channels together")
     hidden = 3
     # With recompute_gate there are no planes for the gate, which saves memory.
-    problem = Problem(batch, n, 64, hidden, torch.float32, Variant(incoming), recompute_gate=True)
+    problem = Problem(
+        batch, n, 64, hidden, torch.float32, Variant(incoming, output=output), recompute_gate=True
+    )
     buffer, planes = new_planes(problem, problem.planes, device)
-    left, right = Source().normal(2, batch, n, n, hidden).half().to(device)
+    left, right = Source().normal(2, batch, n, n, hidden).to(device, problem.plane_dtype)
     for first, operand in ((0, left), (problem.padded_hidden, right)):
         planes[..., first : first + hidden] = pad(operand, (0, 0, 0, -n % TILE))
     product_buffer, product = new_planes(problem, problem.product, device)
 
     config = contraction(choose_contract(problem, Support("portable"), problem.operand), library == "cublas")
+    if library == "hopper":
+        config = HopperContract(num_sms=4, columns=256, stages=4)  # so few that each takes several tiles
     (block,) = whole_schedule(problem).blocks
     run(plan_pass(config, block.gemm), device, planes=buffer, product=product_buffer)
 
     equation = "bkih,bkjh->bijh" if incoming else "bikh,bjkh->bijh"
-    assert_close(product[:, :, :n], torch.einsum(equation, left.double(), right.double()))
+    want = torch.einsum(equation, left.double(), right.double())
+    assert_close(product[:, :, :n], want, 2**-8 if output == torch.bfloat16 else 2**-9)

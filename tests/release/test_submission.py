@@ -103,7 +103,7 @@ def test_its_hopper_kernels_compile():
     """They are indented under a guard here, and share their globals with every other module."""
     with start_compiler() as compiler:
         binaries = compiler.submit(compile_call, "hopper", Call(), "submission").result()
-    names = ["pack_kernel", "project_hopper_kernel", "contract_kernel", "finish_hopper_kernel"]
+    names = ["pack_kernel", "project_hopper_kernel", "contract_hopper_kernel", "finish_hopper_kernel"]
     assert [binary.name for binary in binaries] == names
 
 
@@ -111,7 +111,7 @@ def test_its_hopper_kernels_compile():
 @pytest.mark.parametrize(
     "case",
     # Our contraction and a gate computed twice; cuBLAS and a stored gate; the portable kernels.
-    [Case(100, 2, 128, nomask=False), Case(200, 1, 384), Case(33, 1, 768)],
+    [Case(100, 2, 128, nomask=False), Case(515, 1, 384), Case(33, 1, 768)],
     ids=lambda case: case.label,
 )
 def test_it_gives_the_same_bits_as_the_package(device, case):

@@ -122,9 +122,9 @@ def test_on_an_unknown_triton_each_launch_enters_tritons_runner(remove):
 
     remove("the direct launcher")
     seen = []
-    start, encode = compat.make_launcher(Binary(), 5)
-    compat.with_queue(start)((*encode(0, "descriptor"), 16))
-    assert seen == [((5, 1, 1), ("descriptor", 16))]
+    compat.with_queue(compat.make_launcher(Binary(), 5, []).start)(16)
+    assert seen == [((5, 1, 1), (16,))]
+    assert compat.make_launcher(Binary(), 5, ["descriptor"]) is None  # It then launches as it first did.
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import assert_accurate
-from inputs import N, draw, each_width
+from inputs import draw, each_width
 
 from trimul import custom_kernel
 from trimul.runtime import compat, launch
@@ -105,15 +105,15 @@ def lowered(monkeypatch):
     """A function that makes a warm launch, and the arguments and encoded addresses of every one so far."""
     started, encoded = [], []
 
-    def encode(index, descriptor):
-        encoded.append(descriptor.base.data_ptr())
-        return [f"descriptor {index}", encoded[-1]]
+    def encode(address):
+        encoded.append(address)
+        return ["descriptor 0", address]
 
-    launcher = compat.Launcher(lambda queue, flat: started.append((queue, *flat)), encode)
-    monkeypatch.setattr(launch, "make_launcher", lambda binary, programs: launcher)
+    launcher = compat.Launcher(lambda *given: started.append(given), encoders=[encode])
+    monkeypatch.setattr(launch, "make_launcher", lambda *_: launcher)
     launches = LaunchList([Launch(Kernel(), 1, arguments())], ["y", "x"], {}, [], CPU)
     launches(torch.ones(8), torch.ones(8))
-    return (lambda x, y: launches.run(7, [y, x, *launches.blanks])), started, encoded
+    return (lambda x, y: launches.run(7, [y, x])), started, encoded
 
 
 def test_a_warm_launch_gets_addresses_in_the_kernels_order(lowered):
@@ -135,7 +135,7 @@ def test_only_recent_descriptors_are_remembered(lowered):
 
 # On a GPU
 
-each_contraction = pytest.mark.parametrize("n", [67, N])  # ours, and cuBLAS's
+each_contraction = pytest.mark.parametrize("n", [67, 515])  # ours, and cuBLAS's
 
 
 @pytest.fixture
@@ -207,14 +207,12 @@ def test_a_plan_remembers_a_bounded_number_of_descriptors(use_family, device, mo
     use_family("hopper")
     encoded = []
 
-    def make_launcher(binary, programs):
-        start, encode = compat.make_launcher(binary, programs)
+    def make_launcher(*arguments):
+        def recording(encode):
+            return lambda address: encoded.append(address) or encode(address)
 
-        def record(index, descriptor):
-            encoded.append(descriptor.base.data_ptr())
-            return encode(index, descriptor)
-
-        return compat.Launcher(start, record)
+        launcher = compat.make_launcher(*arguments)
+        return launcher._replace(encoders=list(map(recording, launcher.encoders)))
 
     monkeypatch.setattr(launch, "make_launcher", make_launcher)
     data = draw(device, 5)  # At this width the finish reads x through a descriptor.

@@ -16,7 +16,7 @@ def pick(*, gpu, interpreter):
     return interpreter if interpreting() else gpu
 
 
-# On the GPU: three tiles to a row, the last of them ragged, and long enough for cuBLAS.
+# On the GPU: three tiles to a row, the last of them ragged, and long enough for the portable family's cuBLAS.
 N = pick(gpu=133, interpreter=5)
 # Each new (dim, hidden) costs seconds of compilation, so tests keep to these where they can.
 NARROW = pick(gpu=(128, 128), interpreter=(56, 24))  # On Hopper, the last pass computes the output gate.

@@ -41,7 +41,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         last: Finish | HopperFinish
         last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
     else:
-        # Reading x again costs no more than storing the gate, unless x is wider. The widest has no room for one.
+        # Reading x again costs no more than storing the gate, unless x is wider than the gate.
         recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
         problem = replace(problem, recompute_gate=recompute)
         last = hopper_finish(problem, support)

@@ -95,7 +95,7 @@ def store_operand(
 def pack_mask(
     mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
 ) -> tl.tensor:
-    """Copy every `shares`-th row of one batch element as float32, and return their largest finite magnitude."""
+    """Copy every `shares`-th row of one batch element as float32, and return their finite amax."""
     n, height, shares = sizes
     element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
     while row < height:

@@ -102,7 +102,7 @@ class Launch:
             self.lowered = launcher and self.lower(launcher, slots)
 
     def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
-        """Leading pointers to whole tensors pass straight through. The rest is kept by address, as flat lists."""
+        """Leading pointers to whole tensors pass straight through. The rest is kept flat, by address."""
         whole = list(itertools.takewhile(lambda pointer: not pointer.offset, self.pointers))
         arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[len(whole) :]
         names, scalars = list({pointer.tensor for pointer in arrays + parts}), self.scalars

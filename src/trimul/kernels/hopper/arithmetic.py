@@ -30,7 +30,7 @@ def multiply(
     """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
     Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
-    each block is multiplied, a function may do other work MEANWHILE. Its `state` is returned with the product.
+    each block is multiplied, a function may do other work MEANWHILE. Its `state` follows the product.
     """
     ring, fresh = weights
     stages, ready, _ = ring

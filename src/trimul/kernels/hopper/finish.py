@@ -63,7 +63,7 @@ def as_constants(shape: FinishShape) -> FinishShape:
 
 @gluon.constexpr_function
 def count_reads(blocks: int, stages: int, planes: bool) -> int:
-    """0 if a tile stays in registers between its moments and its norm; 1 if in its ring; 2 if it comes again."""
+    """Between its moments and its norm, a tile stays in registers (0) or its ring (1), or comes again (2)."""
     return 0 if blocks <= (4 if planes else 2) else 1 if blocks <= stages else 2
 
 
@@ -152,7 +152,7 @@ def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.const
     block = stage.reshape([stage.shape[1], stage.shape[2]])
     values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
     if RELEASE:
-        hopper.fence_async_shared()  # Otherwise the copy engine can refill the stage before a slow read of it.
+        hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
         release(ring, use + 1 - RELEASE, RELEASE)
     return widen(values)
 

@@ -61,7 +61,7 @@ def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.
 
 @gluon.jit
 def await_stage(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> gl.tuple:
-    """The stage of a ring's `use`-th block once it is FULL, or else free; and the barrier that undoes that."""
+    """The stage of a ring's `use`-th block once it is FULL, or else free; and its other barrier."""
     stages, ready, empty = ring
     use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
     stage, phase = use % stages.shape[0], use // stages.shape[0] & 1

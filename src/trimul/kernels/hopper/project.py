@@ -76,7 +76,7 @@ def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> N
 def normalise_role(
     source: gl.tuple, handover: gl.tuple, affine: gl.tensor, eps: gl.tensor, THREADS: gl.constexpr
 ) -> None:
-    """It copies x ahead of time, and keeps the norm's weight and bias in the registers of THREADS to a row."""
+    """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
     _, pieces, sizes = source
     normed, _, _, ready, empty = handover
     CHUNKS: gl.constexpr = normed.shape[0]
