@@ -879,7 +879,7 @@ if has_gluon():
         outs: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
             outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
-        begin()  # It does not write these positions of x.
+        begin()  # The last kernel does not write these positions of x, and has itself waited for any that do.
         gl.store(next_tile, 0, gl.program_id(0) == 0)
 
         steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
@@ -916,75 +916,70 @@ if has_gluon():
 
 
 # ======================================== kernels/hopper/contract.py ========================================
-# Pass 2 on Hopper: a persistent kernel whose tiles are 128 rows by COLUMNS, summed 64 terms at a time.
+# Pass 2 on Hopper: a persistent kernel whose tiles are 128 by 256, summed 64 terms at a time.
 #
-#     left, right -> load (1 warp) --TMA--> [ring] --ready/empty--> multiply -> [staging] --TMA--> product
-#                                                                   (2 warpgroups, of 64 rows each)
+#     left, right -> load (1 warp) -> [ring of 4] <--ready, empty--> multiply -> [staging] -> product
+#                                                                    (2 warpgroups, of 64 rows each)
 #
-# A descriptor sees a row of every matrix as one row, and gives zeros beyond the last.
+# A stage is two blocks of left, [64, 64], and one of right, [256, 64] or if transposed [64, 256]. A descriptor
+# sees a row of every matrix as one row, and gives zeros beyond the last.
 
 if has_gluon():
 
     @gluon.jit
-    def place_tile(tile: gl.tensor, sizes: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+    def place_tile(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
         """A tile's matrix, and its corner in that."""
         _, rows, columns, _ = sizes
-        down, across = gl.cdiv(rows, 128), gl.cdiv(columns, COLUMNS)
-        return tile // (down * across), tile // across % down * 128, tile % across * COLUMNS
+        down, across = gl.cdiv(rows, 128), gl.cdiv(columns, 256)
+        return tile // (down * across), tile // across % down * 128, tile % across * 256
 
     @gluon.jit
-    def load_operands_role(inputs: gl.tuple, sources: gl.tuple, TRANSPOSED: gl.constexpr) -> None:
+    def load_operands_role(inputs: gl.tuple, sources: gl.tuple, LEFT_TRANSPOSED: gl.constexpr) -> None:
         ring, lefts, sizes = inputs
         left, right, left_step, right_step = sources
         tiles, _, _, depth = sizes
         use = 0
         for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-            matrix, i, j = place_tile(tile, sizes, right.block_type.shape[TRANSPOSED % 2])
+            matrix, i, j = place_tile(tile, sizes)
             a, b = matrix * left_step, matrix * right_step
             for k in range(0, depth, 64):
                 stage, ready = await_stage(ring, use, False)
                 hopper.mbarrier.expect(ready, 2 * left.block_type.nbytes + right.block_type.nbytes)
-                tma_load(right, (k, b + j) if TRANSPOSED % 2 else (j, b + k), ready, stage)
+                tma_load(right, (k, b + j) if stage.shape[0] == 64 else (j, b + k), ready, stage)
                 for half in gl.static_range(2):
-                    corner = (k, a + i + half * 64) if TRANSPOSED // 2 else (i + half * 64, a + k)
-                    tma_load(left, corner, ready, lefts.index(use % ring[0].shape[0] * 2 + half))
+                    corner = (k, a + i + half * 64) if LEFT_TRANSPOSED else (i + half * 64, a + k)
+                    tma_load(left, corner, ready, lefts.index((use & 3) * 2 + half))
                 use += 1
 
     @gluon.jit
     def contract_role(
-        inputs: gl.tuple, out: gl.tuple, step: gl.tensor, HALF: gl.constexpr, TRANSPOSED: gl.constexpr
+        inputs: gl.tuple, out: gl.tuple, HALF: gl.constexpr, LEFT_TRANSPOSED: gl.constexpr
     ) -> None:
         ring, lefts, sizes = inputs
-        rights, _, empty = ring
         tiles, _, columns, depth = sizes
-        STAGES: gl.constexpr = rights.shape[0]
-        COLUMNS: gl.constexpr = rights.shape[1 + TRANSPOSED % 2]
+        target, staging, step = out
         use, stored = 0, 0
         for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-            total = gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS))
+            total = gl.zeros([64, 256], gl.float32, mma_layout(256))
             for k in range(0, depth, 64):
-                a, b = lefts.index(use % STAGES * 2 + HALF), await_stage(ring, use, True)[0]
-                left, right = (
-                    a.permute((1, 0)) if TRANSPOSED // 2 else a,
-                    b if TRANSPOSED % 2 else b.permute((1, 0)),
-                )
+                a, b = lefts.index((use & 3) * 2 + HALF), await_stage(ring, use, True)[0]
+                left = a.permute((1, 0)) if LEFT_TRANSPOSED else a
+                right = b if b.shape[0] == 64 else b.permute((1, 0))
                 total = hopper.warpgroup_mma_wait(
                     1, (hopper.warpgroup_mma(left, right, total, is_async=True),)
                 )
-                sync_warps()  # Every warp has now done with the stage before this one.
-                hopper.mbarrier.arrive(empty.index((use + STAGES - 1) % STAGES), pred=k > 0)
+                if k > 0:
+                    release(ring, use - 1)
                 use += 1
             total = hopper.warpgroup_mma_wait(0, (total,))
-            signal(empty.index((use - 1) % STAGES))
-            blocks = halves(total.to(out[1].dtype))
-            if COLUMNS == 256:
-                blocks = halves(blocks[0]) + halves(blocks[1])
-            matrix, i, j = place_tile(tile, sizes, COLUMNS)
-            for block in gl.static_range(COLUMNS // 64):
+            release(ring, use - 1)
+            first, second = halves(total.to(staging.dtype))
+            blocks = halves(first) + halves(second)
+            matrix, i, j = place_tile(tile, sizes)
+            for block in gl.static_range(4):
                 if j + block * 64 < columns:  # Beyond that lies the next matrix.
-                    stored = store_block(
-                        out, stored, blocks[block], (i + HALF * 64, matrix * step + j + block * 64), False
-                    )
+                    corner = (i + HALF * 64, matrix * step + j + block * 64)
+                    stored = store_block((target, staging), stored, blocks[block], corner, False)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
     @gluon.jit(do_not_specialize=["tiles", "rows", "columns", "depth"])
@@ -999,19 +994,20 @@ if has_gluon():
         left_step: gl.int32,
         right_step: gl.int32,
         out_step: gl.int32,
-        TRANSPOSED: gl.constexpr,
-        STAGES: gl.constexpr,
+        LEFT_TRANSPOSED: gl.constexpr,
     ) -> None:
-        """TRANSPOSED is 2 for left, plus 1 for right. A stage is one block of right and two of left, [64, 64]."""
-        ring = make_ring(allocate_blocks(right, STAGES), 2)
-        inputs = (ring, allocate_blocks(left, 2 * STAGES), (tiles, rows, columns, depth))
-        upper, lower = (out, allocate_blocks(out, 2)), (out, allocate_blocks(out, 2))
+        inputs = (
+            make_ring(allocate_blocks(right, 4), 2),
+            allocate_blocks(left, 8),
+            (tiles, rows, columns, depth),
+        )
+        upper, lower = (out, allocate_blocks(out, 2), out_step), (out, allocate_blocks(out, 2), out_step)
         begin()
         gl.warp_specialize(
             [
-                (contract_role, (inputs, upper, out_step, 0, TRANSPOSED)),
-                (contract_role, (inputs, lower, out_step, 1, TRANSPOSED)),
-                (load_operands_role, (inputs, (left, right, left_step, right_step), TRANSPOSED)),
+                (contract_role, (inputs, upper, 0, LEFT_TRANSPOSED)),
+                (contract_role, (inputs, lower, 1, LEFT_TRANSPOSED)),
+                (load_operands_role, (inputs, (left, right, left_step, right_step), LEFT_TRANSPOSED)),
             ],
             [4, 1],
             [232, 40],  # registers; the first role gets the rest
@@ -2252,8 +2248,6 @@ class Contract(Config):
 class HopperContract(Config):
     pass_name, label = "contract", "Hopper kernel"
     num_sms: int
-    columns: int
-    stages: int
 
 
 @dataclass(frozen=True)
@@ -2286,10 +2280,13 @@ class HopperFinish(Config):
     parked: int  # of the normalised product, for which there are no registers
 
 
+AnyContract = Contract | HopperContract | CublasContract
+
+
 class Kernels(NamedTuple):
     pack: Pack
     project: Project | HopperProject
-    contract: Contract | HopperContract | CublasContract
+    contract: AnyContract
     finish: Finish | HopperFinish
 
 
@@ -2307,21 +2304,25 @@ FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     """The kernels, and the problem with `recompute_gate` decided."""
     contract = choose_contract(problem, support, problem.plane_dtype)
-    if obstacle := support.reason or hopper_obstacle(problem):
-        project = replace(portable_project(problem, support), why=f"because {obstacle}")
-        finish = replace(portable_finish(problem), why=project.why)
-        return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
+    if support.family != "hopper" or hopper_obstacle(problem):
+        why = f"because {support.reason or hopper_obstacle(problem)}"
+        pack, project = (
+            Pack(TILE if support.family == "interpreter" else 4),
+            portable_project(problem, support),
         )
+        return problem, Kernels(
+            pack, replace(project, why=why), contract, portable_finish(problem, support, why)
+        )
+    last: Finish | HopperFinish
     if problem.hidden % 64 or problem.hidden > 384:
-        last: Finish | HopperFinish
-        last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
+        last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
     else:
-        # Reading x again costs no more than storing the gate, unless x is wider than the gate.
+        # Reading x again costs no more than storing the gate, unless x is wider than the gate. A product of
+        # more than 256 channels stays in the ring that a stored gate would need.
         recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
         problem = replace(problem, recompute_gate=recompute)
-        last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
+        last = hopper_finish(problem, support.num_sms)
+    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support.num_sms), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -2335,7 +2336,7 @@ def hopper_obstacle(problem: Problem) -> str:
     return ""
 
 
-def hopper_project(problem: Problem, support: Support) -> HopperProject:
+def hopper_project(problem: Problem, num_sms: int) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
@@ -2345,39 +2346,28 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 8 if chunks <= 4 else 16
-    return HopperProject(
-        support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
-    )
+    threads = 8 if chunks <= 4 else 16
+    return HopperProject(num_sms, warpgroups, registers, piece_rows, threads, pieces, stages, staging)
 
 
-def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
+def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
     """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
     chunks, blocks = problem.dim // 64, problem.hidden // 64
     weights = chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
-    parked = max(0, chunks * problem.recompute_gate + blocks - 8)
+    parked, tables = max(0, chunks * problem.recompute_gate + blocks - 8), 256 * (5 * chunks + 3 * blocks + 2)
     x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    options = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
+    rings = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
     if problem.recompute_gate:
-        deep = (min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)
-        options = [*itertools.product(*deep), (2, 1, 1)]
+        rings = [*itertools.product((min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)), (2, 1, 1)]
     why = "computing the output gate from x" if problem.recompute_gate else ""
     # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
-    for warpgroups, enough, tried in (
-        (1, weights, options[:2]),
-        (2, weights if weights <= 12 else 8, options),
-        (2, 2, options[::-1]),
-    ):
+    attempts = (1, weights, rings[:2]), (2, weights if weights <= 12 else 8, rings), (2, 2, rings[-1:])
+    for groups, enough, tried in attempts:
         for planes, x, staging in tried:
-            rings = warpgroups * ((planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes)
-            room = (
-                HOPPER_SMEM * warpgroups // 2 - 256 * (5 * chunks + 3 * blocks + 2) - rings
-            ) // BLOCK_BYTES
-            if room >= enough:
-                return HopperFinish(
-                    support.num_sms, warpgroups, planes, x, staging, min(weights, room), parked, why=why
-                )
-    raise AssertionError(problem)
+            each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
+            if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
+                return HopperFinish(num_sms, groups, planes, x, staging, min(weights, room), parked, why=why)
+    raise AssertionError(f"no rings fit {problem}")
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -2385,50 +2375,36 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(
-            64 if dim <= 128 else 32 if dim <= 256 else 16,
-            64 if dim <= 128 else 32,
-            64,
-            warps=4,
-            precision=FULL,
-        )
+        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
+        return Project(positions, max(32, positions), 64, warps=4, precision=FULL)
     if dim <= 128:
         return Project(128, 64, chunk, warps=8, stages=1 + roomy)
-    if dim <= 384 and roomy:
-        return Project(64, 128, chunk, warps=4)
     if dim <= 768 and roomy:
-        return Project(64, 128, chunk, warps=8)
+        return Project(64, 128, chunk, warps=4 if dim <= 384 else 8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
 
 
-def choose_contract(
-    problem: Problem, support: Support, dtype: torch.dtype
-) -> Contract | HopperContract | CublasContract:
+def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
-    n, longest = problem.n, 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
-    side = 64 if n <= 128 else 128
-    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
+    # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
+    longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
+    side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"
+    ours = Contract(side, side, 64, warps=4, stages=3, why=why)
     if support.family == "interpreter":
         return replace(ours, why=f"because {support.reason}")
-    if n > longest:
+    if problem.n > longest:
         return CublasContract(ours, why=f"which is faster above N = {longest}")
-    return (
-        HopperContract(support.num_sms, 256, stages=4, why=ours.why) if support.family == "hopper" else ours
-    )
+    return HopperContract(support.num_sms, why=why) if support.family == "hopper" else ours
 
 
-def portable_finish(problem: Problem) -> Finish:
+def portable_finish(problem: Problem, support: Support, why: str) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
-    side = 64 if row_bytes <= 512 else 32 if row_bytes <= 1024 else 16
-    return Finish(
-        side,
-        side,
-        warps=4,
-        stages=3 if problem.dim > 128 and row_bytes <= 256 else 1,
-        precision=FULL if problem.variant.ieee else "ieee",
-    )
+    most = 512 if support.smem_bytes >= 160 * KIB else 256
+    side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
+    stages = 3 if problem.dim > 128 and row_bytes <= 256 else 1
+    return Finish(side, side, 4, stages, FULL if problem.variant.ieee else "ieee", why=why)
 
 
 # =========================================== kernels/launches.py ============================================
@@ -2680,21 +2656,17 @@ if has_gluon():
     def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
         """For planes that keep a row's channels together."""
         matrices, arguments = gemm.channels * gemm.batch, dict[str, Any]()
-        for name, lines, block in (
-            ("left", gemm.rows, 64),
-            ("right", gemm.columns, config.columns),
-            ("out", gemm.rows, 64),
-        ):
-            operand = gemm.operands[name]
-            step, stride = gemm.strides(operand)
+        for name, operand in gemm.operands.items():
+            (step, stride), (lines, block) = (
+                gemm.strides(operand),
+                (gemm.columns, 256) if name == "right" else (gemm.rows, 64),
+            )
             rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
-            arguments |= {
-                name: describe(operand.start, (rows, matrices * step), (stride, 1), box),
-                f"{name}_step": step,
-            }
-        tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
+            arguments[name] = describe(operand.start, (rows, matrices * step), (stride, 1), box)
+            arguments[f"{name}_step"] = step
+        tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
         arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
-        arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
+        arguments |= {"LEFT_TRANSPOSED": gemm.left.transposed}
         return Launch(
             contract_hopper_kernel,
             min(config.num_sms, tiles),

@@ -93,13 +93,14 @@ def test_tiny_hidden_width(hidden, fastest_family, device):
         (64, 256),  # cycling weights with one chunk to a step
         (128, 64),  # fewer gates to compute again than chunks of x
         (128, 100),  # padded channels, and so the portable finish
-        (128, 128),  # the most resident weights; one slot for x in the finish
+        (128, 128),  # the most resident weights
+        (128, 384),  # a product that is read twice, with its gate computed between
         (128, 512),  # the most steps to a tile
-        (192, 64),  # two warpgroups with resident weights; shallow rings in the finish
+        (192, 64),  # two warpgroups with resident weights
         (192, 256),  # the most blocks of the product in registers
-        (256, 128),  # cycling weights; the deepest rings in the finish
-        (256, 256),  # one slot in every ring of the finish
-        (320, 192),  # deep rings with one staging block
+        (256, 128),  # cycling weights; two programs of the finish to an SM
+        (256, 256),  # cycling weights in the finish too
+        (320, 192),  # the norm's weight from memory
         (384, 128),  # the most chunks of x in registers
         (384, 512),  # a ring of weights only one step deep
     ],

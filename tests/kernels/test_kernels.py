@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm, linear, pad
 from trimul.dispatch.decision import decide
 from trimul.forward.passes import passes
 from trimul.forward.whole import plan_whole, whole_schedule
-from trimul.harness.measure import tolerance_used
+from trimul.harness.measure import relative_error, tolerance_used
 from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
 from trimul.kernels.heuristics import choose_contract
 from trimul.naive import naive_update
@@ -295,10 +295,37 @@ def test_contract(batch, n, library, incoming, output, device, fastest_family):
 
     config = contraction(choose_contract(problem, Support("portable"), problem.operand), library == "cublas")
     if library == "hopper":
-        config = HopperContract(num_sms=4, columns=256, stages=4)  # so few that each takes several tiles
+        config = HopperContract(num_sms=4)  # so few that each takes several tiles
     (block,) = whole_schedule(problem).blocks
     run(plan_pass(config, block.gemm), device, planes=buffer, product=product_buffer)
 
     equation = "bkih,bkjh->bijh" if incoming else "bikh,bjkh->bijh"
     want = torch.einsum(equation, left.double(), right.double())
     assert_close(product[:, :, :n], want, 2**-8 if output == torch.bfloat16 else 2**-9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dim", "hidden", "dtype"),
+    [
+        (64, 128, torch.bfloat16),
+        (192, 192, torch.float16),
+        (256, 256, torch.bfloat16),  # x stays in its ring to be added
+        (256, 256, torch.float32),  # x comes three times
+        (320, 64, torch.bfloat16),
+        (384, 384, torch.bfloat16),  # part of the product is parked
+    ],
+    ids=str,
+)
+def test_the_hopper_finish_adds_at_every_width(dim, hidden, dtype, use_family, device):
+    use_family("hopper")
+    source = Source(device=device)
+    weights = Weights(**draw_fields(source, dim, hidden, dim, biases=True))
+    for batch, n in ((1, 5), (3, 150)):  # fewer tiles than SMs, and several for each
+        x, mask = source.normal(batch, n, n, dim).to(dtype), source.normal(batch, n, n).clamp(0, 1)
+        variant = MODEL._replace(output=dtype, add=True)
+        want = x + naive_update(x.double(), mask, weights, variant)
+        decision = decide(x, mask, weights, variant)
+        assert isinstance(decision.kernels.finish, HopperFinish)
+        (y,) = plan_whole(decision.problem, decision.kernels, x, weights, mask.stride())(x, mask, *weights)
+        assert y is x and relative_error(y, want) <= (4.3e-3 if dtype == torch.bfloat16 else 1e-3)

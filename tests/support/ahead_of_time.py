@@ -153,7 +153,7 @@ def compile_call(target_name, call, bundle=None):
         decided = decider.decide(x, mask, weights, call.problem.variant)
         if call.backward:
             wanted = [tensor is not None for tensor in (x, *weights)]
-            saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.operand, torch.uint8)]
+            saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.plane_dtype, torch.uint8)]
             plan_gradients(decided, x, weights, wanted)(x, x, *saved, weights)
         else:
             planner.plan_forward(decided, x, mask, weights)(x, mask, weights)

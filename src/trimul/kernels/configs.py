@@ -59,8 +59,6 @@ class Contract(Config):
 class HopperContract(Config):
     pass_name, label = "contract", "Hopper kernel"
     num_sms: int
-    columns: int
-    stages: int
 
 
 @dataclass(frozen=True)
@@ -93,8 +91,11 @@ class HopperFinish(Config):
     parked: int  # of the normalised product, for which there are no registers
 
 
+AnyContract = Contract | HopperContract | CublasContract
+
+
 class Kernels(NamedTuple):
     pack: Pack
     project: Project | HopperProject
-    contract: Contract | HopperContract | CublasContract
+    contract: AnyContract
     finish: Finish | HopperFinish

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from trimul.kernels.configs import (
+    AnyContract,
     Contract,
     CublasContract,
     Finish,
@@ -31,21 +32,25 @@ FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     """The kernels, and the problem with `recompute_gate` decided."""
     contract = choose_contract(problem, support, problem.plane_dtype)
-    if obstacle := support.reason or hopper_obstacle(problem):
-        project = replace(portable_project(problem, support), why=f"because {obstacle}")
-        finish = replace(portable_finish(problem), why=project.why)
-        return problem, Kernels(
-            Pack(TILE if support.family == "interpreter" else 4), project, contract, finish
+    if support.family != "hopper" or hopper_obstacle(problem):
+        why = f"because {support.reason or hopper_obstacle(problem)}"
+        pack, project = (
+            Pack(TILE if support.family == "interpreter" else 4),
+            portable_project(problem, support),
         )
+        return problem, Kernels(
+            pack, replace(project, why=why), contract, portable_finish(problem, support, why)
+        )
+    last: Finish | HopperFinish
     if problem.hidden % 64 or problem.hidden > 384:
-        last: Finish | HopperFinish
-        last = replace(portable_finish(problem), why="because the Hopper kernel has no room for these widths")
+        last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
     else:
-        # Reading x again costs no more than storing the gate, unless x is wider than the gate.
+        # Reading x again costs no more than storing the gate, unless x is wider than the gate. A product of
+        # more than 256 channels stays in the ring that a stored gate would need.
         recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
         problem = replace(problem, recompute_gate=recompute)
-        last = hopper_finish(problem, support)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support), contract, last)
+        last = hopper_finish(problem, support.num_sms)
+    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support.num_sms), contract, last)
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -59,7 +64,7 @@ def hopper_obstacle(problem: Problem) -> str:
     return ""
 
 
-def hopper_project(problem: Problem, support: Support) -> HopperProject:
+def hopper_project(problem: Problem, num_sms: int) -> HopperProject:
     chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
     steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
     warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
@@ -69,39 +74,28 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     free -= (chunks + warpgroups) * BLOCK_BYTES
     stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
     staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    row_threads = 8 if chunks <= 4 else 16
-    return HopperProject(
-        support.num_sms, warpgroups, registers, piece_rows, row_threads, pieces, stages, staging
-    )
+    threads = 8 if chunks <= 4 else 16
+    return HopperProject(num_sms, warpgroups, registers, piece_rows, threads, pieces, stages, staging)
 
 
-def hopper_finish(problem: Problem, support: Support) -> HopperFinish:
+def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
     """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
     chunks, blocks = problem.dim // 64, problem.hidden // 64
     weights = chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
-    parked = max(0, chunks * problem.recompute_gate + blocks - 8)
+    parked, tables = max(0, chunks * problem.recompute_gate + blocks - 8), 256 * (5 * chunks + 3 * blocks + 2)
     x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    options = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
+    rings = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
     if problem.recompute_gate:
-        deep = (min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)
-        options = [*itertools.product(*deep), (2, 1, 1)]
+        rings = [*itertools.product((min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)), (2, 1, 1)]
     why = "computing the output gate from x" if problem.recompute_gate else ""
     # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
-    for warpgroups, enough, tried in (
-        (1, weights, options[:2]),
-        (2, weights if weights <= 12 else 8, options),
-        (2, 2, options[::-1]),
-    ):
+    attempts = (1, weights, rings[:2]), (2, weights if weights <= 12 else 8, rings), (2, 2, rings[-1:])
+    for groups, enough, tried in attempts:
         for planes, x, staging in tried:
-            rings = warpgroups * ((planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes)
-            room = (
-                HOPPER_SMEM * warpgroups // 2 - 256 * (5 * chunks + 3 * blocks + 2) - rings
-            ) // BLOCK_BYTES
-            if room >= enough:
-                return HopperFinish(
-                    support.num_sms, warpgroups, planes, x, staging, min(weights, room), parked, why=why
-                )
-    raise AssertionError(problem)
+            each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
+            if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
+                return HopperFinish(num_sms, groups, planes, x, staging, min(weights, room), parked, why=why)
+    raise AssertionError(f"no rings fit {problem}")
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -109,47 +103,33 @@ def portable_project(problem: Problem, support: Support) -> Project:
     chunk = 64 if dim % 128 else 128
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
-        return Project(
-            64 if dim <= 128 else 32 if dim <= 256 else 16,
-            64 if dim <= 128 else 32,
-            64,
-            warps=4,
-            precision=FULL,
-        )
+        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
+        return Project(positions, max(32, positions), 64, warps=4, precision=FULL)
     if dim <= 128:
         return Project(128, 64, chunk, warps=8, stages=1 + roomy)
-    if dim <= 384 and roomy:
-        return Project(64, 128, chunk, warps=4)
     if dim <= 768 and roomy:
-        return Project(64, 128, chunk, warps=8)
+        return Project(64, 128, chunk, warps=4 if dim <= 384 else 8)
     return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
 
 
-def choose_contract(
-    problem: Problem, support: Support, dtype: torch.dtype
-) -> Contract | HopperContract | CublasContract:
+def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
-    n, longest = problem.n, 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
-    side = 64 if n <= 128 else 128
-    ours = Contract(side, side, 64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
+    # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
+    longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
+    side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"
+    ours = Contract(side, side, 64, warps=4, stages=3, why=why)
     if support.family == "interpreter":
         return replace(ours, why=f"because {support.reason}")
-    if n > longest:
+    if problem.n > longest:
         return CublasContract(ours, why=f"which is faster above N = {longest}")
-    return (
-        HopperContract(support.num_sms, 256, stages=4, why=ours.why) if support.family == "hopper" else ours
-    )
+    return HopperContract(support.num_sms, why=why) if support.family == "hopper" else ours
 
 
-def portable_finish(problem: Problem) -> Finish:
+def portable_finish(problem: Problem, support: Support, why: str) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
-    side = 64 if row_bytes <= 512 else 32 if row_bytes <= 1024 else 16
-    return Finish(
-        side,
-        side,
-        warps=4,
-        stages=3 if problem.dim > 128 and row_bytes <= 256 else 1,
-        precision=FULL if problem.variant.ieee else "ieee",
-    )
+    most = 512 if support.smem_bytes >= 160 * KIB else 256
+    side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
+    stages = 3 if problem.dim > 128 and row_bytes <= 256 else 1
+    return Finish(side, side, 4, stages, FULL if problem.variant.ieee else "ieee", why=why)

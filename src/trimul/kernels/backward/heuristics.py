@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from trimul.kernels.configs import Contract, CublasContract, HopperContract
+from trimul.kernels.configs import AnyContract, Contract
 from trimul.kernels.heuristics import KIB, choose_contract
 from trimul.problem.sizes import Problem
 from trimul.runtime.support import Support
@@ -40,7 +40,7 @@ class BackwardChoice:
     operands: GateTiles
     norm: NormTiles
     out_norm: NormTiles
-    contract: Contract | HopperContract | CublasContract
+    contract: AnyContract
 
 
 def choose_backward(problem: Problem, support: Support) -> BackwardChoice:

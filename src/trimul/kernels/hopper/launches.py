@@ -84,21 +84,17 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
 def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
     """For planes that keep a row's channels together."""
     matrices, arguments = gemm.channels * gemm.batch, dict[str, Any]()
-    for name, lines, block in (
-        ("left", gemm.rows, 64),
-        ("right", gemm.columns, config.columns),
-        ("out", gemm.rows, 64),
-    ):
-        operand = gemm.operands[name]
-        step, stride = gemm.strides(operand)
+    for name, operand in gemm.operands.items():
+        (step, stride), (lines, block) = (
+            gemm.strides(operand),
+            (gemm.columns, 256) if name == "right" else (gemm.rows, 64),
+        )
         rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
-        arguments |= {
-            name: describe(operand.start, (rows, matrices * step), (stride, 1), box),
-            f"{name}_step": step,
-        }
-    tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, config.columns)
+        arguments[name] = describe(operand.start, (rows, matrices * step), (stride, 1), box)
+        arguments[f"{name}_step"] = step
+    tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
     arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
-    arguments |= {"TRANSPOSED": 2 * gemm.left.transposed + gemm.right.transposed, "STAGES": config.stages}
+    arguments |= {"LEFT_TRANSPOSED": gemm.left.transposed}
     return Launch(
         contract_hopper_kernel,
         min(config.num_sms, tiles),

@@ -255,7 +255,7 @@ def project_hopper_kernel(
     outs: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
         outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
-    begin()  # It does not write these positions of x.
+    begin()  # The last kernel does not write these positions of x, and has itself waited for any that do.
     gl.store(next_tile, 0, gl.program_id(0) == 0)
 
     steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
