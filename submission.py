@@ -230,11 +230,16 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 
 
 @triton.jit
+def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
+
+
+@triton.jit
 def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """The factor and shift, [rows, 1], that give rows with these sums zero mean and unit variance.
 
-    The sums are taken about one of the row's elements. That is exact for a constant row, and a large offset
-    cancels before anything is squared.
+    The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
+    large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
     """
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
@@ -714,7 +719,12 @@ if has_gluon():
                 hopper.async_copy.wait_group(AHEAD - 1)
                 sync_warps()  # A thread reads what others copied.
                 first = piece % AHEAD * CHUNKS
-                origin = pieces.index(first).slice(0, 1, dim=1).load(layout).to(gl.float32)  # [ROWS, 1]
+                samples: gl.tuple = ()  # [ROWS, 1]
+                for column in gl.static_range(3):
+                    samples = samples + (
+                        pieces.index(first).slice(column, 1, dim=1).load(layout).to(gl.float32),
+                    )
+                origin = median(samples[0], samples[1], samples[2])
                 chunks: gl.tuple = ()
                 sums: gl.tuple = ()
                 for chunk in gl.static_range(CHUNKS):
@@ -1174,7 +1184,12 @@ if has_gluon():
         for block in gl.static_range(COUNT):
             values = read(source, use, block, READS == 1 or HOLD)
             if block == 0:
-                origin = gl.max(values, 1)[:, None]
+                origin = values
+                for _ in gl.static_range(3):  # Summed in pairs, equal values have an exact mean.
+                    first, second = halves(origin)
+                    origin = first + second
+                origin = gl.sum(origin, 1)[:, None] * (1.0 / 64)
+                origin = gl.convert_layout(origin, values.type.layout, True)
             blocks, sums = blocks + (values - origin,), add_moments(sums, values - origin)
         return (
             origin,
@@ -1358,7 +1373,9 @@ def normalise(
     """LayerNorm of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces."""
     affine, eps = norm
     CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
-    origin, columns = tl.load(x, real, 0.0).to(tl.float32)[:, None], tl.arange(0, CHUNK)[None, :]
+    a, b, c = tl.load(x, real, 0.0), tl.load(x + 1 % DIM, real, 0.0), tl.load(x + 2 % DIM, real, 0.0)
+    origin = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
+    columns = tl.arange(0, CHUNK)[None, :]
     pieces: tl.tuple = ()
     for first in tl.static_range(0, DIM, CHUNK):
         used = columns < DIM - first
@@ -1594,6 +1611,7 @@ class Support:
     reason: str = ""  # why it is not the fastest family
     num_sms: int = 1
     smem_bytes: int = 0  # that one program may have
+    tf32: bool = True
 
 
 @functools.cache
@@ -1618,7 +1636,7 @@ def find_support(device: torch.device) -> Support:
             return Support("pytorch", obstacle)
     resources = card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 0)
     if torch.version.hip or card.major != 9:
-        return Support("portable", f"{card.name} is not a Hopper GPU", *resources)
+        return Support("portable", f"{card.name} is not a Hopper GPU", *resources, tf32=not torch.version.hip)
     if not has_gluon():
         return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
     return Support("hopper", "", *resources)
@@ -2297,8 +2315,6 @@ class Kernels(NamedTuple):
 KIB = 1024
 BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
 HOPPER_SMEM = 226 * KIB  # less barriers and the like
-FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
-"""Three TF32 products are as accurate as one in float32, and are several times faster."""
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
@@ -2323,6 +2339,11 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         problem = replace(problem, recompute_gate=recompute)
         last = hopper_finish(problem, support.num_sms)
     return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support.num_sms), contract, last)
+
+
+def full_precision(support: Support) -> Precision:
+    """Three TF32 products are as accurate as one in float32, and are several times faster."""
+    return "tf32x3" if support.tf32 else "ieee"
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -2376,7 +2397,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
         positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
-        return Project(positions, max(32, positions), 64, warps=4, precision=FULL)
+        return Project(positions, max(32, positions), 64, warps=4, precision=full_precision(support))
     if dim <= 128:
         return Project(128, 64, chunk, warps=8, stages=1 + roomy)
     if dim <= 768 and roomy:
@@ -2387,7 +2408,15 @@ def portable_project(problem: Problem, support: Support) -> Project:
 def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
+        return Contract(
+            64,
+            64,
+            32,
+            warps=4,
+            stages=2,
+            precision=full_precision(support),
+            why="because cuBLAS might use TF32",
+        )
     # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
     longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"
@@ -2403,8 +2432,8 @@ def portable_finish(problem: Problem, support: Support, why: str) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
     most = 512 if support.smem_bytes >= 160 * KIB else 256
     side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
-    stages = 3 if problem.dim > 128 and row_bytes <= 256 else 1
-    return Finish(side, side, 4, stages, FULL if problem.variant.ieee else "ieee", why=why)
+    stages = 3 if problem.dim > 128 and row_bytes <= 256 and not problem.variant.ieee else 1
+    return Finish(side, side, 4, stages, full_precision(support) if problem.variant.ieee else "ieee", why=why)
 
 
 # =========================================== kernels/launches.py ============================================

@@ -11,7 +11,8 @@ from trimul import triangle_multiplicative_update as update
 
 DIM, HIDDEN = pick(gpu=(128, 128), interpreter=(64, 16))
 LARGE = pytest.mark.xdist_group("large")
-each_length = pytest.mark.parametrize("n", pick(gpu=[384, pytest.param(1024, marks=LARGE)], interpreter=[2]))
+# With N = 2, the outlier's gradient is one sum of four terms, which nearly cancel.
+each_length = pytest.mark.parametrize("n", pick(gpu=[384, pytest.param(1024, marks=LARGE)], interpreter=[3]))
 BOUND, GRADIENT_BOUND = 2e-3, 3e-3
 
 
@@ -40,10 +41,15 @@ def doubled(call):
 # Each of these changes an ordinary call.
 
 
-def centred_by_the_first_norm(call):
-    call["x"][..., 3] += 1e3
-    call["norm_in_weight"].fill_(90)
-    call["norm_in_bias"] = -90 * layer_norm(call["x"], (DIM,)).mean((0, 1, 2))
+def centred_by_the_first_norm(call, channel=3, size=1e3):
+    call["x"][..., channel] += size
+    call["norm_in_weight"].fill_(0.09 * size)
+    call["norm_in_bias"] = -0.09 * size * layer_norm(call["x"], (DIM,)).mean((0, 1, 2))
+
+
+def centred_in_the_first_channel(call):
+    """Moments that were taken about this element would lose the variance's last bits."""
+    centred_by_the_first_norm(call, channel=0, size=1e4)
 
 
 def centred_by_the_second_norm(call):
@@ -77,7 +83,7 @@ def shut_gates(call):
     call["p_in_bias"] *= 2.0**17
 
 
-CENTRED = (centred_by_the_first_norm, centred_by_the_second_norm)
+CENTRED = (centred_by_the_first_norm, centred_in_the_first_channel, centred_by_the_second_norm)
 
 
 def draw(n, device, change=None, batch=1):

@@ -121,9 +121,9 @@ def test_hopper_configuration(widths, use_family, device):
 def test_forty_new_lengths_compile_at_most_two_kernels(family, device, monkeypatch):
     binaries, lower = set(), Launch.lower
 
-    def record(launch, binary, *arguments):
-        binaries.add(binary.hash)
-        return lower(launch, binary, *arguments)
+    def record(launch, *arguments):
+        binaries.add(launch.binary.hash)
+        return lower(launch, *arguments)
 
     monkeypatch.setattr(Launch, "lower", record)
     x, mask, weights, config = draw(device, 197)

@@ -33,8 +33,8 @@ CALLS = {
         Call(192, 100),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
-    "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512)],
-    "sm_86": [LONG, Call(512, 256)],
+    "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512, ieee=True)],
+    "sm_86": [LONG, Call(512, 256), Call(256, 128, ieee=True)],
     "sm_100": [LONG, Call(192, 64, dtype=torch.float16, model=True)],
     "gfx942": [LONG, Call(1024, 512), Call(320, 64, ieee=True)],
 }
@@ -129,7 +129,7 @@ def rules(target, call):
     if isinstance(project, HopperProject):
         yield from ((name, getattr(project, name)) for name in ("warpgroups", "piece_rows", "staging"))
     else:
-        yield from (replace(project, chunk=0), ("chunk", project.chunk))
+        yield from (replace(project, chunk=0, precision="ieee"), ("chunk", project.chunk), project.precision)
     if isinstance(finish, HopperFinish):
         weights = problem.dim * (problem.hidden + problem.gates * problem.recompute_gate) // 64**2
         yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
@@ -137,7 +137,7 @@ def rules(target, call):
         yield "x fits its ring", finish.x_stages >= problem.dim // 64
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:
-        yield finish
+        yield replace(finish, precision="ieee")
 
 
 def test_the_calls_reach_every_rule():

@@ -42,7 +42,7 @@ class Target(NamedTuple):
 
     @property
     def support(self):
-        return Support(self.family, num_sms=132, smem_bytes=self.shared_memory)
+        return Support(self.family, num_sms=132, smem_bytes=self.shared_memory, tf32=self.backend == "cuda")
 
 
 TARGETS = {

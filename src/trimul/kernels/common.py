@@ -78,11 +78,16 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 
 
 @triton.jit
+def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
+
+
+@triton.jit
 def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """The factor and shift, [rows, 1], that give rows with these sums zero mean and unit variance.
 
-    The sums are taken about one of the row's elements. That is exact for a constant row, and a large offset
-    cancels before anything is squared.
+    The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
+    large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
     """
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)

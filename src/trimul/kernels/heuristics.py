@@ -25,8 +25,6 @@ from trimul.runtime.support import Support
 KIB = 1024
 BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
 HOPPER_SMEM = 226 * KIB  # less barriers and the like
-FULL: Precision = "ieee" if torch.version.hip else "tf32x3"
-"""Three TF32 products are as accurate as one in float32, and are several times faster."""
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
@@ -51,6 +49,11 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         problem = replace(problem, recompute_gate=recompute)
         last = hopper_finish(problem, support.num_sms)
     return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support.num_sms), contract, last)
+
+
+def full_precision(support: Support) -> Precision:
+    """Three TF32 products are as accurate as one in float32, and are several times faster."""
+    return "tf32x3" if support.tf32 else "ieee"
 
 
 def hopper_obstacle(problem: Problem) -> str:
@@ -104,7 +107,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
     roomy = support.smem_bytes >= 160 * KIB
     if problem.variant.ieee:
         positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
-        return Project(positions, max(32, positions), 64, warps=4, precision=FULL)
+        return Project(positions, max(32, positions), 64, warps=4, precision=full_precision(support))
     if dim <= 128:
         return Project(128, 64, chunk, warps=8, stages=1 + roomy)
     if dim <= 768 and roomy:
@@ -115,7 +118,15 @@ def portable_project(problem: Problem, support: Support) -> Project:
 def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(64, 64, 32, warps=4, stages=2, precision=FULL, why="because cuBLAS might use TF32")
+        return Contract(
+            64,
+            64,
+            32,
+            warps=4,
+            stages=2,
+            precision=full_precision(support),
+            why="because cuBLAS might use TF32",
+        )
     # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
     longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"
@@ -131,5 +142,5 @@ def portable_finish(problem: Problem, support: Support, why: str) -> Finish:
     row_bytes = problem.padded_hidden * problem.operand.itemsize
     most = 512 if support.smem_bytes >= 160 * KIB else 256
     side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
-    stages = 3 if problem.dim > 128 and row_bytes <= 256 else 1
-    return Finish(side, side, 4, stages, FULL if problem.variant.ieee else "ieee", why=why)
+    stages = 3 if problem.dim > 128 and row_bytes <= 256 and not problem.variant.ieee else 1
+    return Finish(side, side, 4, stages, full_precision(support) if problem.variant.ieee else "ieee", why=why)

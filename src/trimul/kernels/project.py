@@ -10,6 +10,7 @@ from trimul.kernels.common import (
     gated,
     locate,
     matmul,
+    median,
     packed_row,
     padded,
     reciprocal,
@@ -26,7 +27,9 @@ def normalise(
     """LayerNorm of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces."""
     affine, eps = norm
     CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
-    origin, columns = tl.load(x, real, 0.0).to(tl.float32)[:, None], tl.arange(0, CHUNK)[None, :]
+    a, b, c = tl.load(x, real, 0.0), tl.load(x + 1 % DIM, real, 0.0), tl.load(x + 2 % DIM, real, 0.0)
+    origin = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
+    columns = tl.arange(0, CHUNK)[None, :]
     pieces: tl.tuple = ()
     for first in tl.static_range(0, DIM, CHUNK):
         used = columns < DIM - first

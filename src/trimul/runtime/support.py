@@ -21,6 +21,7 @@ class Support:
     reason: str = ""  # why it is not the fastest family
     num_sms: int = 1
     smem_bytes: int = 0  # that one program may have
+    tf32: bool = True
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def find_support(device: torch.device) -> Support:
             return Support("pytorch", obstacle)
     resources = card.multi_processor_count, getattr(card, "shared_memory_per_block_optin", 0)
     if torch.version.hip or card.major != 9:
-        return Support("portable", f"{card.name} is not a Hopper GPU", *resources)
+        return Support("portable", f"{card.name} is not a Hopper GPU", *resources, tf32=not torch.version.hip)
     if not has_gluon():
         return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
     return Support("hopper", "", *resources)

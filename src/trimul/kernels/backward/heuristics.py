@@ -55,7 +55,7 @@ def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
         gate = GateTiles(32, 32, warps=4 if narrow else 8, stages=2 if narrow else 1, per_sm=2)
     norm = NormTiles(64 if narrow else 32, warps=4, depth=32, stages=2)
     dtype = torch.float32 if wide else torch.bfloat16
-    precision: Literal["ieee", "tf32"] = "tf32" if wide and not ieee and not torch.version.hip else "ieee"
+    precision: Literal["ieee", "tf32"] = "tf32" if wide and not ieee and support.tf32 else "ieee"
     contract = choose_contract(problem, support, dtype)
     modest = BackwardChoice(
         dtype,

@@ -196,7 +196,12 @@ def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr)
     for block in gl.static_range(COUNT):
         values = read(source, use, block, READS == 1 or HOLD)
         if block == 0:
-            origin = gl.max(values, 1)[:, None]
+            origin = values
+            for _ in gl.static_range(3):  # Summed in pairs, equal values have an exact mean.
+                first, second = halves(origin)
+                origin = first + second
+            origin = gl.sum(origin, 1)[:, None] * (1.0 / 64)
+            origin = gl.convert_layout(origin, values.type.layout, True)
         blocks, sums = blocks + (values - origin,), add_moments(sums, values - origin)
     return origin, finish_moments(sums, eps, 64 * COUNT), () if READS else blocks, use + READS // 2 * COUNT
 

@@ -8,7 +8,7 @@ The multiplying warpgroups take tiles of 64 positions in turn. Each holds its ti
 it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 """
 
-from trimul.kernels.common import CEILING, padded, reciprocal, scale_above
+from trimul.kernels.common import CEILING, median, padded, reciprocal, scale_above
 from trimul.kernels.hopper.arithmetic import (
     add_moments,
     fast_sigmoid,
@@ -93,7 +93,10 @@ def normalise_role(
             hopper.async_copy.wait_group(AHEAD - 1)
             sync_warps()  # A thread reads what others copied.
             first = piece % AHEAD * CHUNKS
-            origin = pieces.index(first).slice(0, 1, dim=1).load(layout).to(gl.float32)  # [ROWS, 1]
+            samples: gl.tuple = ()  # [ROWS, 1]
+            for column in gl.static_range(3):
+                samples = samples + (pieces.index(first).slice(column, 1, dim=1).load(layout).to(gl.float32),)
+            origin = median(samples[0], samples[1], samples[2])
             chunks: gl.tuple = ()
             sums: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
