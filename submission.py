@@ -349,6 +349,7 @@ MASK_ARGUMENTS = "mask", "batch_stride", "row_stride", "column_stride", "n", "he
 
 @triton.jit(do_not_specialize=[*Weights._fields, *MASK_ARGUMENTS])
 def pack_kernel(
+    mask: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     left: tl.tensor,
@@ -365,7 +366,6 @@ def pack_kernel(
     right_gate_bias: tl.tensor,
     out_gate_bias: tl.tensor,
     out_bias: tl.tensor,
-    mask: tl.tensor,
     input_affine: tl.tensor,
     projection: tl.tensor,
     bias: tl.tensor,
@@ -1648,38 +1648,38 @@ def find_support(device: torch.device) -> Support:
 # They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
 
 
-Tensors = Sequence[torch.Tensor | None]
-
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 """What torch.compile's own generated code uses to check its inputs and to allocate."""
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
+forward_level = partial(getattr, forward_ad, "_current_level", None)
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases whose C launcher has been called directly on a GPU."""
 
 
 def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether these are under torch.func or forward-mode differentiation."""
-    if FUNCTORCH_ACTIVE is not None and hasattr(forward_ad, "_current_level"):
-        return FUNCTORCH_ACTIVE() or forward_ad._current_level >= 0
+    if FUNCTORCH_ACTIVE is not None and (level := forward_level()) is not None:
+        return FUNCTORCH_ACTIVE() or level >= 0
     given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
     return any(torch.func.debug_unwrap(t) is not t or forward_ad.unpack_dual(t)[1] is not None for t in given)
 
 
-def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bool]:
-    """A quick test that other tensors, and torch's modes, are as these are now. It may wrongly say no."""
-    if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or not hasattr(forward_ad, "_current_level"):
-        return lambda others: False
-    given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
-    check = GUARDS.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    whole, level, tracked = len(given) == len(tensors), forward_ad._current_level, torch.is_grad_enabled()
-    leaves = any(tensor.requires_grad for tensor in given)  # Without those, the gradient mode cannot matter.
+def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[..., bool]:
+    """A quick test that other tensors, and torch's modes, are as these are now. It may wrongly say no.
 
-    def guard(others: Tensors) -> bool:
-        if level != forward_ad._current_level or (leaves and tracked != torch.is_grad_enabled()):
-            return False
-        if whole:
-            return check(*others)
-        return list(map(type, others)) == types and check(*[t for t in others if t is not None])
+    It does not see `forward_level`.
+    """
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or forward_level() is None:
+        return lambda *others: False
+    given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
+    tracked = torch.is_grad_enabled()
+    check = GUARDS.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if len(given) == len(tensors) and not any(tensor.requires_grad for tensor in given):
+        return check  # The gradient mode cannot matter.
+
+    def guard(*others: torch.Tensor | None) -> bool:
+        alike = tracked == torch.is_grad_enabled() and list(map(type, others)) == types
+        return alike and check(*[tensor for tensor in others if tensor is not None])
 
     return guard
 
@@ -1715,23 +1715,20 @@ def launches_directly() -> bool:
     return triton_release() in DIRECT_RELEASES and not torch.version.hip
 
 
-def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], None]:
-    """Call `function(queue, argument)` from Triton's own runner, which says where all its launches go.
+def with_queue(
+    function: Callable[[Any, int, Any], None], device: torch.device
+) -> tuple[Callable[[Any], None], Any]:
+    """A way to call `function(_, queue, argument)`, and Triton's settings that hold any launch hooks.
 
-    The queue is None if a profiler has set launch hooks, which only an ordinary launch would call.
+    Triton's own runner makes the call, and so says where all the function's launches go.
     """
-    if not launches_directly():
-        return partial(function, 0)  # Each launch will enter the runner for itself.
-    from triton.compiler import CompiledKernel
+    if device.type != "cuda" or not launches_directly():  # Each launch enters the runner for itself.
+        return partial(function, None, 0), SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None)
+    from triton import compiler, knobs
 
-    def run(*given: Any) -> None:
-        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        function(None if hooked else queue, argument)
-
-    nothing = dict.fromkeys(("launch_metadata", "_init_handles"), lambda *_: None)
-    stand_in = SimpleNamespace(run=run, function=None, packed_metadata=None, **nothing)
-    return CompiledKernel.__getitem__(stand_in, (1, 1, 1))
+    nothing = dict.fromkeys(("run", "_init_handles", "function", "packed_metadata"), lambda *_: None)
+    stand_in = SimpleNamespace(launch_metadata=function, **nothing)  # The runner calls that first.
+    return compiler.CompiledKernel.__getitem__(stand_in, (1, 1, 1)), knobs.runtime
 
 
 class Launcher(NamedTuple):
@@ -1771,6 +1768,8 @@ def make_launcher(binary: Any, programs: int, descriptors: Sequence[Any]) -> Lau
 # ============================================ runtime/launch.py =============================================
 # Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running.
 
+
+Tensors = Sequence[torch.Tensor | None]
 
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
@@ -1820,7 +1819,6 @@ class HostStep(NamedTuple):
 
     function: Callable[..., object]
     tensors: Sequence[str]
-    lowered: None = None
 
     def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
         self.function(*[tensors[slots[name]] for name in self.tensors])
@@ -1834,7 +1832,6 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    lowered: tuple[Any, ...] | None = None
 
     def __post_init__(self) -> None:
         names = self.kernel.arg_names
@@ -1848,41 +1845,37 @@ class Launch:
             raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
         self.tensors = [start.tensor for start in (*(d.start for d in self.descriptors), *self.pointers)]
 
-    def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
-        """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
+    def run(self, slots: Mapping[str, int], tensors: Tensors) -> Launcher | None:
+        """Triton's ordinary launch, which inspects every argument. It returns any quicker way to launch."""
         descriptors = [build(start.view(tensors[slots[start.tensor]])) for start, build in self.descriptors]
         pointers = [pointer.view(tensors[slots[pointer.tensor]]) for pointer in self.pointers]
         with ORDINARY_LAUNCH:
             # Triton's default for fusing multiplies and adds differs between releases.
-            binary = self.kernel[(self.programs,)](
+            self.binary = self.kernel[(self.programs,)](
                 *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
             )
-        if binary is not None and not self.lowered:  # The interpreter compiles nothing.
-            self.binary, launcher = binary, make_launcher(binary, self.programs, descriptors)
-            self.lowered = launcher and self.lower(launcher, slots)
+        # The interpreter compiles nothing.
+        return self.binary and make_launcher(self.binary, self.programs, descriptors)
 
     def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
-        """Leading pointers to whole tensors pass straight through. The rest is kept flat, by address."""
-        whole = list(itertools.takewhile(lambda pointer: not pointer.offset, self.pointers))
-        arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[len(whole) :]
-        names, scalars = list({pointer.tensor for pointer in arrays + parts}), self.scalars
+        """Leading pointers to a run of whole tensors pass straight through. The rest is kept by address."""
+        places = [(slots[pointer.tensor], pointer.offset) for pointer in self.pointers]
+        first = places[0][0] if places else 0
+        count = next((i for i, place in enumerate(places) if place != (first + i, 0)), len(places))
+        arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[count:]
+        key = operator.itemgetter(*{slots[pointer.tensor] for pointer in arrays + parts or [NOTHING]})
+        known: dict[Any, tuple[list[Any], list[Any]]] = {}
 
-        @functools.lru_cache(KNOWN_ADDRESSES)
-        def flatten(*addresses: int) -> tuple[list[Any], list[Any]]:
-            at = [addresses[names.index(pointer.tensor)] + pointer.offset for pointer in arrays + parts]
+        def flatten(addresses: list[int]) -> tuple[list[Any], list[Any]]:
+            at = [addresses[slots[pointer.tensor]] + pointer.offset for pointer in arrays + parts]
             encoded = [encode(start) for encode, start in zip(launcher.encoders, at, strict=False)]
-            return [*itertools.chain(*encoded)], at[len(arrays) :] + scalars
+            if len(known) >= KNOWN_ADDRESSES:
+                known.clear()
+            return known.setdefault(
+                key(addresses), ([*itertools.chain(*encoded)], at[len(arrays) :] + self.scalars)
+            )
 
-        passed, keyed = (
-            picker([slots[pointer.tensor] for pointer in whole]),
-            picker([slots[n] for n in names]),
-        )
-        return launcher.start, launcher.fixed, launcher.flat, flatten, keyed, passed
-
-
-def picker(slots: Sequence[int]) -> Callable[[list[int]], Sequence[int]]:
-    """An itemgetter that gives a sequence however few the slots."""
-    return operator.itemgetter(*slots if len(slots) > 1 else [slice(sum(slots), sum(slots) + len(slots))])
+        return launcher.start, launcher.fixed, launcher.flat, known, key, flatten, slice(first, first + count)
 
 
 Step = Launch | HostStep
@@ -1909,36 +1902,41 @@ class LaunchList:
         last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
         if unknown := sorted({*last, *outputs} - self.slots.keys()):
             raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
-        self.blanks, self.zeros = [None] * (len(buffers) + 1), [0] * (len(buffers) + 1)
-        self.outputs = [self.slots[name] for name in outputs]
-        self.stages, waiting = [], dict(buffers)
+        self.blanks, self.outputs = [None] * (len(buffers) + 1), [self.slots[name] for name in outputs]
+        self.stages: list[list[Any]] = []
+        waiting = dict(buffers)
         for index, step in enumerate(self.steps):
             due = [name for name in waiting if name in step.tensors or name not in last]
-            fresh = [(self.slots[name], allocator(*waiting.pop(name), device)) for name in due]
+            fresh = tuple((self.slots[name], allocator(*waiting.pop(name), device)) for name in due)
             spent = [self.slots[name] for name in buffers if last.get(name) == index and name not in outputs]
-            self.stages.append((fresh, step, spent))
-        compiled = device.type == "cuda"
-        self.enter = with_queue(self.run) if compiled else functools.partial(self.run, None)
+            self.stages.append([fresh, None, step, tuple(spent)])
+        self.enter, self.hooks = with_queue(self.run, device)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         self.enter(tensors := list(inputs))
         return tensors
 
-    def run(self, queue: int | None, tensors: list[Any]) -> None:
+    def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + self.zeros
+        # The host's caches are often cold, and then each frame and object on the way to a launch costs 1 µs.
         tensors += self.blanks
-        for fresh, step, spent in self.stages:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)  # by a profiler
+        for stage in self.stages:
+            fresh, lowered, step, spent = stage
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
                 addresses[slot] = tensors[slot].data_ptr()
-            if step.lowered is None or queue is None:
-                step.run(self.slots, tensors)
-            else:
-                start, fixed, flat, flatten, keyed, passed = step.lowered
-                head, tail = flatten(*keyed(addresses))
-                arguments = (*head, *passed(addresses), *tail)
-                start(queue, *fixed, *(arguments if flat else (arguments,)))
+            if lowered and not hooked:
+                start, fixed, flat, known, key, flatten, passed = lowered
+                head, tail = known.get(key(addresses)) or flatten(addresses)
+                if flat:
+                    start(queue, *fixed, *head, *addresses[passed], *tail)
+                else:
+                    start(queue, *fixed, (*head, *addresses[passed], *tail))
+            elif (launcher := step.run(self.slots, tensors)) and not lowered:
+                stage[1] = step.lower(launcher, self.slots)
             for slot in spent:
                 tensors[slot] = None
         tensors[:] = [tensors[slot] for slot in self.outputs]
@@ -3055,8 +3053,9 @@ Plan = Callable[[torch.Tensor, torch.Tensor | None, Tensors], Any]
 """Called with (x, mask, weights)."""
 Built = TypeVar("Built")
 
-PLANS: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
-"""Each plan with the guard of its tensors: under its signature, and the latest under a shorter key too."""
+PLANS: dict[Hashable, tuple[Callable[..., bool], Any, Any]] = {}
+"""(guard, forward_level, plan) by signature. The latest is kept by options, and by options and shape, too."""
+UNKNOWN: Any = lambda *tensors: False, None, None
 MAX_PLANS = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a plan may raise for arguments that the checks would refuse."""
@@ -3064,16 +3063,18 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
-    key = options, tensors[0].shape
-    latest = PLANS.get(key)
-    if latest is not None and latest[0](tensors):
-        return latest[1]
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_transformed(tensors)
-    signature = key, modes, *map(signature_of, tensors)
-    plan = known[1] if (known := PLANS.get(signature)) else build(*call)
-    if len(PLANS) >= MAX_PLANS:
-        PLANS.clear()
-    PLANS[signature] = PLANS[key] = make_guard(tensors), plan
+    guard, level, plan = PLANS.get(options, UNKNOWN)
+    if level == forward_level() and guard(*tensors):
+        return plan
+    guard, level, plan = entry = PLANS.get(key := (options, tensors[0].shape), UNKNOWN)
+    if not (level == forward_level() and guard(*tensors)):
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_transformed(tensors)
+        signature = key, modes, *map(signature_of, tensors)
+        plan = PLANS.get(signature, UNKNOWN)[2] or build(*call)
+        if len(PLANS) >= MAX_PLANS:
+            PLANS.clear()
+        PLANS[signature] = PLANS[key] = entry = make_guard(tensors), forward_level(), plan
+    PLANS[options] = entry
     return plan
 
 
@@ -3116,7 +3117,7 @@ def prepared(
 
     `run` turns its list of inputs into a list of outputs. The plan returns that, or its only one.
     """
-    contiguous, dense = x.is_contiguous(), all(w is None or w.is_contiguous() for w in weights)
+    dense = all(w is None or w.is_contiguous() for w in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
 
@@ -3125,7 +3126,7 @@ def prepared(
             weights = [None if weight is None else weight.contiguous() for weight in weights]
         if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
-        tensors = [x if contiguous and not x.data_ptr() % 16 else packed_densely(x), mask, *weights]
+        tensors = [packed_densely(x), mask, *weights]
         if device < 0 or device == torch.cuda.current_device():
             run(tensors)
         else:
@@ -3133,7 +3134,13 @@ def prepared(
                 run(tensors)
         return tensors if len(tensors) > 1 else tensors[0]
 
-    return plan
+    def direct(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
+        if x.data_ptr() % 16:
+            return plan(x, mask, weights)
+        run(tensors := [x, mask, *weights])
+        return tensors if len(tensors) > 1 else tensors[0]
+
+    return direct if x.is_contiguous() and dense and strided and device < 0 else plan
 
 
 def plan_forward(

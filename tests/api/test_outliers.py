@@ -47,9 +47,14 @@ def centred_by_the_first_norm(call, channel=3, size=1e3):
     call["norm_in_bias"] = -0.09 * size * layer_norm(call["x"], (DIM,)).mean((0, 1, 2))
 
 
-def centred_in_the_first_channel(call):
+def centred_in_the_first_channel(call, size=2e3):
     """Moments that were taken about this element would lose the variance's last bits."""
-    centred_by_the_first_norm(call, channel=0, size=1e4)
+    centred_by_the_first_norm(call, channel=0, size=size)
+
+
+def centred_and_huge(call):
+    """Beyond what float16 planes can hold."""
+    centred_in_the_first_channel(call, 1e4)
 
 
 def centred_by_the_second_norm(call):
@@ -136,7 +141,9 @@ def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, n):
 
 
 @each_length
-@pytest.mark.parametrize("change", [*CENTRED, beside_a_large_mask, opposite_outliers, shut_gates])
+@pytest.mark.parametrize(
+    "change", [*CENTRED, centred_and_huge, beside_a_large_mask, opposite_outliers, shut_gates]
+)
 def test_a_bfloat16_result_is_no_worse_than_autocasts(device, family, change, n):
     call = draw(n, device, change)
     want = as_hosts_do(**doubled(last_element(call)))

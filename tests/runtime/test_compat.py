@@ -17,7 +17,7 @@ from trimul.runtime import compat
 
 REMOVALS = {
     "functorch's flag": ("FUNCTORCH_ACTIVE", None),
-    "the forward level": ("forward_ad", SimpleNamespace(unpack_dual=forward_ad.unpack_dual)),
+    "the forward level": ("forward_level", lambda: None),
     "the dispatch stack": ("DISPATCH_MODES", None),
     "the guards' module": ("GUARDS", None),
     "the guards' names": ("GUARDS", SimpleNamespace()),
@@ -30,6 +30,7 @@ def remove(monkeypatch):
     def remove(name):
         if name != "nothing":
             monkeypatch.setattr(compat, *REMOVALS[name])
+            monkeypatch.setattr("trimul.dispatch.cache.forward_level", compat.forward_level)
         PLANS.clear()
 
     yield remove
@@ -122,7 +123,10 @@ def test_on_an_unknown_triton_each_launch_enters_tritons_runner(remove):
 
     remove("the direct launcher")
     seen = []
-    compat.with_queue(compat.make_launcher(Binary(), 5, []).start)(16)
+    start = compat.make_launcher(Binary(), 5, []).start
+    enter, hooks = compat.with_queue(lambda _, queue, argument: start(queue, argument), torch.device("cuda"))
+    enter(16)
+    assert hooks.launch_enter_hook is None and hooks.launch_exit_hook is None  # That runner calls them.
     assert seen == [((5, 1, 1), (16,))]
     assert compat.make_launcher(Binary(), 5, ["descriptor"]) is None  # It then launches as it first did.
 

@@ -113,7 +113,7 @@ def lowered(monkeypatch):
     monkeypatch.setattr(launch, "make_launcher", lambda *_: launcher)
     launches = LaunchList([Launch(Kernel(), 1, arguments())], ["y", "x"], {}, [], CPU)
     launches(torch.ones(8), torch.ones(8))
-    return (lambda x, y: launches.run(7, [y, x])), started, encoded
+    return (lambda x, y: launches.run(None, 7, [y, x])), started, encoded
 
 
 def test_a_warm_launch_gets_addresses_in_the_kernels_order(lowered):
@@ -145,7 +145,7 @@ def ordinary(monkeypatch):
 
     def record(step, *given):
         names.append(step.kernel.fn.__name__)
-        run(step, *given)
+        return run(step, *given)
 
     monkeypatch.setattr(Launch, "run", record)
     return names

@@ -180,7 +180,9 @@ def holds_and_sends_only_its_share(mesh):
     n, form = (384, RECOMPUTED) if ON_GPU else (48, (TILE, TILE, torch.float16, False))
     call = Call(mesh, form=form, n=n)
     # Values do not matter here, and the interpreter would take a minute over them.
-    launches = mock.patch.object(Launch, "run") if interpreting() else contextlib.nullcontext()
+    launches = (
+        mock.patch.object(Launch, "run", return_value=None) if interpreting() else contextlib.nullcontext()
+    )
     with launches, mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         call()
         exchange.reset_mock()

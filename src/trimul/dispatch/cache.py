@@ -6,15 +6,16 @@ from typing import Any, TypeVar
 import torch
 
 from trimul.dispatch.decision import is_virtual
-from trimul.runtime.compat import is_transformed, make_guard
+from trimul.runtime.compat import forward_level, is_transformed, make_guard
 from trimul.runtime.launch import Tensors
 
 Plan = Callable[[torch.Tensor, torch.Tensor | None, Tensors], Any]
 """Called with (x, mask, weights)."""
 Built = TypeVar("Built")
 
-PLANS: dict[Hashable, tuple[Callable[..., bool], Any]] = {}
-"""Each plan with the guard of its tensors: under its signature, and the latest under a shorter key too."""
+PLANS: dict[Hashable, tuple[Callable[..., bool], Any, Any]] = {}
+"""(guard, forward_level, plan) by signature. The latest is kept by options, and by options and shape, too."""
+UNKNOWN: Any = lambda *tensors: False, None, None
 MAX_PLANS = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a plan may raise for arguments that the checks would refuse."""
@@ -22,16 +23,18 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
-    key = options, tensors[0].shape
-    latest = PLANS.get(key)
-    if latest is not None and latest[0](tensors):
-        return latest[1]
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_transformed(tensors)
-    signature = key, modes, *map(signature_of, tensors)
-    plan = known[1] if (known := PLANS.get(signature)) else build(*call)
-    if len(PLANS) >= MAX_PLANS:
-        PLANS.clear()
-    PLANS[signature] = PLANS[key] = make_guard(tensors), plan
+    guard, level, plan = PLANS.get(options, UNKNOWN)
+    if level == forward_level() and guard(*tensors):
+        return plan
+    guard, level, plan = entry = PLANS.get(key := (options, tensors[0].shape), UNKNOWN)
+    if not (level == forward_level() and guard(*tensors)):
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), is_transformed(tensors)
+        signature = key, modes, *map(signature_of, tensors)
+        plan = PLANS.get(signature, UNKNOWN)[2] or build(*call)
+        if len(PLANS) >= MAX_PLANS:
+            PLANS.clear()
+        PLANS[signature] = PLANS[key] = entry = make_guard(tensors), forward_level(), plan
+    PLANS[options] = entry
     return plan
 
 

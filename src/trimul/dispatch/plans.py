@@ -46,7 +46,7 @@ def prepared(
 
     `run` turns its list of inputs into a list of outputs. The plan returns that, or its only one.
     """
-    contiguous, dense = x.is_contiguous(), all(w is None or w.is_contiguous() for w in weights)
+    dense = all(w is None or w.is_contiguous() for w in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
 
@@ -55,7 +55,7 @@ def prepared(
             weights = [None if weight is None else weight.contiguous() for weight in weights]
         if not strided and mask is not None:
             mask = mask.expand(x.shape[:-1]).contiguous()
-        tensors = [x if contiguous and not x.data_ptr() % 16 else packed_densely(x), mask, *weights]
+        tensors = [packed_densely(x), mask, *weights]
         if device < 0 or device == torch.cuda.current_device():
             run(tensors)
         else:
@@ -63,7 +63,13 @@ def prepared(
                 run(tensors)
         return tensors if len(tensors) > 1 else tensors[0]
 
-    return plan
+    def direct(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
+        if x.data_ptr() % 16:
+            return plan(x, mask, weights)
+        run(tensors := [x, mask, *weights])
+        return tensors if len(tensors) > 1 else tensors[0]
+
+    return direct if x.is_contiguous() and dense and strided and device < 0 else plan
 
 
 def plan_forward(

@@ -118,6 +118,7 @@ MASK_ARGUMENTS = "mask", "batch_stride", "row_stride", "column_stride", "n", "he
 
 @triton.jit(do_not_specialize=[*Weights._fields, *MASK_ARGUMENTS])
 def pack_kernel(
+    mask: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     left: tl.tensor,
@@ -134,7 +135,6 @@ def pack_kernel(
     right_gate_bias: tl.tensor,
     out_gate_bias: tl.tensor,
     out_bias: tl.tensor,
-    mask: tl.tensor,
     input_affine: tl.tensor,
     projection: tl.tensor,
     bias: tl.tensor,

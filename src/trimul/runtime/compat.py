@@ -16,12 +16,12 @@ from torch.autograd import forward_ad
 
 from trimul.runtime.release import triton_release
 
-Tensors = Sequence[torch.Tensor | None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 """What torch.compile's own generated code uses to check its inputs and to allocate."""
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
+forward_level = partial(getattr, forward_ad, "_current_level", None)
 DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
 LAST_KNOWN_TORCH = "2.15"
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
@@ -30,8 +30,8 @@ DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 
 def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether these are under torch.func or forward-mode differentiation."""
-    if FUNCTORCH_ACTIVE is not None and hasattr(forward_ad, "_current_level"):
-        return FUNCTORCH_ACTIVE() or forward_ad._current_level >= 0
+    if FUNCTORCH_ACTIVE is not None and (level := forward_level()) is not None:
+        return FUNCTORCH_ACTIVE() or level >= 0
     given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
     return any(torch.func.debug_unwrap(t) is not t or forward_ad.unpack_dual(t)[1] is not None for t in given)
 
@@ -49,21 +49,22 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
-def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[[Tensors], bool]:
-    """A quick test that other tensors, and torch's modes, are as these are now. It may wrongly say no."""
-    if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or not hasattr(forward_ad, "_current_level"):
-        return lambda others: False
-    given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
-    check = GUARDS.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    whole, level, tracked = len(given) == len(tensors), forward_ad._current_level, torch.is_grad_enabled()
-    leaves = any(tensor.requires_grad for tensor in given)  # Without those, the gradient mode cannot matter.
+def make_guard(tensors: Sequence[torch.Tensor | None]) -> Callable[..., bool]:
+    """A quick test that other tensors, and torch's modes, are as these are now. It may wrongly say no.
 
-    def guard(others: Tensors) -> bool:
-        if level != forward_ad._current_level or (leaves and tracked != torch.is_grad_enabled()):
-            return False
-        if whole:
-            return check(*others)
-        return list(map(type, others)) == types and check(*[t for t in others if t is not None])
+    It does not see `forward_level`.
+    """
+    if GUARDS is None or not hasattr(GUARDS, "TensorGuards") or forward_level() is None:
+        return lambda *others: False
+    given, types = [tensor for tensor in tensors if tensor is not None], list(map(type, tensors))
+    tracked = torch.is_grad_enabled()
+    check = GUARDS.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if len(given) == len(tensors) and not any(tensor.requires_grad for tensor in given):
+        return check  # The gradient mode cannot matter.
+
+    def guard(*others: torch.Tensor | None) -> bool:
+        alike = tracked == torch.is_grad_enabled() and list(map(type, others)) == types
+        return alike and check(*[tensor for tensor in others if tensor is not None])
 
     return guard
 
@@ -99,23 +100,20 @@ def launches_directly() -> bool:
     return triton_release() in DIRECT_RELEASES and not torch.version.hip
 
 
-def with_queue(function: Callable[[int | None, Any], None]) -> Callable[[Any], None]:
-    """Call `function(queue, argument)` from Triton's own runner, which says where all its launches go.
+def with_queue(
+    function: Callable[[Any, int, Any], None], device: torch.device
+) -> tuple[Callable[[Any], None], Any]:
+    """A way to call `function(_, queue, argument)`, and Triton's settings that hold any launch hooks.
 
-    The queue is None if a profiler has set launch hooks, which only an ordinary launch would call.
+    Triton's own runner makes the call, and so says where all the function's launches go.
     """
-    if not launches_directly():
-        return partial(function, 0)  # Each launch will enter the runner for itself.
-    from triton.compiler import CompiledKernel
+    if device.type != "cuda" or not launches_directly():  # Each launch enters the runner for itself.
+        return partial(function, None, 0), SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None)
+    from triton import compiler, knobs
 
-    def run(*given: Any) -> None:
-        _x, _y, _z, queue, _function, _metadata, _about, enter, leave, argument = given
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        function(None if hooked else queue, argument)
-
-    nothing = dict.fromkeys(("launch_metadata", "_init_handles"), lambda *_: None)
-    stand_in = SimpleNamespace(run=run, function=None, packed_metadata=None, **nothing)
-    return CompiledKernel.__getitem__(stand_in, (1, 1, 1))
+    nothing = dict.fromkeys(("run", "_init_handles", "function", "packed_metadata"), lambda *_: None)
+    stand_in = SimpleNamespace(launch_metadata=function, **nothing)  # The runner calls that first.
+    return compiler.CompiledKernel.__getitem__(stand_in, (1, 1, 1)), knobs.runtime
 
 
 class Launcher(NamedTuple):

@@ -1,6 +1,5 @@
 """Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running."""
 
-import functools
 import itertools
 import operator
 import threading
@@ -10,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.runtime.compat import Launcher, Tensors, allocator, make_launcher, with_queue
+from trimul.runtime.compat import Launcher, allocator, make_launcher, with_queue
+
+Tensors = Sequence[torch.Tensor | None]
 
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
@@ -60,7 +61,6 @@ class HostStep(NamedTuple):
 
     function: Callable[..., object]
     tensors: Sequence[str]
-    lowered: None = None
 
     def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
         self.function(*[tensors[slots[name]] for name in self.tensors])
@@ -74,7 +74,6 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any] = field(default_factory=dict)
-    lowered: tuple[Any, ...] | None = None
 
     def __post_init__(self) -> None:
         names = self.kernel.arg_names
@@ -88,41 +87,37 @@ class Launch:
             raise TypeError(f"{self.kernel.fn.__name__} must take descriptors, then pointers, then scalars")
         self.tensors = [start.tensor for start in (*(d.start for d in self.descriptors), *self.pointers)]
 
-    def run(self, slots: Mapping[str, int], tensors: Tensors) -> None:
-        """Triton's ordinary launch, which inspects every argument. The first one leaves `lowered`."""
+    def run(self, slots: Mapping[str, int], tensors: Tensors) -> Launcher | None:
+        """Triton's ordinary launch, which inspects every argument. It returns any quicker way to launch."""
         descriptors = [build(start.view(tensors[slots[start.tensor]])) for start, build in self.descriptors]
         pointers = [pointer.view(tensors[slots[pointer.tensor]]) for pointer in self.pointers]
         with ORDINARY_LAUNCH:
             # Triton's default for fusing multiplies and adds differs between releases.
-            binary = self.kernel[(self.programs,)](
+            self.binary = self.kernel[(self.programs,)](
                 *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
             )
-        if binary is not None and not self.lowered:  # The interpreter compiles nothing.
-            self.binary, launcher = binary, make_launcher(binary, self.programs, descriptors)
-            self.lowered = launcher and self.lower(launcher, slots)
+        # The interpreter compiles nothing.
+        return self.binary and make_launcher(self.binary, self.programs, descriptors)
 
     def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
-        """Leading pointers to whole tensors pass straight through. The rest is kept flat, by address."""
-        whole = list(itertools.takewhile(lambda pointer: not pointer.offset, self.pointers))
-        arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[len(whole) :]
-        names, scalars = list({pointer.tensor for pointer in arrays + parts}), self.scalars
+        """Leading pointers to a run of whole tensors pass straight through. The rest is kept by address."""
+        places = [(slots[pointer.tensor], pointer.offset) for pointer in self.pointers]
+        first = places[0][0] if places else 0
+        count = next((i for i, place in enumerate(places) if place != (first + i, 0)), len(places))
+        arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[count:]
+        key = operator.itemgetter(*{slots[pointer.tensor] for pointer in arrays + parts or [NOTHING]})
+        known: dict[Any, tuple[list[Any], list[Any]]] = {}
 
-        @functools.lru_cache(KNOWN_ADDRESSES)
-        def flatten(*addresses: int) -> tuple[list[Any], list[Any]]:
-            at = [addresses[names.index(pointer.tensor)] + pointer.offset for pointer in arrays + parts]
+        def flatten(addresses: list[int]) -> tuple[list[Any], list[Any]]:
+            at = [addresses[slots[pointer.tensor]] + pointer.offset for pointer in arrays + parts]
             encoded = [encode(start) for encode, start in zip(launcher.encoders, at, strict=False)]
-            return [*itertools.chain(*encoded)], at[len(arrays) :] + scalars
+            if len(known) >= KNOWN_ADDRESSES:
+                known.clear()
+            return known.setdefault(
+                key(addresses), ([*itertools.chain(*encoded)], at[len(arrays) :] + self.scalars)
+            )
 
-        passed, keyed = (
-            picker([slots[pointer.tensor] for pointer in whole]),
-            picker([slots[n] for n in names]),
-        )
-        return launcher.start, launcher.fixed, launcher.flat, flatten, keyed, passed
-
-
-def picker(slots: Sequence[int]) -> Callable[[list[int]], Sequence[int]]:
-    """An itemgetter that gives a sequence however few the slots."""
-    return operator.itemgetter(*slots if len(slots) > 1 else [slice(sum(slots), sum(slots) + len(slots))])
+        return launcher.start, launcher.fixed, launcher.flat, known, key, flatten, slice(first, first + count)
 
 
 Step = Launch | HostStep
@@ -149,36 +144,41 @@ class LaunchList:
         last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
         if unknown := sorted({*last, *outputs} - self.slots.keys()):
             raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
-        self.blanks, self.zeros = [None] * (len(buffers) + 1), [0] * (len(buffers) + 1)
-        self.outputs = [self.slots[name] for name in outputs]
-        self.stages, waiting = [], dict(buffers)
+        self.blanks, self.outputs = [None] * (len(buffers) + 1), [self.slots[name] for name in outputs]
+        self.stages: list[list[Any]] = []
+        waiting = dict(buffers)
         for index, step in enumerate(self.steps):
             due = [name for name in waiting if name in step.tensors or name not in last]
-            fresh = [(self.slots[name], allocator(*waiting.pop(name), device)) for name in due]
+            fresh = tuple((self.slots[name], allocator(*waiting.pop(name), device)) for name in due)
             spent = [self.slots[name] for name in buffers if last.get(name) == index and name not in outputs]
-            self.stages.append((fresh, step, spent))
-        compiled = device.type == "cuda"
-        self.enter = with_queue(self.run) if compiled else functools.partial(self.run, None)
+            self.stages.append([fresh, None, step, tuple(spent)])
+        self.enter, self.hooks = with_queue(self.run, device)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         self.enter(tensors := list(inputs))
         return tensors
 
-    def run(self, queue: int | None, tensors: list[Any]) -> None:
+    def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + self.zeros
+        # The host's caches are often cold, and then each frame and object on the way to a launch costs 1 µs.
         tensors += self.blanks
-        for fresh, step, spent in self.stages:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)  # by a profiler
+        for stage in self.stages:
+            fresh, lowered, step, spent = stage
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
                 addresses[slot] = tensors[slot].data_ptr()
-            if step.lowered is None or queue is None:
-                step.run(self.slots, tensors)
-            else:
-                start, fixed, flat, flatten, keyed, passed = step.lowered
-                head, tail = flatten(*keyed(addresses))
-                arguments = (*head, *passed(addresses), *tail)
-                start(queue, *fixed, *(arguments if flat else (arguments,)))
+            if lowered and not hooked:
+                start, fixed, flat, known, key, flatten, passed = lowered
+                head, tail = known.get(key(addresses)) or flatten(addresses)
+                if flat:
+                    start(queue, *fixed, *head, *addresses[passed], *tail)
+                else:
+                    start(queue, *fixed, (*head, *addresses[passed], *tail))
+            elif (launcher := step.run(self.slots, tensors)) and not lowered:
+                stage[1] = step.lower(launcher, self.slots)
             for slot in spent:
                 tensors[slot] = None
         tensors[:] = [tensors[slot] for slot in self.outputs]
