@@ -1864,6 +1864,7 @@ class Launch:
         count = next((i for i, place in enumerate(places) if place != (first + i, 0)), len(places))
         arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[count:]
         key = operator.itemgetter(*{slots[pointer.tensor] for pointer in arrays + parts or [NOTHING]})
+        self.loaded = self.binary  # Triton unloads one that nothing refers to.
         known: dict[Any, tuple[list[Any], list[Any]]] = {}
 
         def flatten(addresses: list[int]) -> tuple[list[Any], list[Any]]:
@@ -3056,6 +3057,7 @@ Built = TypeVar("Built")
 PLANS: dict[Hashable, tuple[Callable[..., bool], Any, Any]] = {}
 """(guard, forward_level, plan) by signature. The latest is kept by options, and by options and shape, too."""
 UNKNOWN: Any = lambda *tensors: False, None, None
+IS_NESTED = itertools.repeat("is_nested"), itertools.repeat(False)
 MAX_PLANS = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a plan may raise for arguments that the checks would refuse."""
@@ -3063,6 +3065,8 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
+    if True in map(getattr, tensors, *IS_NESTED):  # A guard would abort the process.
+        raise TypeError("an argument is a nested tensor; expected a dense one")
     guard, level, plan = PLANS.get(options, UNKNOWN)
     if level == forward_level() and guard(*tensors):
         return plan
@@ -3073,7 +3077,10 @@ def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., 
         plan = PLANS.get(signature, UNKNOWN)[2] or build(*call)
         if len(PLANS) >= MAX_PLANS:
             PLANS.clear()
-        PLANS[signature] = PLANS[key] = entry = make_guard(tensors), forward_level(), plan
+        guard = (
+            UNKNOWN[0] if memory_obstacle(tensors) else make_guard(tensors)
+        )  # It cannot see freed storage.
+        PLANS[signature] = PLANS[key] = entry = guard, forward_level(), plan
     PLANS[options] = entry
     return plan
 

@@ -13,7 +13,7 @@ from trimul.harness.cases import Case, draw
 
 # Hopper with the gate computed again, Hopper with it stored, and portable.
 WIDTHS = ((128, 128), (384, 128), (100, 40))
-LENGTHS = (1, 37, 133)  # The last is long enough for cuBLAS.
+LENGTHS = (1, 37, 133)  # The last is long enough for the portable family's cuBLAS.
 
 
 def main() -> None:
@@ -26,6 +26,7 @@ def main() -> None:
     # These bounds are too small for all of x at once.
     for dim, hidden, direction, bound in (
         (128, 128, "incoming", 2**26),
+        (256, 256, "outgoing", 2**27 + 2**25),
         (100, 40, "outgoing", 2**25 + 2**23),
     ):
         layer = trimul.TriangleMultiplication(dim, hidden, direction, device="cuda", dtype=torch.bfloat16)

@@ -30,7 +30,7 @@ CALLS = {
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
         *SQUARE,
-        Call(192, 100),  # the fullest shared memory, and then the portable finish
+        Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
     "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512, ieee=True)],

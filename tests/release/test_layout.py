@@ -15,7 +15,7 @@ TREES = {
 }
 NAMED_TUPLE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRITON_INTERNALS = ("triton.backends", "triton.compiler", "triton.runtime")
-MAY_USE_PRIVATE_NAMES = ("trimul.runtime.compat", "trimul.hosts")
+HOSTS_OWN = {"_outgoing", "_hf_hook"}  # OpenFold's and accelerate's
 
 
 def imported(tree):
@@ -39,7 +39,7 @@ def private_names(tree):
                 names.append(name)
 
     def is_private(part):
-        return part.startswith("_") and not part.startswith("__") and part not in NAMED_TUPLE
+        return part.startswith("_") and not part.startswith("__") and part not in NAMED_TUPLE | HOSTS_OWN
 
     return [n for n in names if n.startswith(TRITON_INTERNALS) or any(map(is_private, n.split(".")))]
 
@@ -60,7 +60,7 @@ def test_there_is_no_import_cycle():
 def test_private_names_of_torch_and_triton_are_all_in_one_module():
     found = {module: names for module, tree in TREES.items() if (names := private_names(tree))}
     assert "trimul.runtime.compat" in found
-    assert {module: found[module] for module in found if not module.startswith(MAY_USE_PRIVATE_NAMES)} == {}
+    assert {module: found[module] for module in found if module != "trimul.runtime.compat"} == {}
 
 
 @pytest.mark.parametrize(

@@ -141,3 +141,29 @@ def test_without_the_direct_launcher_the_bits_are_the_same(remove, widths, famil
     remove("the direct launcher")
     custom_kernel(other)
     assert torch.equal(custom_kernel(data), direct)
+
+
+@pytest.mark.parametrize("private", [True, False])
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_a_sublayers_hooks_are_seen_and_left_as_they_were(monkeypatch, private, kind):
+    monkeypatch.setattr(compat, "MODULE_DICTS", private)
+    layer = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with getattr(layer[0], f"register_{kind}_hook")(print):
+        assert compat.look_inside(layer, "0")[2]
+    part, parameters, hooked = compat.look_inside(layer, "0")
+    assert part is layer[0] and parameters["weight"] is part.weight and not hooked
+
+
+def test_a_plan_for_freed_storage_does_not_serve_a_whole_tensor(remove):
+    remove("nothing")
+    freed = torch.ones(2)
+    freed.untyped_storage().resize_(0)
+    assert find_plan("test", (freed,), object) is not find_plan("test", (torch.ones(2),), object)
+
+
+@pytest.mark.parametrize("name", ["x", "mask", "p_in_weight"])
+def test_a_nested_tensor_is_refused_after_a_warm_call(name, call, plain):
+    call["mask"] = torch.ones_like(call["x"][..., 0])
+    update(**call)
+    with pytest.raises(TypeError, match=f"^{name} is a sparse or nested"):
+        update(**call | {name: torch.nested.nested_tensor([call[name]])})

@@ -1,11 +1,12 @@
 """A plan is built once for each signature: the types, shapes, strides, dtypes and devices of a call."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 
-from trimul.dispatch.decision import is_virtual
+from trimul.dispatch.decision import is_virtual, memory_obstacle
 from trimul.runtime.compat import forward_level, is_transformed, make_guard
 from trimul.runtime.launch import Tensors
 
@@ -16,6 +17,7 @@ Built = TypeVar("Built")
 PLANS: dict[Hashable, tuple[Callable[..., bool], Any, Any]] = {}
 """(guard, forward_level, plan) by signature. The latest is kept by options, and by options and shape, too."""
 UNKNOWN: Any = lambda *tensors: False, None, None
+IS_NESTED = itertools.repeat("is_nested"), itertools.repeat(False)
 MAX_PLANS = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a plan may raise for arguments that the checks would refuse."""
@@ -23,6 +25,8 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
+    if True in map(getattr, tensors, *IS_NESTED):  # A guard would abort the process.
+        raise TypeError("an argument is a nested tensor; expected a dense one")
     guard, level, plan = PLANS.get(options, UNKNOWN)
     if level == forward_level() and guard(*tensors):
         return plan
@@ -33,7 +37,10 @@ def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., 
         plan = PLANS.get(signature, UNKNOWN)[2] or build(*call)
         if len(PLANS) >= MAX_PLANS:
             PLANS.clear()
-        PLANS[signature] = PLANS[key] = entry = make_guard(tensors), forward_level(), plan
+        guard = (
+            UNKNOWN[0] if memory_obstacle(tensors) else make_guard(tensors)
+        )  # It cannot see freed storage.
+        PLANS[signature] = PLANS[key] = entry = guard, forward_level(), plan
     PLANS[options] = entry
     return plan
 

@@ -39,7 +39,7 @@ def follows_formula(layer: Any, host: Any, names: Sublayers) -> bool:
         stand_ins[getattr(names, field)] = norm
 
     twin = object.__new__(host)
-    vars(twin).update(vars(layer), _modules={**layer._modules, **stand_ins})
+    vars(twin).update(vars(layer), **stand_ins)  # These are found before its sublayers.
     x, mask = normal(1, N, N, dim), normal(1, N, N).sigmoid()
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         want = naive_update(x, mask, Weights(**fields), Variant(not layer._outgoing, True, EPS))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from trimul.hosts.wrappers import is_offloaded, is_only_placed
 from trimul.problem.weights import Weights
+from trimul.runtime.compat import look_inside
 
 
 class Role(NamedTuple):
@@ -43,25 +44,18 @@ class Sublayers(NamedTuple):
 
 def read_sublayer(layer: Any, name: str, role: Role, path: str = "") -> tuple[Any, Any]:
     """Its weight, and its bias or None. `path` is what comes before its name in an error."""
-    # The dictionaries are read directly, since nn.Module's __getattr__ would double the cost of a call.
     try:
-        part = layer._modules[name]
-        kind, stored = type(part), part._parameters
+        part, stored, hooked = look_inside(layer, name)
     except (KeyError, AttributeError):
         raise TypeError(f"sublayer '{path}{name}' is missing; expected a plain {role.name}") from None
+    kind = type(part)
     known = (kind.__module__, kind.__name__) in role.classes
     if not known and not inherits_forward(kind, role):
         raise TypeError(
             f"sublayer '{path}{name}' is a {kind.__module__}.{kind.__name__}; expected a plain {role.name}, "
             "since trimul reads its weights and never calls it. Merge any adapter first"
         )
-    if (
-        part._forward_pre_hooks
-        or part._forward_hooks
-        or part._backward_pre_hooks
-        or part._backward_hooks
-        or ("forward" in part.__dict__ and not is_only_placed(part))
-    ):
+    if hooked or ("forward" in part.__dict__ and not is_only_placed(part)):
         raise interference(layer, part, f"{path}{name}", role)
     if known and "weight" in stored and "bias" in stored:
         return stored["weight"], stored["bias"]
@@ -90,7 +84,7 @@ def interference(layer: Any, part: Any, name: str, role: Role) -> ValueError:
 
 
 def read_eps(layer: Any, names: Sublayers) -> float:
-    first, second = layer._modules[names.norm].eps, layer._modules[names.out_norm].eps
+    first, second = look_inside(layer, names.norm)[0].eps, look_inside(layer, names.out_norm)[0].eps
     if first != second:
         raise ValueError(f"the layer's norms have eps {first} and {second}; expected the same")
     return first

@@ -3,8 +3,9 @@
 They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,16 @@ GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
 forward_level = partial(getattr, forward_ad, "_current_level", None)
 DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
+MODULE_DICTS = vars(torch.nn.Module()).keys() >= {
+    *(
+        "_modules",
+        "_parameters",
+        "_forward_pre_hooks",
+        "_forward_hooks",
+        "_backward_pre_hooks",
+        "_backward_hooks",
+    )
+}
 LAST_KNOWN_TORCH = "2.15"
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases whose C launcher has been called directly on a GPU."""
@@ -34,6 +45,20 @@ def is_transformed(tensors: Iterable[torch.Tensor | None]) -> bool:
         return FUNCTORCH_ACTIVE() or level >= 0
     given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
     return any(torch.func.debug_unwrap(t) is not t or forward_ad.unpack_dual(t)[1] is not None for t in given)
+
+
+def look_inside(layer: Any, name: str) -> tuple[Any, Mapping[str, Any], Any]:
+    """A sublayer, its own parameters, and whether it is hooked. nn.Module's __getattr__ is twice as slow."""
+    if MODULE_DICTS:
+        part = layer._modules[name]
+        forward = part._forward_pre_hooks or part._forward_hooks
+        return part, part._parameters, forward or part._backward_pre_hooks or part._backward_hooks
+    part = layer.get_submodule(name)
+    probe, found = copy.copy(part), []  # It shares the hooks, but a probe leaves no other trace.
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        with getattr(probe, f"register_{kind}_hook")(print) as handle:
+            found.append(len(handle.hooks_dict_ref()) > 1)
+    return part, dict(part.named_parameters(recurse=False)), any(found)
 
 
 def may_be_watched() -> bool:

@@ -106,6 +106,7 @@ class Launch:
         count = next((i for i, place in enumerate(places) if place != (first + i, 0)), len(places))
         arrays, parts = [descriptor.start for descriptor in self.descriptors], self.pointers[count:]
         key = operator.itemgetter(*{slots[pointer.tensor] for pointer in arrays + parts or [NOTHING]})
+        self.loaded = self.binary  # Triton unloads one that nothing refers to.
         known: dict[Any, tuple[list[Any], list[Any]]] = {}
 
         def flatten(addresses: list[int]) -> tuple[list[Any], list[Any]]:
