@@ -3077,9 +3077,7 @@ def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., 
         plan = PLANS.get(signature, UNKNOWN)[2] or build(*call)
         if len(PLANS) >= MAX_PLANS:
             PLANS.clear()
-        guard = (
-            UNKNOWN[0] if memory_obstacle(tensors) else make_guard(tensors)
-        )  # It cannot see freed storage.
+        guard = UNKNOWN[0] if memory_obstacle(tensors) else make_guard(tensors)  # It is blind to storage.
         PLANS[signature] = PLANS[key] = entry = guard, forward_level(), plan
     PLANS[options] = entry
     return plan

@@ -24,16 +24,8 @@ GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
 forward_level = partial(getattr, forward_ad, "_current_level", None)
 DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
-MODULE_DICTS = vars(torch.nn.Module()).keys() >= {
-    *(
-        "_modules",
-        "_parameters",
-        "_forward_pre_hooks",
-        "_forward_hooks",
-        "_backward_pre_hooks",
-        "_backward_hooks",
-    )
-}
+HOOK_DICTS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
+MODULE_DICTS = vars(torch.nn.Module()).keys() >= {"_modules", "_parameters", *HOOK_DICTS}
 LAST_KNOWN_TORCH = "2.15"
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases whose C launcher has been called directly on a GPU."""
