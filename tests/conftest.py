@@ -14,6 +14,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
 os.environ.pop("TRIMUL_KERNELS", None)  # Each test chooses for itself.
 
+# Parallel workers, and the processes that they start, would otherwise spin against each other for cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
 ON_GPU = not interpreting()
 FAMILIES = ("hopper", "portable") if ON_GPU else ("interpreter",)
 

@@ -33,7 +33,7 @@ CALLS = {
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
-    "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512, ieee=True)],
+    "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512), Call(320, 320, ieee=True)],
     "sm_86": [LONG, Call(512, 256), Call(256, 128, ieee=True)],
     "sm_100": [LONG, Call(192, 64, dtype=torch.float16, model=True)],
     "gfx942": [LONG, Call(1024, 512), Call(320, 64, ieee=True)],

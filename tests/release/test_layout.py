@@ -15,7 +15,7 @@ TREES = {
 }
 NAMED_TUPLE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRITON_INTERNALS = ("triton.backends", "triton.compiler", "triton.runtime")
-HOSTS_OWN = {"_outgoing", "_hf_hook"}  # OpenFold's and accelerate's
+HOSTS_OWN = {"_outgoing", "_kernel_backend", "_hf_hook"}  # OpenFold's, esm's and accelerate's
 
 
 def imported(tree):

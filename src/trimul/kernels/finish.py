@@ -64,7 +64,8 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = matmul(operand, weight, None, PRECISION) * tl.load(output_affine + outputs)[None, :]
+        update = matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32), PRECISION)
+        update *= tl.load(output_affine + outputs)[None, :]
         if GATE_LAST:
             update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
