@@ -76,7 +76,8 @@ def check_and_time(kernel: Kernel, cases: Sequence[Case], device: str) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argparse.ArgumentParser(prog="python -m trimul", description=__doc__).parse_args(argv)
+    also = "To speed up a model's command, see: python -m trimul run --help"
+    argparse.ArgumentParser(prog="python -m trimul", description=__doc__, epilog=also).parse_args(argv)
     has_gpu = torch.cuda.is_available()
     if not has_gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, which `versions` does.
