@@ -1971,6 +1971,11 @@ class Variant(NamedTuple):
     output: torch.dtype = torch.float32
     add: bool = False  # The result is x plus the update.
 
+    @property
+    def target(self) -> str:
+        """The name of the tensor that takes the result."""
+        return "x" if self.add else "y"
+
 
 class Planes(NamedTuple):
     """The layout of a [row, channel, batch element and column] array."""
@@ -2462,7 +2467,7 @@ def point_at_weights(weights: Weights, swap: bool = False) -> dict[str, Pointer]
 
 def window_corner(problem: Problem, result: bool = False) -> Pointer:
     """The corner of the window in x, or in the result."""
-    tensor = "y" if result and not problem.variant.add else "x"
+    tensor = problem.variant.target if result else "x"
     start = Pointer(tensor, 0, problem.variant.output if result else problem.dtype)
     return start.plus((problem.window.row * problem.n + problem.window.column) * problem.dim)
 
@@ -2803,7 +2808,7 @@ def plan_whole(
     """Called with INPUTS. It returns the result, and then the `saved` buffers."""
     steps = passes(whole_schedule(problem), kernels, weights, mask_strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    return LaunchList(steps, INPUTS, buffers, ("x" if problem.variant.add else "y", *saved), x.device)
+    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device)
 
 
 # ================================================= naive.py =================================================

@@ -142,4 +142,4 @@ def plan_sharded(
         channels("left"), channels("right"), channels("product", False), count, problem.batch, n, n, n
     )
     steps = passes(Schedule(problem, [Block(sides, gemm)], after=after), kernels, weights, strides)
-    return LaunchList(steps, INPUTS, buffers, ("x" if problem.variant.add else "y",), x.device)
+    return LaunchList(steps, INPUTS, buffers, (problem.variant.target,), x.device)

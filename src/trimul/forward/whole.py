@@ -28,4 +28,4 @@ def plan_whole(
     """Called with INPUTS. It returns the result, and then the `saved` buffers."""
     steps = passes(whole_schedule(problem), kernels, weights, mask_strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    return LaunchList(steps, INPUTS, buffers, ("x" if problem.variant.add else "y", *saved), x.device)
+    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device)

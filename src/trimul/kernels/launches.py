@@ -45,7 +45,7 @@ def point_at_weights(weights: Weights, swap: bool = False) -> dict[str, Pointer]
 
 def window_corner(problem: Problem, result: bool = False) -> Pointer:
     """The corner of the window in x, or in the result."""
-    tensor = "y" if result and not problem.variant.add else "x"
+    tensor = problem.variant.target if result else "x"
     start = Pointer(tensor, 0, problem.variant.output if result else problem.dtype)
     return start.plus((problem.window.row * problem.n + problem.window.column) * problem.dim)
 

@@ -31,6 +31,11 @@ class Variant(NamedTuple):
     output: torch.dtype = torch.float32
     add: bool = False  # The result is x plus the update.
 
+    @property
+    def target(self) -> str:
+        """The name of the tensor that takes the result."""
+        return "x" if self.add else "y"
+
 
 class Planes(NamedTuple):
     """The layout of a [row, channel, batch element and column] array."""
