@@ -197,7 +197,7 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # It cannot multiply in bfloat16.
+    if INTERPRETED or a.dtype != b.dtype:  # The interpreter cannot multiply in bfloat16.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
 
@@ -409,6 +409,8 @@ def pack_kernel(
             a_scale = store_operand(tables, packed_row(channels), a, a_gate, limit)
             b_scale = store_operand(tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit)
             tl.store(product_affine + channels, a_scale * b_scale)
+            tl.store(product_affine + 3 * PADDED_HIDDEN + channels, a_scale)
+            tl.store(product_affine + 4 * PADDED_HIDDEN + channels, b_scale)
         else:
             gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
             gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
@@ -2109,9 +2111,8 @@ class Tables(NamedTuple):
     bias: Pointer  # [projection_rows]
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
     output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
-    product_affine: (
-        Pointer  # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias
-    )
+    # [5, padded_hidden]: the product's scales; the second norm's weight and bias; left's and right's scales
+    product_affine: Pointer
     mask: Pointer  # [batch, rows, padded columns]
     mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
     mask_scale: Pointer  # [batch]. The projection writes this and the next.
@@ -2134,7 +2135,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "bias": (rows, torch.float32),
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
-        "product_affine": (3 * hidden, torch.float32),
+        "product_affine": (5 * hidden, torch.float32),
         "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),

@@ -65,7 +65,7 @@ def read_tables(problem, buffer):
         "bias": (problem.projection_rows,),
         "output": (problem.padded_dim, problem.padded_hidden),
         "output_affine": (2, problem.padded_dim),
-        "product_affine": (3, problem.padded_hidden),
+        "product_affine": (5, problem.padded_hidden),
         "mask": (problem.batch, problem.n, problem.row_tiles * TILE),
         "mask_amax": (problem.batch, mask_shares(problem)),
         "mask_scale": (problem.batch,),

@@ -45,7 +45,7 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # It cannot multiply in bfloat16.
+    if INTERPRETED or a.dtype != b.dtype:  # The interpreter cannot multiply in bfloat16.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
 

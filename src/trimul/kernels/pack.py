@@ -178,6 +178,8 @@ def pack_kernel(
             a_scale = store_operand(tables, packed_row(channels), a, a_gate, limit)
             b_scale = store_operand(tables, packed_row(channels + PADDED_HIDDEN), b, b_gate, limit)
             tl.store(product_affine + channels, a_scale * b_scale)
+            tl.store(product_affine + 3 * PADDED_HIDDEN + channels, a_scale)
+            tl.store(product_affine + 4 * PADDED_HIDDEN + channels, b_scale)
         else:
             gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
             gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))

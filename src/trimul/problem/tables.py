@@ -19,9 +19,8 @@ class Tables(NamedTuple):
     bias: Pointer  # [projection_rows]
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
     output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
-    product_affine: (
-        Pointer  # [3, padded_hidden]: the product's scales; the second LayerNorm's weight and bias
-    )
+    # [5, padded_hidden]: the product's scales; the second norm's weight and bias; left's and right's scales
+    product_affine: Pointer
     mask: Pointer  # [batch, rows, padded columns]
     mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
     mask_scale: Pointer  # [batch]. The projection writes this and the next.
@@ -44,7 +43,7 @@ def lay_out_tables(problem: Problem) -> Tables:
         "bias": (rows, torch.float32),
         "output": (dim * hidden, problem.operand),
         "output_affine": (2 * dim, torch.float32),
-        "product_affine": (3 * hidden, torch.float32),
+        "product_affine": (5 * hidden, torch.float32),
         "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
         "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
