@@ -10,7 +10,6 @@ It keeps no memory, weights or results. Triton's own runner says where every lau
 """
 
 import contextlib
-import functools
 import inspect
 import itertools
 import math
@@ -20,9 +19,9 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, partial, singledispatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -62,13 +61,11 @@ def plan_leaderboard(data: "Data") -> "Plan":
     return plan_forward(decision, x, mask, weights)
 
 
-def passes(
-    schedule: "Schedule", kernels: "Kernels", weights: "Weights", mask_strides: Sequence[int]
-) -> "Iterator[Step]":
-    """The launches of a call. Planes are [row, channel, column], so each channel is a matrix."""
+def passes(schedule: "Schedule", kernels: "Kernels", weights: "Weights", strides: "Sizes") -> "Steps":
+    """The launches of a call, whose mask has these strides. Planes are [row, channel, column]."""
 
     # Pack: weights, mask -> tables. Folds the norms in, and scales so that float16 cannot overflow.
-    yield plan_pass(kernels.pack, schedule.problem, weights, mask_strides, schedule.swap)
+    yield plan_pass(kernels.pack, schedule.problem, weights, strides, schedule.swap)
     yield from schedule.after.get("tables", ())
     for block in schedule.blocks:
         # Project: x -> planes of left and right. LayerNorm, projections, gates and mask.
@@ -87,10 +84,7 @@ def passes(
             yield plan_pass(kernels.finish, part, planes)
 
 
-# ============================================ runtime/release.py ============================================
-# Which Triton is installed, and whether it compiles or interprets.
-
-
+# ==== runtime/release.py: Which Triton is installed, and whether it compiles or interprets.
 HOPPER_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases on which the Hopper kernels are known to compile. Gluon is still changing."""
 
@@ -114,10 +108,7 @@ def has_gluon() -> bool:
     return triton_release() in HOPPER_RELEASES and not interpreting()
 
 
-# =========================================== problem/constants.py ===========================================
-# The numbers that the kernels and the layouts share.
-
-
+# ==== problem/constants.py: The numbers that the kernels and the layouts share.
 TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
 MASK_SHARES = 512
@@ -126,8 +117,8 @@ HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""
 
 
-# ============================================ problem/weights.py ============================================
-# A layer's parameters.
+# ==== problem/weights.py: A layer's parameters, and its mask.
+Mask = torch.Tensor | None
 
 
 class Weights(NamedTuple):
@@ -154,10 +145,7 @@ class Weights(NamedTuple):
     out_bias: torch.Tensor | None = None
 
 
-# ============================================ kernels/common.py =============================================
-# Small pieces that the kernels share.
-
-
+# ==== kernels/common.py: Small pieces that the kernels share.
 # Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
 constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
@@ -174,7 +162,7 @@ def follow_last_kernel() -> None:
 
 
 @triton.jit
-def scale_above(magnitude: tl.tensor) -> tl.tensor:
+def scale_above(magnitude) -> tl.tensor:
     """The least power of two that is at least `magnitude`, kept within 2^-100 and 2^100."""
     bits = magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     bits = tl.minimum(tl.maximum(bits, (127 - 100) << 23), (127 + 100) << 23)
@@ -182,13 +170,13 @@ def scale_above(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reciprocal(scale: tl.tensor) -> tl.tensor:
+def reciprocal(scale) -> tl.tensor:
     """The exact reciprocal of a power of two."""
     return (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def rounded(values, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
         nudged = (values.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
         values = tl.where(values == values, nudged, values)
@@ -196,31 +184,31 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def matmul(a, b, total, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED or a.dtype != b.dtype:  # The interpreter cannot multiply in bfloat16.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 @triton.jit
-def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
+def gated(value, logit) -> tl.tensor:
     """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
     root = tl.rsqrt(1.0 + tl.exp2(logit))  # Squaring this is cheaper than dividing.
     return value * root * root
 
 
 @triton.jit
-def packed_row(channel: tl.tensor) -> tl.tensor:
+def packed_row(channel) -> tl.tensor:
     return channel + channel // BLOCK * BLOCK
 
 
 @triton.jit
-def padded(columns: tl.tensor) -> tl.tensor:
+def padded(columns) -> tl.tensor:
     return (columns + (BLOCK - 1)) // BLOCK * BLOCK
 
 
 @triton.jit
-def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr = BLOCK) -> tl.tuple:
+def locate(tile, rows, columns, WIDTH: tl.constexpr = BLOCK) -> tl.tuple:
     """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
     row_tiles = (columns + (WIDTH - 1)) // WIDTH
     line = tile // row_tiles
@@ -230,40 +218,51 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 
 
 @triton.jit
-def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+def median(a, b, c) -> tl.tensor:
     return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
 
 
 @triton.jit
-def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift, [rows, 1], that give rows with these sums zero mean and unit variance.
+def standardise(total, squares, eps, COUNT: tl.constexpr) -> tl.tuple:
+    """The factor and shift, [rows, 1], that standardise rows with these sums; and their mean.
 
     The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
     large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
     """
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd[:, None], (-mean * rstd)[:, None]
+    return rstd[:, None], (-mean * rstd)[:, None], mean[:, None]
 
 
-# ============================================= kernels/pack.py ==============================================
-# Pass 0: scale and round the weights to float16, and copy the mask to the planes' layout.
+@triton.jit
+def find_moments(centred, eps, COUNT: tl.constexpr) -> tl.tuple:
+    """`standardise`, for chunks of columns that have had an origin taken off."""
+    total, squares = centred[0], centred[0] * centred[0]
+    for chunk in tl.static_range(1, len(centred)):
+        total, squares = total + centred[chunk], squares + centred[chunk] * centred[chunk]
+    return standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, COUNT)
+
+
+@triton.jit
+def normalise_chunk(centred, moments, gamma, beta) -> tl.tensor:
+    return (centred * moments[0] + moments[1]) * gamma + beta
+
+
+# ==== kernels/pack.py: Pass 0: scale and round the weights to float16, and lay out the mask.
 #
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
-
-
 RUN = constant(1024)  # columns of the mask at a time
 TO_LOGIT = constant(-1 / math.log(2))
 
 
 @triton.jit
-def load_rows(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, shape: tl.tuple) -> tl.tensor:
+def load_rows(matrix, rows, columns, shape) -> tl.tensor:
     inside = (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
     return tl.load(matrix + rows[:, None] * shape[1] + columns[None, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def load_vector(vector: tl.tensor, indices: tl.tensor, length: tl.tensor) -> tl.tensor:
+def load_vector(vector, indices, length) -> tl.tensor:
     if vector is None:
         return tl.zeros(indices.shape, tl.float32)
     else:
@@ -271,9 +270,7 @@ def load_vector(vector: tl.tensor, indices: tl.tensor, length: tl.tensor) -> tl.
 
 
 @triton.jit
-def load_layer(
-    matrix: tl.tensor, bias: tl.tensor, norm: tl.tuple, rows: tl.tensor, shape: tl.tuple
-) -> tl.tuple:
+def load_layer(matrix, bias, norm, rows, shape: tl.tuple) -> tl.tuple:
     """Rows of a projection of the scaled norm: (weight, bias, centre, reach).
 
     A normalised row is no longer than sqrt(dim), so every output lies within `reach` of `centre`. The 1% and
@@ -289,7 +286,7 @@ def load_layer(
 
 
 @triton.jit
-def store_rows(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple, factor: tl.tensor) -> None:
+def store_rows(tables, rows, layer, factor) -> None:
     projection, bias, columns, width = tables
     pointers = projection + rows[:, None] * width + columns[None, :]
     tl.store(pointers, layer[0] * factor[:, None], (columns < width)[None, :])
@@ -297,7 +294,7 @@ def store_rows(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple, factor: tl.te
 
 
 @triton.jit
-def store_gate(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple) -> tl.tensor:
+def store_gate(tables, rows, layer) -> tl.tensor:
     """Pack a gate, and return the most that it can open.
 
     A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
@@ -309,9 +306,7 @@ def store_gate(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def store_operand(
-    tables: tl.tuple, rows: tl.tensor, value: tl.tuple, gate: tl.tuple, limit: tl.tensor
-) -> tl.tensor:
+def store_operand(tables, rows, value, gate, limit: tl.tensor) -> tl.tensor:
     """Pack left or right so that its planes stay within `limit`, and return the scale that they are in."""
     weight, _, centre, reach = value
     most, opening = tl.abs(centre) + reach, store_gate(tables, rows + BLOCK, gate)
@@ -323,9 +318,7 @@ def store_operand(
 
 
 @triton.jit
-def pack_mask(
-    mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
-) -> tl.tensor:
+def pack_mask(mask, strides, packed, program, sizes: tl.tuple) -> tl.tensor:
     """Copy every `shares`-th row of one batch element as float32, and return their finite amax."""
     n, height, shares = sizes
     element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
@@ -344,50 +337,30 @@ def pack_mask(
     return tl.max(amax)
 
 
-MASK_ARGUMENTS = "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares"
+@triton.jit
+def prefetch(x, pages) -> None:
+    """Bring the first pages of x into L2, since memory would be idle until the projection has started."""
+    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
+    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 128)
+    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
 
 
-@triton.jit(do_not_specialize=[*Weights._fields, *MASK_ARGUMENTS])
+UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
+
+
+@triton.jit(do_not_specialize=[*Weights._fields, *UNSPECIALISED])
 def pack_kernel(
-    mask: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
-    left: tl.tensor,
-    left_gate: tl.tensor,
-    right: tl.tensor,
-    right_gate: tl.tensor,
-    out_gate: tl.tensor,
-    out_norm_weight: tl.tensor,
-    out_norm_bias: tl.tensor,
-    out: tl.tensor,
-    left_bias: tl.tensor,
-    left_gate_bias: tl.tensor,
-    right_bias: tl.tensor,
-    right_gate_bias: tl.tensor,
-    out_gate_bias: tl.tensor,
-    out_bias: tl.tensor,
-    input_affine: tl.tensor,
-    projection: tl.tensor,
-    bias: tl.tensor,
-    output: tl.tensor,
-    output_affine: tl.tensor,
-    product_affine: tl.tensor,
-    packed_mask: tl.tensor,
-    mask_amax: tl.tensor,
-    batch_stride: tl.int64,
-    row_stride: tl.int64,
-    column_stride: tl.int64,
-    n: tl.int32,
-    height: tl.int32,
-    shares: tl.int32,
-    limit: tl.float32,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    GATE_LAST: tl.constexpr,
-    SPAN: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
+    x, mask, norm_weight, norm_bias,
+    left, left_gate, right, right_gate, out_gate,
+    out_norm_weight, out_norm_bias, out,
+    left_bias, left_gate_bias, right_bias, right_gate_bias,
+    out_gate_bias, out_bias, input_affine, projection,
+    bias, output, output_affine, product_affine,
+    packed_mask, mask_amax, batch_stride: tl.int64, row_stride: tl.int64,
+    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
+    limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
@@ -395,6 +368,7 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
+        prefetch(x.to(tl.int64), pages)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
@@ -416,16 +390,13 @@ def pack_kernel(
             gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
             store_gate(tables, gates + 4 * PADDED_HIDDEN, gate)
             if first == PADDED_HIDDEN:
-                tl.store(input_affine + columns, gamma * reciprocal(norm_scale), columns < PADDED_DIM)
-                tl.store(
-                    input_affine + PADDED_DIM + columns, beta * reciprocal(norm_scale), columns < PADDED_DIM
-                )
+                inside, factor = columns < PADDED_DIM, reciprocal(norm_scale)
+                tl.store(input_affine + columns, gamma * factor, inside)
+                tl.store(input_affine + PADDED_DIM + columns, beta * factor, inside)
     elif first < INPUT_ROWS + PADDED_DIM:
         outputs, inside = first - INPUT_ROWS + tl.arange(0, ROWS), columns < PADDED_HIDDEN
-        gamma, beta = (
-            load_vector(out_norm_weight, columns, HIDDEN),
-            load_vector(out_norm_bias, columns, HIDDEN),
-        )
+        gamma = load_vector(out_norm_weight, columns, HIDDEN)
+        beta = load_vector(out_norm_bias, columns, HIDDEN)
         norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
         weight = load_rows(out, outputs, columns, (DIM, HIDDEN)) * norm_scale[None, :]
         offset = load_vector(out_bias, outputs, DIM)
@@ -444,30 +415,22 @@ def pack_kernel(
         tl.store(mask_amax + share, pack_mask(mask, strides, packed_mask, share, (n, height, shares)))
 
 
-# ========================================= kernels/hopper/gluon.py ==========================================
-# Gluon's names, which drift between Triton releases.
-
 if has_gluon():
+    # ==== kernels/hopper/gluon.py: Gluon's names, which drift between Triton releases.
     from triton.experimental import gluon
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia import hopper
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    async_load = (
-        getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
-    )
+    async_copy, TMA = hopper.async_copy, hopper.tma.tensor_descriptor
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
     sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
     tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
     tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
 
-
-# ========================================= kernels/hopper/memory.py =========================================
-# How the Hopper kernels move blocks through shared memory: barriers and rings.
-
-if has_gluon():
-
+    # ==== kernels/hopper/memory.py: Blocks on their way through shared memory: barriers and rings.
     @gluon.jit
-    def locate_tile(tile: gl.tensor, sizes: gl.tuple, WIDTH: gl.constexpr = 64) -> gl.tuple:
+    def locate_tile(tile, sizes, WIDTH: gl.constexpr = 64) -> gl.tuple:
         """`locate` for descriptors, which see planes that keep each channel whole as one long row."""
         _, rows, columns, _, row_step = sizes
         line, column, row, offset = locate(tile, rows, columns, WIDTH)
@@ -487,14 +450,12 @@ if has_gluon():
         follow_last_kernel()
 
     @gluon.jit
-    def signal(barrier: gl.shared_memory_descriptor) -> None:
+    def signal(barrier) -> None:
         sync_warps()  # One thread arrives for all of the role's warps.
         hopper.mbarrier.arrive(barrier)
 
     @gluon.jit
-    def allocate_blocks(
-        like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr
-    ) -> gl.shared_memory_descriptor:
+    def allocate_blocks(like, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
         return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
 
     @gluon.jit
@@ -502,20 +463,20 @@ if has_gluon():
         return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
     @gluon.jit
-    def write_number(place: gl.shared_memory_descriptor, number: gl.tensor) -> None:
+    def write_number(place, number) -> None:
         place.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
 
     @gluon.jit
-    def read_number(place: gl.shared_memory_descriptor) -> gl.tensor:
+    def read_number(place) -> gl.tensor:
         return gl.max(place.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
     @gluon.jit
-    def make_ring(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> gl.tuple:
+    def make_ring(stages, READERS: gl.constexpr) -> gl.tuple:
         """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
         return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
 
     @gluon.jit
-    def await_stage(ring: gl.tuple, use: gl.tensor, FULL: gl.constexpr) -> gl.tuple:
+    def await_stage(ring, use, FULL: gl.constexpr) -> gl.tuple:
         """The stage of a ring's `use`-th block once it is FULL, or else free; and its other barrier."""
         stages, ready, empty = ring
         use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
@@ -524,22 +485,20 @@ if has_gluon():
         return stages.index(stage), (empty if FULL else ready).index(stage)
 
     @gluon.jit
-    def release(ring: gl.tuple, use: gl.tensor, COUNT: gl.constexpr = 1) -> None:
+    def release(ring, use, COUNT: gl.constexpr = 1) -> None:
         stages, _, empty = ring
         sync_warps()  # One thread arrives for all of the role's warps.
         for later in gl.static_range(COUNT):
             hopper.mbarrier.arrive(empty.index(((use + later) & 0x7FFFFFFF) % stages.shape[0]))
 
     @gluon.jit
-    def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
+    def fill(ring, use, source, corner) -> None:
         stage, ready = await_stage(ring, use, False)
         hopper.mbarrier.expect(ready, source.block_type.nbytes)
         tma_load(source, corner, ready, stage)
 
     @gluon.jit
-    def request_vectors(
-        source: gl.tensor, COUNT: gl.constexpr, LENGTH: gl.constexpr
-    ) -> gl.shared_memory_descriptor:
+    def request_vectors(source, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descriptor:
         """Start copying a float32 [COUNT, LENGTH] table to shared memory."""
         table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         source += gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
@@ -549,9 +508,7 @@ if has_gluon():
         return table
 
     @gluon.jit
-    def store_block(
-        out: gl.tuple, stored: gl.tensor, values: gl.tensor, corner: gl.tuple, TRANSPOSE: gl.constexpr
-    ) -> gl.tensor:
+    def store_block(out, stored, values, corner, TRANSPOSE: gl.constexpr) -> gl.tensor:
         """Send a block of values out through the next staging block. `stored` counts them, and is returned."""
         target, staging = out
         values, block = values.to(staging.dtype), staging.index(stored % staging.shape[0])
@@ -563,33 +520,21 @@ if has_gluon():
         tma_store(target, corner, block)
         return stored + 1
 
-
-# ======================================= kernels/hopper/arithmetic.py =======================================
-# The products, the LayerNorm and the sigmoid of the Hopper kernels.
-
-if has_gluon():
-
+    # ==== kernels/hopper/arithmetic.py: The products and the sigmoid of the Hopper kernels.
     @gluon.constexpr_function
     def mma_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
         """An accumulator, of 16 rows to a warp."""
         return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
     @gluon.jit
-    def halves(values: gl.tensor) -> gl.tuple:
-        first, second = gl.split(
-            values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1))
-        )
+    def halves(values) -> gl.tuple:
+        first, second = values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1)).split()
         layout: gl.constexpr = mma_layout(first.shape[1], gl.num_warps())
         return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
 
     @gluon.jit
     def multiply(
-        operands: gl.tuple,
-        weights: gl.tuple,
-        first: gl.tensor,
-        CYCLING: gl.constexpr,
-        MEANWHILE: gl.constexpr = None,
-        state: gl.tuple = None,
+        operands, weights, first, CYCLING: gl.constexpr, MEANWHILE: gl.constexpr = None, state=None
     ) -> gl.tuple:
         """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
 
@@ -605,9 +550,8 @@ if has_gluon():
                 hopper.mbarrier.wait(ready.index(first + block), 0)
         for chunk in gl.static_range(len(operands)):
             weight = await_stage(ring, first + chunk, True)[0] if CYCLING else stages.index(first + chunk)
-            total = hopper.warpgroup_mma(
-                operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
-            )
+            weight = weight.permute((1, 0))
+            total = hopper.warpgroup_mma(operands[chunk], weight, total, use_acc=chunk > 0, is_async=True)
             if CYCLING and chunk > 0:
                 total = hopper.warpgroup_mma_wait(1, (total,))
                 release(ring, first + chunk - 1)
@@ -619,71 +563,46 @@ if has_gluon():
         return (total,) if MEANWHILE is None else (total, state)
 
     @gluon.jit
-    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
+    def fast_sigmoid(logit, SCALE: gl.constexpr) -> gl.tensor:
         """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
         odds = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [logit], gl.float32, True, 1)
         total = odds * (1.0 / SCALE) + 1.0 / SCALE
         return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
 
     @gluon.jit
-    def widen(values: gl.tensor) -> gl.tensor:
+    def widen(values) -> gl.tensor:
         if values.dtype == gl.bfloat16:  # The compiler takes three instructions for each pair.
             text: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
             return gl.inline_asm_elementwise(text, "=r,=r,r", [values], gl.float32, True, 2)
         else:
             return values.to(gl.float32)
 
+    # ==== kernels/hopper/project.py: Pass 1 on Hopper: a persistent kernel with four roles.
+    #
+    #     x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
+    #     mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
+    #     weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
+    #
+    # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
+    # it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
     @gluon.jit
-    def add_moments(sums: gl.tuple, centred: gl.tensor) -> gl.tuple:
-        """Sums and sums of squares, [rows, 64], with one more chunk of rows that have had an origin taken off."""
-        return (
-            (sums[0] + centred, sums[1] + centred * centred)
-            if len(sums) > 0
-            else (centred, centred * centred)
-        )
-
-    @gluon.jit
-    def finish_moments(sums: gl.tuple, eps: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-        return standardise(gl.sum(sums[0], 1), gl.sum(sums[1], 1), eps, WIDTH)
-
-    @gluon.jit
-    def normalise_chunk(
-        centred: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor
-    ) -> gl.tensor:
-        return (centred * moments[0] + moments[1]) * gamma + beta
-
-
-# ======================================== kernels/hopper/project.py =========================================
-# Pass 1 on Hopper: a persistent kernel whose warps have four roles.
-#
-#     x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
-#     mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
-#     weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
-#
-# The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
-# it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
-
-if has_gluon():
-
-    @gluon.jit
-    def count_iterations(sizes: gl.tuple) -> gl.tensor:
+    def count_iterations(sizes) -> gl.tensor:
         _, _, _, tiles, _ = sizes
         return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
 
     @gluon.jit
-    def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
+    def first_step(iteration, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
         """The weights pass by in a cycle, which a tile may join anywhere: the warpgroups join evenly apart."""
         return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
     @gluon.constexpr_function
     def piece_layout(bits: int, threads: int) -> gl.BlockedLayout:
         """So many threads to a row of 64, and up to 16 bytes to a thread."""
-        return gl.BlockedLayout(
-            [1, min(128 // bits, 64 // threads)], [32 // threads, threads], [4, 1], [1, 0]
-        )
+        each = min(128 // bits, 64 // threads)
+        return gl.BlockedLayout([1, each], [32 // threads, threads], [4, 1], [1, 0])
 
     @gluon.jit
-    def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> None:
+    def request_piece(source, piece, CHUNKS: gl.constexpr) -> None:
         """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
         x, pieces, sizes = source
         n, _, columns, tiles, _ = sizes
@@ -692,63 +611,59 @@ if has_gluon():
         tile = piece // (64 // ROWS) * gl.num_programs(0) + gl.program_id(0)
         line, column, _, _ = locate_tile(tile, sizes)
         run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-        x += (line.to(gl.int64) * n + run) * (64 * CHUNKS) + gl.arange(0, 64, gl.SliceLayout(0, layout))[
-            None, :
-        ]
+        x += (line.to(gl.int64) * n + run) * (64 * CHUNKS)
+        x += gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
         for chunk in gl.static_range(CHUNKS):
             stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)  # [ROWS, 64]
             async_load(stage, x + chunk * 64, (run < columns) & (tile < tiles))
         hopper.async_copy.commit_group()
 
     @gluon.jit
-    def normalise_role(
-        source: gl.tuple, handover: gl.tuple, affine: gl.tensor, eps: gl.tensor, THREADS: gl.constexpr
-    ) -> None:
+    def normalise_role(source, handover, inputs, THREADS: gl.constexpr) -> None:
         """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
         _, pieces, sizes = source
+        affine, eps, kept = inputs
         normed, _, _, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         ROWS: gl.constexpr = pieces.shape[1]
         AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
         layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
         affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
-        norm: gl.tuple = ()
+        norm = ()
         for row in gl.static_range(2 * CHUNKS):
-            norm = norm + (gl.load(affine + row * 64),)
+            norm = norm + (gl.load(affine + row * 64)[None, :],)
         for iteration in range(count_iterations(sizes)):
             for part in gl.static_range(64 // ROWS):
                 piece = iteration * (64 // ROWS) + part
                 hopper.async_copy.wait_group(AHEAD - 1)
                 sync_warps()  # A thread reads what others copied.
                 first = piece % AHEAD * CHUNKS
-                samples: gl.tuple = ()  # [ROWS, 1]
-                for column in gl.static_range(3):
-                    samples = samples + (
-                        pieces.index(first).slice(column, 1, dim=1).load(layout).to(gl.float32),
-                    )
-                origin = median(samples[0], samples[1], samples[2])
-                chunks: gl.tuple = ()
-                sums: gl.tuple = ()
+                samples = [pieces.index(first).slice(column, 1, dim=1) for column in (0, 1, 2)]  # [ROWS, 1]
+                a, b, c = [sample.load(layout).to(gl.float32) for sample in samples]
+                origin = median(a, b, c)
+                chunks = ()
                 for chunk in gl.static_range(CHUNKS):
                     chunks = chunks + (widen(pieces.index(first + chunk).load(layout)) - origin,)
-                    sums = add_moments(sums, chunks[chunk])
                 sync_warps()  # They must not copy over what it has yet to read.
                 request_piece(source, piece + AHEAD, CHUNKS)
-                moments = finish_moments(sums, eps, 64 * CHUNKS)
+                moments = find_moments(chunks, eps, 64 * CHUNKS)
+                if len(kept) > 0:  # for the finish: each position's mean and 1 / deviation
+                    run = (iteration * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * 64 + part * ROWS
+                    pairs = kept[0] + (run + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]) * 2
+                    gl.store(pairs, origin + moments[2])
+                    gl.store(pairs + 1, moments[0])
                 if part == 0:
                     hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
                 for chunk in gl.static_range(CHUNKS):
-                    gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)  # It would not fit.
-                    values = normalise_chunk(
-                        chunks[chunk], moments, gamma[None, :], norm[CHUNKS + chunk][None, :]
-                    )
+                    gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)[None, :]  # No room.
+                    values = normalise_chunk(chunks[chunk], moments, gamma, norm[CHUNKS + chunk])
                     normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
             # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
             signal(ready.index(iteration % ready.shape[0]))
         hopper.async_copy.wait_group(0)
 
     @gluon.jit
-    def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
+    def mask_role(masks, handover, sizes) -> None:
         """It hands over each tile's mask, in the scale of its batch element, and its corner in the planes."""
         mask, mask_amax, mask_scale, shares = masks
         _, keep, corner, ready, empty = handover
@@ -772,27 +687,19 @@ if has_gluon():
             signal(ready.index(iteration % ready.shape[0]))
 
     @gluon.jit
-    def load_weights_role(
-        weights: hopper.tma.tensor_descriptor,
-        ring: gl.tuple,
-        steps: gl.tensor,
-        CHUNKS: gl.constexpr,
-        STEPS: gl.constexpr,
-    ) -> None:
+    def load_weights_role(weights, ring, steps, CHUNKS: gl.constexpr, STEPS: gl.constexpr) -> None:
         """Weights that fit are loaded once. Otherwise they cycle through the ring, for all warpgroups at once."""
         for use in range(STEPS * CHUNKS if ring[0].shape[0] == STEPS * CHUNKS else steps * CHUNKS):
             fill(ring, use, weights, (use // CHUNKS % STEPS * 128, use % CHUNKS * 64))
 
     @gluon.jit
-    def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
+    def skip_weights(ring, first, last) -> None:
         """Let stages go by that only other warpgroups need."""
         for use in range(first, last):
             signal(await_stage(ring, use, True)[1])
 
     @gluon.jit
-    def multiply_role(
-        out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
-    ) -> None:
+    def multiply_role(out, inputs, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr) -> None:
         handover, ring, biases, sizes, steps = inputs
         normed, mask, corner, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
@@ -808,16 +715,15 @@ if has_gluon():
             hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
             row, offset = read_number(corner.index(0)), read_number(corner.index(1))
             keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
-            operands: gl.tuple = ()
+            operands = ()
             for chunk in gl.static_range(CHUNKS):
                 operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
             signal(empty)
 
             for step in range(reached, reached + STEPS):
                 block = step % STEPS
-                total = multiply(
-                    operands, (ring, iteration == WARPGROUP), (step if CYCLING else block) * CHUNKS, CYCLING
-                )[0]
+                use = (step if CYCLING else block) * CHUNKS
+                total = multiply(operands, (ring, iteration == WARPGROUP), use, CYCLING)[0]
                 if len(biases) > 0:
                     total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
                 first, second = halves(total)  # [64 positions, 64 channels]
@@ -825,14 +731,11 @@ if has_gluon():
                     values = first * keep * fast_sigmoid(second, 1.0)
                     stored = store_block(out, stored, values, (row, block * 64, offset), True)
                 else:  # output gates
-                    channel = (2 * block - PAIRS) * 64
-                    stored = store_block(
-                        out, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True
-                    )
+                    channel, gates = (2 * block - PAIRS) * 64, fast_sigmoid(first, CEILING)
+                    stored = store_block(out, stored, gates, (row, channel, offset), True)
                     if GATES % 2 == 0 or block < STEPS - 1:
-                        stored = store_block(
-                            out, stored, fast_sigmoid(second, CEILING), (row, channel + 64, offset), True
-                        )
+                        gates = fast_sigmoid(second, CEILING)
+                        stored = store_block(out, stored, gates, (row, channel + 64, offset), True)
             reached += STEPS
         if CYCLING:
             skip_weights(ring, reached * CHUNKS, steps * CHUNKS)
@@ -840,113 +743,73 @@ if has_gluon():
 
     @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
     def project_hopper_kernel(
-        weights: hopper.tma.tensor_descriptor,
-        planes: hopper.tma.tensor_descriptor,
-        x: gl.tensor,
-        input_affine: gl.tensor,
-        bias: gl.tensor,
-        mask: gl.tensor,
-        mask_amax: gl.tensor,
-        mask_scale: gl.tensor,
-        next_tile: gl.tensor,
-        n: gl.int32,
-        rows: gl.int32,
-        columns: gl.int32,
-        tiles: gl.int32,
-        row_step: gl.int32,
-        shares: gl.int32,
-        eps: gl.float32,
-        CHUNKS: gl.constexpr,
-        PAIRS: gl.constexpr,
-        GATES: gl.constexpr,
-        WARPGROUPS: gl.constexpr,
-        REGISTERS: gl.constexpr,
-        PIECE_ROWS: gl.constexpr,
-        ROW_THREADS: gl.constexpr,
-        X_STAGES: gl.constexpr,
-        WEIGHT_STAGES: gl.constexpr,
-        STAGING: gl.constexpr,
-    ) -> None:
+        weights, planes, x, moments,
+        input_affine, bias, mask, mask_amax, mask_scale,
+        next_tile, n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32,
+        row_step: gl.int32, shares: gl.int32, eps: gl.float32,
+        CHUNKS: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr, WARPGROUPS: gl.constexpr,
+        REGISTERS: gl.constexpr, PIECE_ROWS: gl.constexpr, ROW_THREADS: gl.constexpr,
+        X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
+    ) -> None:  # fmt: skip
         """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
         STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
         sizes = (n, rows, columns, tiles, row_step)
         plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-        source = (
-            x,
-            gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain),
-            sizes,
-        )
+        pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
         for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
-            request_piece(source, piece, CHUNKS)
+            request_piece((x, pieces, sizes), piece, CHUNKS)
         normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
         keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        handover = (
-            normed,
-            keep,
-            allocate_numbers(2),
-            make_barriers(WARPGROUPS, 2),
-            make_barriers(1, 1).index(0),
-        )
+        ready, empty = make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0)
+        handover = (normed, keep, allocate_numbers(2), ready, empty)
         ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
-        outs: gl.tuple = ()
+        outs = ()
         for _ in gl.static_range(WARPGROUPS):
             outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
         begin()  # The last kernel does not write these positions of x, and has itself waited for any that do.
         gl.store(next_tile, 0, gl.program_id(0) == 0)
 
         steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
-        biases: gl.tuple = ()
+        biases = ()
         if bias is not None:
             biases = (request_vectors(bias, STEPS, 128),)
             hopper.async_copy.wait_group(0)
         inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
+        norm = (input_affine, eps, () if moments is None else (moments,))
         if WARPGROUPS == 2:
-            gl.warp_specialize(
-                [
-                    (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                    (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-                    (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-                    (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-                    (mask_role, (masks, handover, sizes)),
-                ],
-                [4, 4, 1, 1],
-                [REGISTERS, REGISTERS, 24, 24],  # The first role gets the rest.
-            )
+            gl.warp_specialize([
+                (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                (mask_role, (masks, handover, sizes)),
+            ], [4, 4, 1, 1], [REGISTERS, REGISTERS, 24, 24])  # fmt: skip
         else:
-            gl.warp_specialize(
-                [
-                    (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                    (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-                    (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-                    (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
-                    (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-                    (mask_role, (masks, handover, sizes)),
-                ],
-                [4, 4, 4, 1, 1],
-                [REGISTERS, REGISTERS, REGISTERS, 24, 24],
-            )
+            gl.warp_specialize([
+                (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+                (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
+                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+                (mask_role, (masks, handover, sizes)),
+            ], [4, 4, 4, 1, 1], [REGISTERS, REGISTERS, REGISTERS, 24, 24])  # fmt: skip
 
-
-# ======================================== kernels/hopper/contract.py ========================================
-# Pass 2 on Hopper: a persistent kernel whose tiles are 128 by 256, summed 64 terms at a time.
-#
-#     left, right -> load (1 warp) -> [ring of 4] <--ready, empty--> multiply -> [staging] -> product
-#                                                                    (2 warpgroups, of 64 rows each)
-#
-# A stage is two blocks of left, [64, 64], and one of right, [256, 64] or if transposed [64, 256]. A descriptor
-# sees a row of every matrix as one row, and gives zeros beyond the last.
-
-if has_gluon():
-
+    # ==== kernels/hopper/contract.py: Pass 2 on Hopper: persistent, with tiles of 128 by 256 by 64.
+    #
+    #     left, right -> load (1 warp) -> [ring of 4] <--ready, empty--> multiply -> [staging] -> product
+    #                                                                    (2 warpgroups, of 64 rows each)
+    #
+    # A stage is two blocks of left, [64, 64], and one of right, [256, 64] or if transposed [64, 256]. A descriptor
+    # sees a row of every matrix as one row, and gives zeros beyond the last.
     @gluon.jit
-    def place_tile(tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
+    def place_tile(tile, sizes) -> gl.tuple:
         """A tile's matrix, and its corner in that."""
         _, rows, columns, _ = sizes
         down, across = gl.cdiv(rows, 128), gl.cdiv(columns, 256)
         return tile // (down * across), tile // across % down * 128, tile % across * 256
 
     @gluon.jit
-    def load_operands_role(inputs: gl.tuple, sources: gl.tuple, LEFT_TRANSPOSED: gl.constexpr) -> None:
+    def load_operands_role(inputs, sources, LEFT_TRANSPOSED: gl.constexpr) -> None:
         ring, lefts, sizes = inputs
         left, right, left_step, right_step = sources
         tiles, _, _, depth = sizes
@@ -964,9 +827,7 @@ if has_gluon():
                 use += 1
 
     @gluon.jit
-    def contract_role(
-        inputs: gl.tuple, out: gl.tuple, HALF: gl.constexpr, LEFT_TRANSPOSED: gl.constexpr
-    ) -> None:
+    def contract_role(inputs, out, HALF: gl.constexpr, LEFT_TRANSPOSED: gl.constexpr) -> None:
         ring, lefts, sizes = inputs
         tiles, _, columns, depth = sizes
         target, staging, step = out
@@ -977,9 +838,8 @@ if has_gluon():
                 a, b = lefts.index((use & 3) * 2 + HALF), await_stage(ring, use, True)[0]
                 left = a.permute((1, 0)) if LEFT_TRANSPOSED else a
                 right = b if b.shape[0] == 64 else b.permute((1, 0))
-                total = hopper.warpgroup_mma_wait(
-                    1, (hopper.warpgroup_mma(left, right, total, is_async=True),)
-                )
+                total = hopper.warpgroup_mma(left, right, total, is_async=True)
+                total = hopper.warpgroup_mma_wait(1, (total,))
                 if k > 0:
                     release(ring, use - 1)
                 use += 1
@@ -996,149 +856,46 @@ if has_gluon():
 
     @gluon.jit(do_not_specialize=["tiles", "rows", "columns", "depth"])
     def contract_hopper_kernel(
-        left: hopper.tma.tensor_descriptor,
-        right: hopper.tma.tensor_descriptor,
-        out: hopper.tma.tensor_descriptor,
-        tiles: gl.int32,
-        rows: gl.int32,
-        columns: gl.int32,
-        depth: gl.int32,
-        left_step: gl.int32,
-        right_step: gl.int32,
-        out_step: gl.int32,
-        LEFT_TRANSPOSED: gl.constexpr,
-    ) -> None:
-        inputs = (
-            make_ring(allocate_blocks(right, 4), 2),
-            allocate_blocks(left, 8),
-            (tiles, rows, columns, depth),
-        )
+        left, right, out, tiles: gl.int32, rows: gl.int32, columns: gl.int32, depth: gl.int32,
+        left_step: gl.int32, right_step: gl.int32, out_step: gl.int32, LEFT_TRANSPOSED: gl.constexpr,
+    ) -> None:  # fmt: skip
+        sizes = (tiles, rows, columns, depth)
+        inputs = (make_ring(allocate_blocks(right, 4), 2), allocate_blocks(left, 8), sizes)
         upper, lower = (out, allocate_blocks(out, 2), out_step), (out, allocate_blocks(out, 2), out_step)
         begin()
-        gl.warp_specialize(
-            [
-                (contract_role, (inputs, upper, 0, LEFT_TRANSPOSED)),
-                (contract_role, (inputs, lower, 1, LEFT_TRANSPOSED)),
-                (load_operands_role, (inputs, (left, right, left_step, right_step), LEFT_TRANSPOSED)),
-            ],
-            [4, 1],
-            [232, 40],  # registers; the first role gets the rest
-        )
+        gl.warp_specialize([
+            (contract_role, (inputs, upper, 0, LEFT_TRANSPOSED)),
+            (contract_role, (inputs, lower, 1, LEFT_TRANSPOSED)),
+            (load_operands_role, (inputs, (left, right, left_step, right_step), LEFT_TRANSPOSED)),
+        ], [4, 1], [232, 40])  # fmt: skip
 
-
-# ========================================= kernels/hopper/finish.py =========================================
-# Pass 3 on Hopper: a persistent kernel whose warps have three roles.
-#
-#     counter -> load tiles (1 warp) -> [tile queue] <--ready, empty--> both other roles
-#     product, then any stored gate --> [plane ring] <--ready, empty--> finish -> [staging] -> y
-#     x, for gate and residual -----------> [x ring] <--ready, empty--> (1 or 2 warpgroups)
-#     weights -> load (1 warp) ------> [weight ring] <--ready, empty-->
-#
-# Tiles are runs of 64 positions for each warpgroup, and are drawn from a counter, so that the whole GPU moves
-# through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
-
-if has_gluon():
-
-    class FinishShape(NamedTuple):
-        """All that is compiled in. Counts are of blocks, which are 64 wide."""
-
-        chunks: int  # across x
-        blocks: int  # across the product
-        gate_last: bool
-        biased: bool
-        add: bool
-        cycling: bool  # The weights do not all fit their ring.
-        plane_stages: int
-        x_stages: int  # none if the gate is stored
-        staging: int
-        weight_stages: int
-        parked: int
-
-    @gluon.constexpr_function
-    def as_constants(shape: FinishShape) -> FinishShape:
-        return FinishShape(*map(gl.constexpr, shape))
-
-    @gluon.constexpr_function
-    def count_reads(blocks: int, stages: int, planes: bool) -> int:
-        """Between its moments and its norm, a tile stays in registers (0) or its ring (1), or comes again (2)."""
-        return 0 if blocks <= (4 if planes else 2) else 1 if blocks <= stages else 2
-
+    # ==== kernels/hopper/tiles.py: What both finishes share: the queue of tiles, and reading their blocks.
+    #
+    # Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
+    # through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
     @gluon.jit
-    def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
+    def push(queue, iteration, tile) -> None:
         stage, ready = await_stage(queue, iteration, False)
         write_number(stage, tile)
         signal(ready)
 
     @gluon.jit
-    def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
+    def pop(queue, iteration) -> gl.tensor:
         stage, empty = await_stage(queue, iteration, True)
         tile = read_number(stage)
         signal(empty)
         return tile
 
     @gluon.jit
-    def feed(
-        source: gl.tuple,
-        use: gl.tensor,
-        corner: gl.tuple,
-        AXIS: gl.constexpr,
-        COUNT: gl.constexpr,
-        TIMES: gl.constexpr = 1,
-    ) -> gl.tensor:
-        """Load COUNT blocks along an axis, so many TIMES."""
-        array, ring = source
-        for block in range(TIMES * COUNT):
-            fill(ring, use + block, array, corner[:AXIS] + (block % COUNT * 64,) + corner[AXIS:])
-        return use + TIMES * COUNT
+    def feed(source, use, corner, AXIS: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
+        """Load COUNT blocks along an axis, from a descriptor into its ring."""
+        for block in range(COUNT):
+            fill(source[1], use + block, source[0], corner[:AXIS] + (block * 64,) + corner[AXIS:])
+        return use + COUNT
 
     @gluon.jit
-    def load_tiles_role(
-        sources: gl.tuple, queue: gl.tuple, next_tile: gl.tensor, sizes: gl.tuple, S: gl.constexpr
-    ) -> None:
-        product, gate_source = sources
-        # x stays in its ring to be added, if it fits. Otherwise it comes again, from L2.
-        X_TIMES: gl.constexpr = (
-            1 + count_reads(S.chunks, S.x_stages, False) // 2 + (S.add and S.x_stages < S.chunks)
-        )
-        iteration, plane_use, x_use, tile = 0, 0, 0, gl.program_id(0)
-        while tile < sizes[3]:
-            push(queue, iteration, tile)
-            line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
-            if S.x_stages and not S.gate_last:
-                x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
-            plane_use = feed(
-                product,
-                plane_use,
-                (row, offset),
-                1,
-                S.blocks,
-                1 + count_reads(S.blocks, S.plane_stages, True) // 2,
-            )
-            if S.gate_last:
-                x_use = feed(gate_source, x_use, (line, column), 2, S.chunks, X_TIMES)
-            elif not S.x_stages:
-                plane_use = feed(gate_source, plane_use, (row, offset), 1, S.blocks)
-            iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
-        push(queue, iteration, tile)  # This tells the others to stop.
-
-    @gluon.jit
-    def cycle_weights_role(sources: gl.tuple, queue: gl.tuple, tiles: gl.tensor, S: gl.constexpr) -> None:
-        """In the order of their use: once if they fit, and otherwise for each tile."""
-        gate, output = sources
-        iteration, use = 0, 0
-        while pop(queue, iteration) < tiles:
-            if S.cycling or iteration == 0:
-                for block in range(S.blocks if S.x_stages and not S.gate_last else 0):
-                    use = feed(gate, use, (block * 64,), 1, S.chunks)
-                for chunk in range(S.chunks):
-                    if S.gate_last:
-                        use = feed(gate, use, (chunk * 64,), 1, S.chunks)
-                    use = feed(output, use, (chunk * 64,), 1, S.blocks)
-            iteration += 1
-
-    @gluon.jit
-    def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-        """A ring's `use`-th block, as float32 [positions, 64 channels]. Then it frees the last RELEASE blocks."""
+    def take(ring, use, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
+        """A ring's `use`-th block, as float32 [positions, 64]. Then it frees the last RELEASE blocks."""
         stage = await_stage(ring, use, True)[0]
         block = stage.reshape([stage.shape[1], stage.shape[2]])
         values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
@@ -1148,257 +905,164 @@ if has_gluon():
         return widen(values)
 
     @gluon.jit
-    def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
+    def across(table, row) -> gl.tensor:
         return table.index(row).load(gl.SliceLayout(0, mma_layout(64, gl.num_warps())))[None, :]
 
     @gluon.jit
-    def pinned(values: gl.tensor) -> gl.tensor:
-        """Both compilers would put off computing these until their use: an impure move and a branch stop them."""
-        PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
-        values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, PACK)
-        never: gl.constexpr = (
-            "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
-        )
-        gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
-        return values
+    def find_origin(block) -> gl.tensor:
+        """Each row's mean, [positions, 1]. Summed in pairs, equal values have an exact one."""
+        sums = block
+        for _ in gl.static_range(3):
+            first, second = halves(sums)
+            sums = first + second
+        return gl.convert_layout(gl.sum(sums, 1)[:, None] * (1.0 / 64), block.type.layout, True)
 
     @gluon.jit
-    def as_operand(chunk: gl.tensor) -> gl.tensor:
-        return gl.convert_layout(
-            pinned(chunk.to(gl.float16)), gl.DotOperandLayout(0, chunk.type.layout, 2), True
-        )
+    def as_operand(block) -> gl.tensor:
+        return gl.convert_layout(block.to(gl.float16), gl.DotOperandLayout(0, block.type.layout, 2), True)
+
+    # ==== kernels/hopper/finish.py: Pass 3 on Hopper, gate first: a persistent kernel with three roles.
+    #
+    # counter -> load tiles (1 warp) -> [tile queue] <--ready, empty--> both other roles
+    # product, then any stored gate --> [plane ring] <--ready, empty--> finish -> [staging] -> y
+    # or x, to compute the gate ----------> [x ring] <--ready, empty--> (1 or 2 warpgroups)
+    # weights -> load (1 warp) ------> [weight ring] <--ready, empty-->
+    @gluon.jit
+    def load_tiles_role(sources, work, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+        """CHUNKS is 0 if the gate is stored."""
+        product, gate_source, next_tile = sources
+        queue, sizes = work
+        iteration, plane_use, tile = 0, 0, gl.program_id(0)
+        while tile < sizes[3]:
+            push(queue, iteration, tile)
+            line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
+            if CHUNKS:
+                feed(gate_source, iteration * CHUNKS, (line, column), 2, CHUNKS)
+            plane_use = feed(product, plane_use, (row, offset), 1, BLOCKS)
+            plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, offset), 1, BLOCKS)
+            iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
+        push(queue, iteration, tile)  # This tells the others to stop.
 
     @gluon.jit
-    def read(source: gl.tuple, use: gl.tensor, BLOCK: gl.constexpr, KEEP: gl.constexpr) -> gl.tensor:
-        """A block of x, from (ring, table); or of the product, from (ring, table, the mask's scale squared)."""
-        COUNT: gl.constexpr = source[1].shape[0] // len(source)
-        FREED: gl.constexpr = 1 if source[0][0].shape[0] < COUNT else COUNT * (BLOCK == COUNT - 1)
-        values = take(source[0], use + BLOCK, len(source) > 2, 0 if KEEP else FREED)
-        return values * (across(source[1], BLOCK) * source[2]) if len(source) > 2 else values
+    def cycle_weights_role(sources, work, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+        """Any gate's, and then the output projection's: once if they fit, and otherwise for each tile."""
+        queue, sizes = work
+        iteration, use = 0, 0
+        while pop(queue, iteration) < sizes[3]:
+            if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
+                for block in range(BLOCKS if len(sources) > 1 else 0):
+                    use = feed(sources[0], use, (block * 64,), 1, CHUNKS)
+                for chunk in range(CHUNKS):
+                    use = feed(sources[len(sources) - 1], use, (chunk * 64,), 1, BLOCKS)
+            iteration += 1
 
     @gluon.jit
-    def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr) -> gl.tuple:
-        """A tile's origin and moments; its blocks, if they stay in registers; and the use at which it is last."""
-        COUNT: gl.constexpr = source[1].shape[0] // len(source)
-        READS: gl.constexpr = count_reads(COUNT, source[0][0].shape[0], len(source) > 2)
-        blocks: gl.tuple = ()
-        sums: gl.tuple = ()
+    def read_tile(source, use, eps, scale=None) -> gl.tuple:
+        """Blocks of x, or with the mask's scale squared, of the product, less an origin; and their moments."""
+        ring, table = source
+        PLANES: gl.constexpr = scale is not None
+        COUNT: gl.constexpr = table.shape[0] // (2 + PLANES)
+        SHORT: gl.constexpr = ring[0].shape[0] < COUNT
+        blocks = ()
         for block in gl.static_range(COUNT):
-            values = read(source, use, block, READS == 1 or HOLD)
-            if block == 0:
-                origin = values
-                for _ in gl.static_range(3):  # Summed in pairs, equal values have an exact mean.
-                    first, second = halves(origin)
-                    origin = first + second
-                origin = gl.sum(origin, 1)[:, None] * (1.0 / 64)
-                origin = gl.convert_layout(origin, values.type.layout, True)
-            blocks, sums = blocks + (values - origin,), add_moments(sums, values - origin)
-        return (
-            origin,
-            finish_moments(sums, eps, 64 * COUNT),
-            () if READS else blocks,
-            use + READS // 2 * COUNT,
-        )
+            values = take(ring, use + block, PLANES, 1 if SHORT else COUNT * (block == COUNT - 1))
+            blocks = blocks + (values * (across(table, block) * scale) if PLANES else values,)
+        origin = find_origin(blocks[0])
+        blocks = [values - origin for values in blocks]  # each [positions, 64]
+        return blocks, find_moments(blocks, eps, 64 * COUNT)
 
     @gluon.jit
-    def normalise_block(
-        source: gl.tuple, tile: gl.tuple, BLOCK: gl.constexpr, HOLD: gl.constexpr
-    ) -> gl.tensor:
-        origin, moments, blocks, use = tile
-        COUNT: gl.constexpr = source[1].shape[0] // len(source)  # The norm's weight and bias end the table.
-        centred = blocks[BLOCK] if len(blocks) > 0 else read(source, use, BLOCK, HOLD) - origin
-        row: gl.constexpr = (len(source) - 2) * COUNT + BLOCK
-        return normalise_chunk(centred, moments, across(source[1], row), across(source[1], row + COUNT))
+    def normalise_at(tile, table, BLOCK: gl.constexpr) -> gl.tensor:
+        """The norm's weight and bias end the table."""
+        row: gl.constexpr = table.shape[0] - len(tile[0]) + BLOCK
+        return normalise_chunk(tile[0][BLOCK], tile[1], across(table, row - len(tile[0])), across(table, row))
 
     @gluon.jit
-    def normalise_x(source: gl.tuple, use: gl.tensor, eps: gl.tensor, S: gl.constexpr) -> gl.tuple:
-        """Its operands, and the use at which to find x to add it."""
-        HOLD: gl.constexpr = S.add and S.x_stages >= S.chunks
-        tile = survey(source, use, eps, HOLD)
-        operands: gl.tuple = ()
-        for chunk in gl.static_range(S.chunks):
-            operands = operands + (as_operand(normalise_block(source, tile, chunk, HOLD)),)
-        return operands, tile[3] + (S.add and not HOLD) * S.chunks
-
-    @gluon.jit
-    def open_gate(quarters: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
-        """Turn a step's share of the logits into gates."""
-        done: gl.tuple = ()
-        for index in gl.static_range(4):
-            part = quarters[index]
-            done = done + (pinned(fast_sigmoid(part, CEILING)) if index * STEPS // 4 == STEP else part,)
-        return done
-
-    @gluon.jit
-    def store_last(state: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
-        out, stored, update, corner = state
-        if STEP == STEPS // 4 and corner[2] >= 0:
-            store_block(out, stored - 1, update, corner, False)
-        return state
-
-    @gluon.jit
-    def joined(first: gl.tensor, second: gl.tensor) -> gl.tensor:
-        both = gl.join(first, second).permute((0, 2, 1)).reshape([first.shape[0], 2 * first.shape[1]])
-        return gl.convert_layout(both, mma_layout(both.shape[1], gl.num_warps()), True)
-
-    @gluon.jit
-    def finish_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr) -> None:
-        queue, plane_ring, x_ring, weight_ring, parking = rings
-        input_affine, gate_bias, product_affine, output_affine, mask_scale, sizes, eps = inputs
-        _, rows, _, tiles, _ = sizes
+    def finish_role(out, sources, work, inputs) -> None:
+        x_source, product, weight_ring = sources
+        queue, sizes = work
+        output_affine, mask_scale, eps = inputs
+        CHUNKS: gl.constexpr = output_affine.shape[0]
+        BLOCKS: gl.constexpr = product[1].shape[0] // 3
+        STORED: gl.constexpr = len(x_source) == 0
+        CYCLING: gl.constexpr = weight_ring[0].shape[0] < (2 - STORED) * CHUNKS * BLOCKS
         hopper.async_copy.wait_group(0)
         sync_warps()  # Each thread copied a part of the tables.
-        stored, iteration, plane_use, x_use, use, tile = 0, 0, 0, 0, 0, pop(queue, 0)
-        while tile < tiles:
+        stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
+        while tile < sizes[3]:
             line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
-            scale, weights = gl.load(mask_scale + line // rows), (weight_ring, iteration == 0)
-            if S.x_stages and not S.gate_last:
-                x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
-
+            scale, weights = gl.load(mask_scale + line // sizes[1]), (weight_ring, iteration == 0)
+            x = ()
+            if not STORED:
+                x_tile = read_tile(x_source, iteration * CHUNKS, eps)
+                for chunk in gl.static_range(CHUNKS):
+                    x = x + (as_operand(normalise_at(x_tile, x_source[1], chunk)),)
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-            product = (plane_ring, product_affine, scale * scale)
-            surveyed = survey(product, plane_use, eps, False)
-            plane_use = surveyed[3] + S.blocks
-            z: gl.tuple = ()
-            for block in gl.static_range(S.blocks):
-                values = normalise_block(product, surveyed, block, False)
-                if not S.x_stages:
-                    values, plane_use = values * take(plane_ring, plane_use, True), plane_use + 1
-                elif not S.gate_last:
-                    values *= fast_sigmoid(multiply(x, weights, use, S.cycling)[0], CEILING)
-                    use += S.chunks
-                if block < S.parked:
-                    parking.index(block).store(values.to(gl.float16))
-                    hopper.fence_async_shared()  # The tensor cores must see it. Each warp reads its own rows.
-                z = z + (parking.index(block) if block < S.parked else as_operand(values),)
-            if S.gate_last:
-                x, x_use = normalise_x((x_ring, input_affine), x_use, eps, S)
-
-            # While the tensor cores work on a gate, the last block is stored; while on an update, its gate opens.
-            last = gl.zeros([16 * gl.num_warps(), 64], out[1].dtype, mma_layout(64, gl.num_warps()))
-            for chunk in range(S.chunks):
-                if S.gate_last:
-                    logit = multiply(
-                        x,
-                        weights,
-                        use,
-                        S.cycling,
-                        store_last,
-                        (out, stored, last, (line, column, chunk * 64 - 64)),
-                    )[0]
-                    first, second = halves(logit + across(gate_bias, chunk) if S.biased else logit)
-                    use += S.chunks
-                    update, gate = multiply(
-                        z, weights, use, S.cycling, open_gate, halves(first) + halves(second)
-                    )
-                    update *= across(output_affine, chunk)
-                    if S.biased:
-                        update += across(output_affine, S.chunks + chunk)
-                    update *= joined(joined(gate[0], gate[1]), joined(gate[2], gate[3]))
-                    last = (update + take(x_ring, x_use + chunk, False) if S.add else update).to(last.dtype)
+            product_tile = read_tile(product, iteration * (1 + STORED) * BLOCKS, eps, scale * scale)
+            z = ()
+            for block in gl.static_range(BLOCKS):
+                if STORED:
+                    gate = take(product[0], (2 * iteration + 1) * BLOCKS + block, True)
                 else:
-                    update = multiply(z, weights, use, S.cycling)[0] * across(output_affine, chunk)
-                    store_block(out, stored, update, (line, column, chunk * 64), False)
-                stored, use = stored + 1, use + S.blocks
-            if S.gate_last:
-                store_block(out, stored - 1, last, (line, column, S.chunks * 64 - 64), False)
-            iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
-            tile = pop(queue, iteration)
+                    gate, use = fast_sigmoid(multiply(x, weights, use, CYCLING)[0], CEILING), use + CHUNKS
+                z = z + (as_operand(normalise_at(product_tile, product[1], block) * gate),)
+            for chunk in range(CHUNKS):
+                update = multiply(z, weights, use + chunk * BLOCKS, CYCLING)[0] * across(output_affine, chunk)
+                stored = store_block(out, stored, update, (line, column, chunk * 64), False)
+            iteration, use, tile = iteration + 1, (use + CHUNKS * BLOCKS) * CYCLING, pop(queue, iteration + 1)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
     @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
     def finish_hopper_kernel(
-        product: hopper.tma.tensor_descriptor,
-        gate_source: hopper.tma.tensor_descriptor,
-        y: hopper.tma.tensor_descriptor,
-        weights: hopper.tma.tensor_descriptor,
-        gate_weights: hopper.tma.tensor_descriptor,
-        input_affine: gl.tensor,
-        gate_bias: gl.tensor,
-        output_affine: gl.tensor,
-        product_affine: gl.tensor,
-        mask_scale: gl.tensor,
-        next_tile: gl.tensor,
-        n: gl.int32,
-        rows: gl.int32,
-        columns: gl.int32,
-        tiles: gl.int32,
-        row_step: gl.int32,
-        eps: gl.float32,
-        SHAPE: gl.constexpr,
-    ) -> None:
-        """The gate's source is x if there are `x_stages`, and otherwise its planes."""
-        S: gl.constexpr = as_constants(SHAPE)
-        queue = make_ring(allocate_numbers(2), 2)
-        weight_ring = make_ring(allocate_blocks(weights, S.weight_stages), 1)  # [64, 64]
-        plane_ring = make_ring(allocate_blocks(product, S.plane_stages), 1)  # [64 channels, positions]
-        x_ring = make_ring(allocate_blocks(gate_source, S.x_stages), 1) if S.x_stages else plane_ring
-        parking = (
-            gl.allocate_shared_memory(gl.float16, [S.parked, 16 * gl.num_warps(), 64], weights.layout)
-            if S.parked
-            else ()
-        )
+        product, gate_source, gate_weights, weights, y, input_affine,
+        product_affine, output_affine, mask_scale, next_tile,
+        n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32, row_step: gl.int32, eps: gl.float32,
+        CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, PLANE_STAGES: gl.constexpr, X_STAGES: gl.constexpr,
+        WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
+    ) -> None:  # fmt: skip
+        """CHUNKS and BLOCKS count 64s across x and the product. The gate's source is x if there are X_STAGES."""
+        work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step))
+        weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), 1)  # [64, 64]
+        plane_ring = make_ring(allocate_blocks(product, PLANE_STAGES), 1)  # [64 channels, positions]
+        x_ring = make_ring(allocate_blocks(gate_source, X_STAGES), 1) if X_STAGES else plane_ring
         begin()
-        sizes = (n, rows, columns, tiles, row_step)
-        tables = (
-            request_vectors(input_affine, 2 * S.chunks, 64) if S.x_stages else (),
-            request_vectors(gate_bias, S.chunks, 64) if S.biased else (),
-            request_vectors(product_affine, 3 * S.blocks, 64),
-            request_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
-        )
-        out, rings = (y, allocate_blocks(y, S.staging)), (queue, plane_ring, x_ring, weight_ring, parking)
-        gl.warp_specialize(
-            [
-                (finish_role, (out, rings, tables + (mask_scale, sizes, eps), S)),
-                (
-                    load_tiles_role,
-                    (((product, plane_ring), (gate_source, x_ring)), queue, next_tile, sizes, S),
-                ),
-                (
-                    cycle_weights_role,
-                    (((gate_weights, weight_ring), (weights, weight_ring)), queue, tiles, S),
-                ),
-            ],
-            [1, 1],
-            [24, 24],  # registers; the first role gets the rest
-        )
+        x_source = (x_ring, request_vectors(input_affine, 2 * CHUNKS, 64)) if X_STAGES else ()
+        sources = (x_source, (plane_ring, request_vectors(product_affine, 3 * BLOCKS, 64)), weight_ring)
+        inputs = (request_vectors(output_affine, CHUNKS, 64), mask_scale, eps)
+        arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
+        matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
+        gl.warp_specialize([
+            (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work, inputs)),
+            (load_tiles_role, (arrays, work, CHUNKS if X_STAGES else 0, BLOCKS)),
+            (cycle_weights_role, (matrices, work, CHUNKS, BLOCKS)),
+        ], [1, 1], [24, 24])  # fmt: skip
 
 
-# ============================================ kernels/project.py ============================================
-# Pass 1: LayerNorm, five projections, gates and mask. Reads x once and writes channel-major planes.
-
-
+# ==== kernels/project.py: Pass 1: LayerNorm, five projections, gates and mask, from x to planes.
 @triton.jit
-def normalise(
-    x: tl.tensor, real: tl.tensor, norm: tl.tuple, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
+def normalise(x, real, norm, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
     """LayerNorm of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces."""
     affine, eps = norm
     CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
     a, b, c = tl.load(x, real, 0.0), tl.load(x + 1 % DIM, real, 0.0), tl.load(x + 2 % DIM, real, 0.0)
     origin = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
     columns = tl.arange(0, CHUNK)[None, :]
-    pieces: tl.tuple = ()
+    pieces = ()
     for first in tl.static_range(0, DIM, CHUNK):
         used = columns < DIM - first
         piece = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - origin
         pieces = pieces + (tl.where(used, piece, 0.0) if first + CHUNK > DIM else piece,)
-    total, squares = pieces[0], pieces[0] * pieces[0]
-    for chunk in tl.static_range(1, CHUNKS):
-        total, squares = total + pieces[chunk], squares + pieces[chunk] * pieces[chunk]
-    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
-    normed: tl.tuple = ()
+    moments = find_moments(pieces, eps, DIM)
+    normed = ()
     for chunk in tl.static_range(CHUNKS):
-        gamma, beta = (
-            tl.load(affine + chunk * CHUNK + columns),
-            tl.load(affine + (CHUNKS + chunk) * CHUNK + columns),
-        )
-        normed = normed + (((pieces[chunk] * rstd + shift) * gamma + beta).to(dtype),)
+        gamma = tl.load(affine + chunk * CHUNK + columns)
+        beta = tl.load(affine + (CHUNKS + chunk) * CHUNK + columns)
+        normed = normed + (normalise_chunk(pieces[chunk], moments, gamma, beta).to(dtype),)
     return normed
 
 
 @triton.jit
-def project_rows(inputs: tl.tuple, rows: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def project_rows(inputs, rows, PRECISION: tl.constexpr) -> tl.tensor:
     """[rows, positions]: rows of the packed projection, from (chunks of normalised x, weights, any bias)."""
     normed, weights = inputs[0], inputs[1]
     CHUNK: tl.constexpr = normed[0].shape[1]
@@ -1412,29 +1076,12 @@ def project_rows(inputs: tl.tuple, rows: tl.tensor, PRECISION: tl.constexpr) -> 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
 def project_kernel(
-    x: tl.tensor,
-    planes: tl.tensor,
-    input_affine: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    mask: tl.tensor,
-    mask_amax: tl.tensor,
-    mask_scale: tl.tensor,
-    n: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    row_stride: tl.int64,
-    channel_stride: tl.int64,
-    shares: tl.int32,
-    eps: tl.float32,
-    DIM: tl.constexpr,
-    OPERANDS: tl.constexpr,
-    GATES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
+    x, planes, input_affine, weights, bias,
+    mask, mask_amax, mask_scale, n: tl.int32, rows: tl.int32,
+    columns: tl.int32, row_stride: tl.int64, channel_stride: tl.int64, shares: tl.int32, eps: tl.float32,
+    DIM: tl.constexpr, OPERANDS: tl.constexpr, GATES: tl.constexpr,
+    CHUNK: tl.constexpr, POSITIONS: tl.constexpr, CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes POSITIONS positions of one batch element."""
     positions = rows * padded(columns)
     programs = tl.cdiv(positions, POSITIONS)
@@ -1443,9 +1090,8 @@ def project_kernel(
     line, column, row, offset = locate((element * positions + steps) // BLOCK, rows, columns)
     column, live = column + steps % BLOCK, steps < positions
     x += (line.to(tl.int64) * n + column) * DIM
-    normed = normalise(
-        x, live & (column < columns), (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK
-    )
+    real = live & (column < columns)
+    normed = normalise(x, real, (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK)
     share = tl.arange(0, SHARES)
     scale = scale_above(tl.max(tl.load(mask_amax + element * shares + share, share < shares, 0.0)))
     tl.store(mask_scale + element, scale, start == 0)
@@ -1466,49 +1112,24 @@ def project_kernel(
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
 
 
-# =========================================== kernels/contract.py ============================================
-# Pass 2: one matrix product for each channel and batch element.
-
-
+# ==== kernels/contract.py: Pass 2: one matrix product for each channel and batch element.
 @triton.jit
-def load_lines(
-    matrix: tl.tensor,
-    stride: tl.tensor,
-    lines: tl.tensor,
-    k: tl.tensor,
-    sizes: tl.tuple,
-    TRANSPOSED: tl.constexpr,
-) -> tl.tensor:
+def load_lines(matrix, stride, lines, k, sizes, TRANSPOSED: tl.constexpr) -> tl.tensor:
     count, depth = sizes
     if TRANSPOSED:
-        values = tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
+        return tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
     else:
-        values = tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
-    return values
+        return tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "steps"])
 def contract_kernel(
-    left: tl.tensor,
-    right: tl.tensor,
-    out: tl.tensor,
-    rows: tl.int32,
-    columns: tl.int32,
-    depth: tl.int32,
-    steps: tl.int32,
-    left_step: tl.int64,
-    left_stride: tl.int64,
-    right_step: tl.int64,
-    right_stride: tl.int64,
-    out_step: tl.int64,
-    out_stride: tl.int64,
-    LEFT_TRANSPOSED: tl.constexpr,
-    RIGHT_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
+    left, right, out, rows: tl.int32, columns: tl.int32,
+    depth: tl.int32, steps: tl.int32, left_step: tl.int64, left_stride: tl.int64, right_step: tl.int64,
+    right_stride: tl.int64, out_step: tl.int64, out_stride: tl.int64,
+    LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
     left += matrix * left_step
@@ -1525,36 +1146,16 @@ def contract_kernel(
     tl.store(out, rounded(total, out.dtype.element_ty), (i < rows) & (j < padded(columns)))
 
 
-# ============================================ kernels/finish.py =============================================
-# Pass 3: LayerNorm over the channels, output gate and output projection.
-
-
+# ==== kernels/finish.py: Pass 3: LayerNorm over the channels, output gate and output projection.
 @triton.jit(do_not_specialize=["n", "rows", "columns"])
 def finish_kernel(
-    product: tl.tensor,
-    gate: tl.tensor,
-    y: tl.tensor,
-    weights: tl.tensor,
-    output_affine: tl.tensor,
-    product_affine: tl.tensor,
-    mask_scale: tl.tensor,
-    n: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    product_stride: tl.int64,
-    gate_stride: tl.int64,
-    product_channel_stride: tl.int64,
-    gate_channel_stride: tl.int64,
-    eps: tl.float32,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    HIDDEN_SPAN: tl.constexpr,
-    GATE_LAST: tl.constexpr,
-    ADD: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
+    product, gate, y, weights, output_affine,
+    product_affine, mask_scale, n: tl.int32, rows: tl.int32, columns: tl.int32,
+    product_stride: tl.int64, product_channel_stride: tl.int64, gate_stride: tl.int64,
+    gate_channel_stride: tl.int64, eps: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr, GATE_LAST: tl.constexpr, ADD: tl.constexpr,
+    POSITIONS: tl.constexpr, OUTPUTS: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
@@ -1599,10 +1200,7 @@ def finish_kernel(
         tl.store(y + outputs[None, :], rounded(update, y.dtype.element_ty), real)
 
 
-# ============================================ runtime/support.py ============================================
-# Which family of kernels a device can run.
-
-
+# ==== runtime/support.py: Which family of kernels a device can run.
 OLDEST = {100: "3.3", 101: "3.3.1", 120: "3.3.1", 103: "3.6", 121: "3.6", 110: "3.7", 107: "3.9"}
 """The first Triton for each compute capability from Blackwell on. An older one may abort the process."""
 Family = Literal["hopper", "portable", "interpreter", "pytorch"]
@@ -1617,7 +1215,7 @@ class Support:
     tf32: bool = True
 
 
-@functools.cache
+@cache
 def find_support(device: torch.device) -> Support:
     if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
         return Support("pytorch", f"the tensors are on {device.type}, not on a CUDA or ROCm GPU")
@@ -1645,12 +1243,9 @@ def find_support(device: torch.device) -> Support:
     return Support("hopper", "", *resources)
 
 
-# ============================================ runtime/compat.py =============================================
-# Every private name of torch and Triton that trimul uses. Each has a public way to fall back on.
+# ==== runtime/compat.py: Every private name of torch and Triton in use, each with a public fallback.
 #
 # They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
-
-
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 """What torch.compile's own generated code uses to check its inputs and to allocate."""
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
@@ -1718,9 +1313,7 @@ def launches_directly() -> bool:
     return triton_release() in DIRECT_RELEASES and not torch.version.hip
 
 
-def with_queue(
-    function: Callable[[Any, int, Any], None], device: torch.device
-) -> tuple[Callable[[Any], None], Any]:
+def with_queue(function: Callable[..., None], device: torch.device) -> tuple[Callable[[Any], None], Any]:
     """A way to call `function(_, queue, argument)`, and Triton's settings that hold any launch hooks.
 
     Triton's own runner makes the call, and so says where all the function's launches go.
@@ -1768,11 +1361,11 @@ def make_launcher(binary: Any, programs: int, descriptors: Sequence[Any]) -> Lau
     return Launcher(partial(in_c, programs, 1, 1), fixed, flat, encoders)
 
 
-# ============================================ runtime/launch.py =============================================
-# Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running.
-
-
+# ==== runtime/launch.py: Launch lists: arguments are wired by name when planning, and flat when running.
 Tensors = Sequence[torch.Tensor | None]
+Arguments = dict[str, Any]
+Sizes = Sequence[int]
+Names = Sequence[str]
 
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
@@ -1852,13 +1445,10 @@ class Launch:
         """Triton's ordinary launch, which inspects every argument. It returns any quicker way to launch."""
         descriptors = [build(start.view(tensors[slots[start.tensor]])) for start, build in self.descriptors]
         pointers = [pointer.view(tensors[slots[pointer.tensor]]) for pointer in self.pointers]
+        start = partial(self.kernel[(self.programs,)], enable_fp_fusion=True)  # Releases differ in that.
         with ORDINARY_LAUNCH:
-            # Triton's default for fusing multiplies and adds differs between releases.
-            self.binary = self.kernel[(self.programs,)](
-                *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
-            )
-        # The interpreter compiles nothing.
-        return self.binary and make_launcher(self.binary, self.programs, descriptors)
+            self.binary = start(*descriptors, *pointers, *self.scalars, **self.options)
+        return self.binary and make_launcher(self.binary, self.programs, descriptors)  # None if interpreted
 
     def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
         """Leading pointers to a run of whole tensors pass straight through. The rest is kept by address."""
@@ -1872,17 +1462,16 @@ class Launch:
 
         def flatten(addresses: list[int]) -> tuple[list[Any], list[Any]]:
             at = [addresses[slots[pointer.tensor]] + pointer.offset for pointer in arrays + parts]
-            encoded = [encode(start) for encode, start in zip(launcher.encoders, at, strict=False)]
+            head = [part for index, encode in enumerate(launcher.encoders) for part in encode(at[index])]
             if len(known) >= KNOWN_ADDRESSES:
                 known.clear()
-            return known.setdefault(
-                key(addresses), ([*itertools.chain(*encoded)], at[len(arrays) :] + self.scalars)
-            )
+            return known.setdefault(key(addresses), (head, at[len(arrays) :] + self.scalars))
 
         return launcher.start, launcher.fixed, launcher.flat, known, key, flatten, slice(first, first + count)
 
 
 Step = Launch | HostStep
+Steps = Iterable[Step]
 
 
 class LaunchList:
@@ -1894,12 +1483,7 @@ class LaunchList:
     """
 
     def __init__(
-        self,
-        steps: Iterable[Step],
-        inputs: Sequence[str],
-        buffers: Mapping[str, Buffer],
-        outputs: Sequence[str],
-        device: torch.device,
+        self, steps: Steps, inputs: Names, buffers: dict[str, Buffer], outputs: Names, device: torch.device
     ) -> None:
         self.steps = list(steps)
         self.slots = {name: slot for slot, name in enumerate((*inputs, *buffers, NOTHING.tensor))}
@@ -1946,10 +1530,7 @@ class LaunchList:
         tensors[:] = [tensors[slot] for slot in self.outputs]
 
 
-# ============================================= problem/sizes.py =============================================
-# A call's formula and sizes, and the layout of its planes.
-
-
+# ==== problem/sizes.py: A call's formula and sizes, and the layout of its planes.
 def ceil_div(value: int, step: int) -> int:
     return -(-value // step)
 
@@ -2011,6 +1592,7 @@ class Problem:
     variant: Variant
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
+    keeps_moments: bool = False  # The projection passes each position's mean and 1 / deviation to the finish.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
@@ -2023,11 +1605,8 @@ class Problem:
     @property
     def plane_dtype(self) -> torch.dtype:
         """A bfloat16 result gets float32's range throughout."""
-        return (
-            torch.bfloat16
-            if self.variant.output == torch.bfloat16 and not self.variant.ieee
-            else self.operand
-        )
+        ranged = self.variant.output == torch.bfloat16 and not self.variant.ieee
+        return torch.bfloat16 if ranged else self.operand
 
     @property
     def height(self) -> int:
@@ -2092,15 +1671,11 @@ class Problem:
         # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
         # each over the whole buffer costs the contraction more than that gains.
         together = rows <= 2048 or self.batch > 1
-        return Planes(
-            (rows, channels, width), (channels * width, width, 1) if together else (width, rows * width, 1)
-        )
+        strides = (channels * width, width, 1) if together else (width, rows * width, 1)
+        return Planes((rows, channels, width), strides)
 
 
-# ============================================ problem/tables.py =============================================
-# The scratch tables that the packing kernel fills on every call, and that the passes read.
-
-
+# ==== problem/tables.py: The scratch tables that pack fills on every call, and that the passes read.
 class Tables(NamedTuple):
     """Where each table lies in their buffer."""
 
@@ -2157,17 +1732,12 @@ def window_tables(problem: Problem) -> Tables:
     """The tables from the problem's first side and from the corner of its window."""
     tables, window = lay_out_tables(problem), problem.window
     row = 2 * problem.padded_hidden * problem.sides.start
-    return tables._replace(
-        projection=tables.projection.plus(row * problem.padded_dim),
-        bias=tables.bias.plus(row),
-        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
-    )
+    projection, bias = tables.projection.plus(row * problem.padded_dim), tables.bias.plus(row)
+    mask = tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column)
+    return tables._replace(projection=projection, bias=bias, mask=mask)
 
 
-# ============================================= problem/gemm.py ==============================================
-# A batch of matrix products between planes.
-
-
+# ==== problem/gemm.py: A batch of matrix products between planes.
 class Operand(NamedTuple):
     """Matrices in planes: one for each batch element of each channel."""
 
@@ -2206,16 +1776,17 @@ def operand_in(tensor: str, problem: Problem, channel: int = 0) -> Operand:
     return Operand(start, problem.planes, problem.variant.incoming)
 
 
+def product_operand(problem: Problem) -> Operand:
+    return Operand(Pointer("product", 0, problem.plane_dtype), problem.product)
+
+
 def product_gemm(problem: Problem, left: Operand, right: Operand) -> Gemm:
     """The contraction that gives the product in the problem's window."""
-    out, window = Operand(Pointer("product", 0, problem.plane_dtype), problem.product), problem.window
+    out, window = product_operand(problem), problem.window
     return Gemm(left, right, out, problem.hidden, problem.batch, window.rows, window.columns, problem.n)
 
 
-# ============================================ kernels/configs.py ============================================
-# One configuration for each implementation of a pass. Its type says which kernel runs.
-
-
+# ==== kernels/configs.py: A configuration for each implementation of a pass: its type picks the kernel.
 Precision = Literal["ieee", "tf32", "tf32x3"]  # of products in float32
 
 
@@ -2231,6 +1802,7 @@ class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
+    prefetch: int = 0  # bytes of x, if it is dependent
 
 
 @dataclass(frozen=True)
@@ -2301,6 +1873,10 @@ class HopperFinish(Config):
     x_stages: int  # if the gate is computed from x
     staging: int
     weight_stages: int
+
+
+@dataclass(frozen=True)
+class GateLastFinish(HopperFinish):
     parked: int  # of the normalised product, for which there are no registers
 
 
@@ -2314,37 +1890,29 @@ class Kernels(NamedTuple):
     finish: Finish | HopperFinish
 
 
-# ========================================== kernels/heuristics.py ===========================================
-# Which kernel serves each pass, and with what tiles: rules measured on an H100, with no run-time tuning.
-
-
+# ==== kernels/heuristics.py: Each pass's kernel and tiles: rules measured on an H100, with no tuning.
 KIB = 1024
 BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
 HOPPER_SMEM = 226 * KIB  # less barriers and the like
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` decided."""
-    contract = choose_contract(problem, support, problem.plane_dtype)
+    """The kernels, and the problem with `recompute_gate` and `keeps_moments` decided."""
+    contract, gate_last = choose_contract(problem, support, problem.plane_dtype), problem.variant.gate_last
     if support.family != "hopper" or hopper_obstacle(problem):
         why = f"because {support.reason or hopper_obstacle(problem)}"
-        pack, project = (
-            Pack(TILE if support.family == "interpreter" else 4),
-            portable_project(problem, support),
-        )
-        return problem, Kernels(
-            pack, replace(project, why=why), contract, portable_finish(problem, support, why)
-        )
+        pack = Pack(TILE if support.family == "interpreter" else 4)
+        project, finish = portable_project(problem, support), portable_finish(problem, support, why)
+        return problem, Kernels(pack, replace(project, why=why), contract, finish)
     last: Finish | HopperFinish
-    if problem.hidden % 64 or problem.hidden > 384:
+    if problem.hidden % 64 or problem.hidden > (384 if gate_last else 256):
         last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
-    else:
-        # Reading x again costs no more than storing the gate, unless x is wider than the gate. A product of
-        # more than 256 channels stays in the ring that a stored gate would need.
-        recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
-        problem = replace(problem, recompute_gate=recompute)
+    else:  # Reading x again costs no more than storing the gate, unless x is wider than the gate.
+        wide = problem.dim > 128
+        problem = replace(problem, recompute_gate=gate_last or not wide, keeps_moments=gate_last and wide)
         last = hopper_finish(problem, support.num_sms)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support.num_sms), contract, last)
+    pack = Pack(4, dependent=True, prefetch=16 * KIB * KIB)
+    return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 
 def full_precision(support: Support) -> Precision:
@@ -2386,6 +1954,7 @@ def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
     rings = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
     if problem.recompute_gate:
         rings = [*itertools.product((min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)), (2, 1, 1)]
+    kind: Any = partial(GateLastFinish, parked=parked) if problem.variant.gate_last else HopperFinish
     why = "computing the output gate from x" if problem.recompute_gate else ""
     # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
     attempts = (1, weights, rings[:2]), (2, weights if weights <= 12 else 8, rings), (2, 2, rings[-1:])
@@ -2393,7 +1962,7 @@ def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
         for planes, x, staging in tried:
             each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
             if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
-                return HopperFinish(num_sms, groups, planes, x, staging, min(weights, room), parked, why=why)
+                return kind(num_sms, groups, planes, x, staging, min(weights, room), why=why)
     raise AssertionError(f"no rings fit {problem}")
 
 
@@ -2414,15 +1983,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
 def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(
-            64,
-            64,
-            32,
-            warps=4,
-            stages=2,
-            precision=full_precision(support),
-            why="because cuBLAS might use TF32",
-        )
+        return Contract(64, 64, 32, 4, 2, full_precision(support), why="because cuBLAS might use TF32")
     # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
     longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"
@@ -2442,13 +2003,10 @@ def portable_finish(problem: Problem, support: Support, why: str) -> Finish:
     return Finish(side, side, 4, stages, full_precision(support) if problem.variant.ieee else "ieee", why=why)
 
 
-# =========================================== kernels/launches.py ============================================
-# From a configuration to its launch: the portable kernels and cuBLAS.
+# ==== kernels/launches.py: From a configuration to its launch: the portable kernels and cuBLAS.
 #
 # The tensors are named "x", "mask", "tables", "product" and "y", and the weights as in `Weights`.
-
-
-@functools.singledispatch
+@singledispatch
 def plan_pass(config: Config, *work: Any) -> Step:
     """Every implementation of a pass takes the same `work`."""
     raise TypeError(f"{config} has no kernel here")
@@ -2473,72 +2031,62 @@ def window_corner(problem: Problem, result: bool = False) -> Pointer:
     return start.plus((problem.window.row * problem.n + problem.window.column) * problem.dim)
 
 
-def window_arguments(problem: Problem) -> dict[str, Any]:
+def constants(config: Config, kernel: Any) -> Arguments:
+    """The fields of a configuration that a kernel takes, under their names in capitals."""
+    return {name.upper(): value for name, value in vars(config).items() if name.upper() in kernel.arg_names}
+
+
+def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, arguments: Arguments) -> Launch:
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    return Launch(kernel, programs, constants(config, kernel) | arguments, options)
+
+
+def window_arguments(problem: Problem) -> Arguments:
     """What every project and finish takes."""
-    window = problem.window
-    return {"n": problem.n, "rows": window.rows, "columns": window.columns, "eps": problem.variant.eps}
+    _, _, rows, columns = problem.window
+    return dict(n=problem.n, rows=rows, columns=columns, eps=problem.variant.eps)
 
 
-def project_arguments(problem: Problem) -> dict[str, Any]:
+def project_arguments(problem: Problem) -> Arguments:
     tables = window_tables(problem)
-    named = tables.named("input_affine", "mask", "mask_amax", "mask_scale")
-    named |= {"x": window_corner(problem), "bias": tables.bias if problem.biased else NOTHING}
-    return window_arguments(problem) | named | {"shares": mask_shares(problem)}
+    named = window_arguments(problem) | tables.named("input_affine", "mask", "mask_amax", "mask_scale")
+    bias = tables.bias if problem.biased else NOTHING
+    return dict(named, x=window_corner(problem), bias=bias, shares=mask_shares(problem))
 
 
-def finish_arguments(problem: Problem) -> dict[str, Any]:
-    return window_arguments(problem) | lay_out_tables(problem).named(
-        "output_affine", "product_affine", "mask_scale"
-    )
+def finish_arguments(problem: Problem) -> Arguments:
+    named = lay_out_tables(problem).named("output_affine", "product_affine", "mask_scale")
+    return window_arguments(problem) | named
 
 
 @plan_pass.register
 def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
     """For weights stored as these are, and a mask with these strides or None."""
-    tables = lay_out_tables(problem)
-    arguments = dict(
-        **point_at_weights(weights, swap),
-        **tables.named(
-            "input_affine", "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
-        ),
-        **dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)),
-        mask=Pointer("mask"),
-        packed_mask=tables.mask,
-        n=problem.n,
-        height=problem.height,
-        shares=mask_shares(problem),
-        limit=math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
-        DIM=problem.dim,
-        HIDDEN=problem.hidden,
-        GATE_LAST=problem.variant.gate_last,
-        SPAN=power_of_two(max(problem.padded_dim, problem.padded_hidden)),
-        ROWS=config.rows,
-        DEPENDENT=config.dependent,
-    )
+    tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
+    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
+    arguments = constants(config, pack_kernel) | point_at_weights(weights, swap)
+    arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
+    arguments |= tables.named("product_affine") | {name: Pointer(name) for name in ("x", "mask")}
+    arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
+    arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
+    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
+    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
+    arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
+    arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
+    programs = weight_rows // config.rows + problem.batch * shares
     return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
 
 
 @plan_pass.register
 def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
-    arguments = dict(
-        **project_arguments(problem),
-        planes=Pointer(planes, 0, problem.plane_dtype),
-        weights=window_tables(problem).projection,
-        row_stride=problem.planes.strides[0],
-        channel_stride=problem.planes.strides[1],
-        DIM=problem.dim,
-        OPERANDS=problem.operand_channels,
-        GATES=problem.stored_gates,
-        CHUNK=config.chunk,
-        POSITIONS=config.positions,
-        CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
-        PRECISION=config.precision,
-    )
-    options = {"num_warps": config.warps, "num_stages": config.stages}
+    arguments, operands, gates = project_arguments(problem), problem.operand_channels, problem.stored_gates
+    arguments |= dict(planes=operand_in(planes, problem).start, weights=window_tables(problem).projection)
+    arguments |= dict(row_stride=problem.planes.strides[0], channel_stride=problem.planes.strides[1])
+    arguments |= dict(DIM=problem.dim, OPERANDS=operands, GATES=gates)
+    arguments["CHANNELS"] = math.gcd(config.channels, operands, gates)
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
-    return Launch(project_kernel, programs, arguments, options)
+    return tiled(project_kernel, programs, config, arguments)
 
 
 def loop_count(count: int) -> object:
@@ -2548,24 +2096,14 @@ def loop_count(count: int) -> object:
 
 @plan_pass.register
 def plan_contract(config: Contract, gemm: Gemm) -> Launch:
-    arguments: dict[str, Any] = dict(
-        rows=gemm.rows,
-        columns=gemm.columns,
-        depth=gemm.depth,
-        steps=loop_count(ceil_div(gemm.depth, config.depth)),
-        LEFT_TRANSPOSED=gemm.left.transposed,
-        RIGHT_TRANSPOSED=gemm.right.transposed,
-        PRECISION=config.precision,
-        ROWS=config.rows,
-        COLUMNS=config.columns,
-        DEPTH=config.depth,
-    )
+    arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
+    arguments |= dict(LEFT_TRANSPOSED=gemm.left.transposed, RIGHT_TRANSPOSED=gemm.right.transposed)
+    arguments["steps"] = loop_count(ceil_div(gemm.depth, config.depth))
     for name, operand in gemm.operands.items():
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
     per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    return Launch(contract_kernel, gemm.channels * gemm.batch * per_matrix, arguments, options)
+    return tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
 
 
 @plan_pass.register
@@ -2577,19 +2115,14 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 
     def view(operand: Operand, height: int, width: int, turned: bool) -> tuple[Any, ...]:
         step, stride = gemm.strides(operand)
-        return (
-            (count, height, width),
-            (step, 1, stride) if turned else (step, stride, 1),
-            operand.start.element,
-        )
+        strides = (step, 1, stride) if turned else (step, stride, 1)
+        return (count, height, width), strides, operand.start.element
 
     a = view(gemm.left, rows, depth, gemm.left.transposed)
     b = view(gemm.right, depth, columns, not gemm.right.transposed)
     c = view(gemm.out, rows, columns, False)
     names, settings = [operand.start.tensor for operand in gemm.operands.values()], torch.backends.cuda.matmul
-    ours = functools.cache(
-        lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device)
-    )
+    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
@@ -2602,37 +2135,20 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 
 @plan_pass.register
 def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
-    arguments = dict(
-        **finish_arguments(problem),
-        product=Pointer("product", 0, problem.plane_dtype),
-        gate=operand_in(planes, problem, problem.operand_channels).start,
-        y=window_corner(problem, result=True),
-        weights=lay_out_tables(problem).output,
-        product_stride=problem.product.strides[0],
-        gate_stride=problem.planes.strides[0],
-        product_channel_stride=problem.product.strides[1],
-        gate_channel_stride=problem.planes.strides[1],
-        DIM=problem.dim,
-        HIDDEN=problem.hidden,
-        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
-        POSITIONS=config.positions,
-        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
-        GATE_LAST=problem.variant.gate_last,
-        ADD=problem.variant.add,
-        PRECISION=config.precision,
-    )
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)
+    arguments, variant = finish_arguments(problem), problem.variant
+    arguments |= dict(y=window_corner(problem, result=True), weights=lay_out_tables(problem).output)
+    gate = operand_in(planes, problem, problem.operand_channels)
+    for name, (start, (_, strides), _) in dict(product=product_operand(problem), gate=gate).items():
+        arguments |= {name: start, f"{name}_stride": strides[0], f"{name}_channel_stride": strides[1]}
+    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, HIDDEN_SPAN=power_of_two(problem.padded_hidden))
+    arguments |= dict(GATE_LAST=variant.gate_last, ADD=variant.add)
+    arguments["OUTPUTS"] = math.gcd(config.outputs, problem.padded_dim)
+    return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
 
-
-# ======================================== kernels/hopper/launches.py ========================================
-# From a configuration to its launch: the Hopper kernels.
 
 if has_gluon():
-
-    def describe(
-        start: Pointer, shape: Sequence[int], strides: Sequence[int], block: Sequence[int]
-    ) -> Descriptor:
+    # ==== kernels/hopper/launches.py: From a configuration to its launch: the Hopper kernels.
+    def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes) -> Descriptor:
         """The array at `start`, moved in swizzled blocks."""
 
         def build(base: torch.Tensor) -> TensorDescriptor:
@@ -2641,115 +2157,82 @@ if has_gluon():
 
         return Descriptor(start, build)
 
-    def describe_matrix(start: Pointer, rows: int, columns: int, block_rows: int) -> Descriptor:
+    def describe_weights(start: Pointer, rows: int, columns: int, block_rows: int = 64) -> Descriptor:
         return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
 
-    def describe_planes(start: Pointer, planes: Planes, positions: int = 64) -> Descriptor:
+    def describe_planes(operand: Operand, channels: int, positions: int = 64) -> Descriptor:
         """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
-        (rows, channels, width), (_, stride, _) = planes
-        shape, strides = (
-            planes if stride == width else ((1, channels, rows * width), (channels * stride, stride, 1))
-        )
-        return describe(start, shape, strides, (1, 64, positions))
-
-    def tile_arguments(problem: Problem, positions: int) -> dict[str, Any]:
-        (row_step, stride, _), window = problem.product.strides, problem.window
-        tiles, next_tile = (
-            problem.batch * window.rows * ceil_div(window.columns, positions),
-            lay_out_tables(problem).next_tile,
-        )
-        return {"tiles": tiles, "next_tile": next_tile, "row_step": row_step if row_step < stride else 0}
+        start, ((rows, _, width), (row_stride, stride, _)), _ = operand
+        if stride != width:
+            rows, width, row_stride = 1, rows * width, channels * stride
+        return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, 64, positions))
 
     def describe_pairs(start: Pointer, problem: Problem, positions: int) -> Descriptor:
         """The window of x or of the result."""
         shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
         return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, 64))
 
+    def tile_arguments(problem: Problem, positions: int) -> Arguments:
+        (row_step, stride, _), next_tile = problem.product.strides, lay_out_tables(problem).next_tile
+        tiles = problem.batch * problem.window.rows * ceil_div(problem.window.columns, positions)
+        return dict(tiles=tiles, next_tile=next_tile, row_step=row_step if row_step < stride else 0)
+
+    def persistent(kernel: Any, programs: int, arguments: Arguments, warps: int, registers: int) -> Launch:
+        """`registers` is each thread's at the start. The first role gets what the others give up."""
+        options = dict(num_warps=warps, maxnreg=registers, launch_pdl=True)
+        return Launch(kernel, min(programs, arguments["tiles"]), arguments, options)
+
     @plan_pass.register
     def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
-        chunks, steps = problem.dim // 64, ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-        arguments = dict(
-            **project_arguments(problem),
-            weights=describe_matrix(window_tables(problem).projection, steps * 128, problem.dim, 128),
-            planes=describe_planes(Pointer(planes, 0, problem.plane_dtype), problem.planes),
-            **tile_arguments(problem, 64),
-            CHUNKS=chunks,
-            PAIRS=problem.operand_channels // 64,
-            GATES=problem.stored_gates // 64,
-            WARPGROUPS=config.warpgroups,
-            REGISTERS=config.registers,
-            PIECE_ROWS=config.piece_rows,
-            ROW_THREADS=config.row_threads,
-            X_STAGES=config.x_stages,
-            WEIGHT_STAGES=min(config.weight_stages, steps * chunks),  # One side alone has fewer steps.
-            STAGING=config.staging,
-        )
-        options = {"num_warps": 4, "maxnreg": 128 if config.warpgroups == 2 else 96, "launch_pdl": True}
-        return Launch(project_hopper_kernel, min(config.num_sms, problem.tiles), arguments, options)
+        kernel, operands, gates = project_hopper_kernel, problem.operand_channels, problem.stored_gates
+        chunks, steps = problem.dim // 64, ceil_div(2 * operands + gates, 128)
+        projection = window_tables(problem).projection
+        arguments = constants(config, kernel) | project_arguments(problem) | tile_arguments(problem, 64)
+        arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64)
+        arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, 128)
+        arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
+        arguments["moments"] = Pointer("moments") if problem.keeps_moments and 1 in problem.sides else NOTHING
+        arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
+        return persistent(kernel, config.num_sms, arguments, 4, 128 if config.warpgroups == 2 else 96)
 
     @plan_pass.register
     def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
         """For planes that keep a row's channels together."""
-        matrices, arguments = gemm.channels * gemm.batch, dict[str, Any]()
+        matrices = gemm.channels * gemm.batch
+        arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
         for name, operand in gemm.operands.items():
-            (step, stride), (lines, block) = (
-                gemm.strides(operand),
-                (gemm.columns, 256) if name == "right" else (gemm.rows, 64),
-            )
+            step, stride = gemm.strides(operand)
+            lines, block = (gemm.columns, 256) if name == "right" else (gemm.rows, 64)
             rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
             arguments[name] = describe(operand.start, (rows, matrices * step), (stride, 1), box)
             arguments[f"{name}_step"] = step
         tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
-        arguments |= {"tiles": tiles, "rows": gemm.rows, "columns": gemm.columns, "depth": gemm.depth}
-        arguments |= {"LEFT_TRANSPOSED": gemm.left.transposed}
-        return Launch(
-            contract_hopper_kernel,
-            min(config.num_sms, tiles),
-            arguments,
-            {"num_warps": 4, "maxnreg": 168, "launch_pdl": True},
-        )
+        arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
+        return persistent(contract_hopper_kernel, config.num_sms, arguments, 4, 168)
+
+    def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, planes: str, **own: Any) -> Launch:
+        tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
+        positions, gates = 64 * groups, problem.gates
+        arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, positions)
+        arguments |= own | tables.named("input_affine")
+        arguments["product"] = describe_planes(product_operand(problem), hidden, positions)
+        arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, positions)
+        arguments["weights"] = describe_weights(tables.output, dim, hidden)
+        arguments["gate_weights"] = describe_weights(tables.projection.plus(4 * hidden * dim), gates, dim)
+        arguments["gate_source"] = describe_pairs(window_corner(problem), problem, positions)
+        if not problem.recompute_gate:
+            stored = operand_in(planes, problem, problem.operand_channels)
+            arguments["gate_source"] = describe_planes(stored, gates, positions)
+        programs, registers = (config.num_sms, 168) if groups > 1 else (2 * config.num_sms, 128)
+        return persistent(kernel, programs, arguments, 4 * groups, registers)
 
     @plan_pass.register
     def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
-        tables, gate_row, variant = lay_out_tables(problem), 4 * problem.hidden, problem.variant
-        chunks, blocks, positions = problem.dim // 64, problem.hidden // 64, 64 * config.warpgroups
-        if problem.recompute_gate:
-            gate_source = describe_pairs(window_corner(problem), problem, positions)
-        else:
-            rows, width = problem.plane_shape
-            stored = problem.planes._replace(shape=(rows, problem.gates, width))
-            gate_source = describe_planes(
-                operand_in(planes, problem, problem.operand_channels).start, stored, positions
-            )
-        cycling = config.weight_stages < chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
-        rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
-        arguments: dict[str, Any] = dict(
-            **finish_arguments(problem) | tile_arguments(problem, positions) | tables.named("input_affine"),
-            product=describe_planes(Pointer("product", 0, problem.plane_dtype), problem.product, positions),
-            gate_source=gate_source,
-            y=describe_pairs(window_corner(problem, result=True), problem, positions),
-            weights=describe_matrix(tables.output, problem.dim, problem.hidden, 64),
-            gate_weights=describe_matrix(
-                tables.projection.plus(gate_row * problem.dim), problem.gates, problem.dim, 64
-            ),
-            gate_bias=tables.bias.plus(gate_row),
-            SHAPE=FinishShape(
-                chunks, blocks, variant.gate_last, problem.biased, variant.add, cycling, **rings
-            ),
-        )
-        options = {
-            "num_warps": 4 * config.warpgroups,
-            "maxnreg": 168 if config.warpgroups > 1 else 128,
-            "launch_pdl": True,
-        }
-        programs = min(config.num_sms * 2 // config.warpgroups, arguments["tiles"])
-        return Launch(finish_hopper_kernel, programs, arguments, options)
+        chunks, blocks = problem.dim // 64, problem.hidden // 64
+        return launch_finish(finish_hopper_kernel, config, problem, planes, CHUNKS=chunks, BLOCKS=blocks)
 
 
-# ============================================ forward/passes.py =============================================
-# The passes, in order. The whole, chunked and sharded schedules all run them.
-
-
+# ==== forward/passes.py: The passes, in order, for the whole, chunked and sharded schedules.
 INPUTS = ("x", "mask", *Weights._fields)
 
 
@@ -2769,11 +2252,9 @@ class Schedule(NamedTuple):
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    return {
-        "tables": tables_buffer(problem),
-        "planes": Buffer((problem.planes.elements,), problem.plane_dtype),
-        "product": Buffer((problem.product.elements,), problem.plane_dtype),
-    }
+    moments = {"moments": Buffer((problem.tiles * TILE, 2), torch.float32)} if problem.keeps_moments else {}
+    planes, product = (Buffer((p.elements,), problem.plane_dtype) for p in (problem.planes, problem.product))
+    return dict(moments, tables=tables_buffer(problem), planes=planes, product=product)
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:
@@ -2789,36 +2270,23 @@ def packed_densely(x: torch.Tensor) -> torch.Tensor:
     return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-# ============================================= forward/whole.py =============================================
-# The ordinary schedule: all of x at once.
-
-
+# ==== forward/whole.py: The ordinary schedule: all of x at once.
 def whole_schedule(problem: Problem) -> Schedule:
     left, right = operand_in("planes", problem), operand_in("planes", problem, problem.padded_hidden)
     return Schedule(problem, [Block({"planes": problem}, product_gemm(problem, left, right))])
 
 
 def plan_whole(
-    problem: Problem,
-    kernels: Kernels,
-    x: torch.Tensor,
-    weights: Weights,
-    mask_strides: Sequence[int],
-    saved: Sequence[str] = (),
+    problem: Problem, kernels: Kernels, x: torch.Tensor, weights: Weights, strides: Sizes, saved: Names = ()
 ) -> LaunchList:
     """Called with INPUTS. It returns the result, and then the `saved` buffers."""
-    steps = passes(whole_schedule(problem), kernels, weights, mask_strides)
+    steps = passes(whole_schedule(problem), kernels, weights, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
     return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device)
 
 
-# ================================================= naive.py =================================================
-# The formula in plain PyTorch: read this first. It also serves machines that cannot run the kernels.
-
-
-def naive_update(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
-) -> torch.Tensor:
+# ==== naive.py: The formula in plain PyTorch: read this first. It also serves where kernels cannot.
+def naive_update(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
     """The update of x, [..., N, N, dim], computed in x's dtype."""
     weights = weights_as(weights, x.dtype)
     normed, left, right = naive_project(x, mask, weights, variant)
@@ -2829,9 +2297,7 @@ def weights_as(weights: Weights, dtype: torch.dtype) -> Weights:
     return Weights._make(None if weight is None else weight.to(dtype) for weight in weights)
 
 
-def naive_project(
-    x: torch.Tensor, mask: torch.Tensor | None, w: Weights, variant: Variant
-) -> tuple[torch.Tensor, ...]:
+def naive_project(x: torch.Tensor, mask: Mask, w: Weights, variant: Variant) -> tuple[torch.Tensor, ...]:
     """Normalised x, left and right."""
     keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
     normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)
@@ -2855,10 +2321,7 @@ def naive_finish(z: torch.Tensor, normed: torch.Tensor, w: Weights, variant: Var
     return linear(z * gate, w.out, w.out_bias)
 
 
-# =========================================== dispatch/pytorch.py ============================================
-# Plain PyTorch, for calls that the kernels cannot serve.
-
-
+# ==== dispatch/pytorch.py: Plain PyTorch, for calls that the kernels cannot serve.
 def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     device = x.device.type
     casting = device != "meta" and torch.is_autocast_enabled(device)
@@ -2872,18 +2335,13 @@ def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def in_pytorch(
-    variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
-) -> torch.Tensor:
+def in_pytorch(variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors) -> torch.Tensor:
     with without_autocast(x):
         update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
         return (update + x if variant.add else update).to(variant.output).contiguous()
 
 
-# ============================================ dispatch/checks.py ============================================
-# What is refused, before anything is launched.
-
-
+# ==== dispatch/checks.py: What is refused, before anything is launched.
 MAX_DIM = 1024
 MAX_HIDDEN = 512
 MAX_POSITIONS = 2**30
@@ -2929,15 +2387,11 @@ def check_mask(value: object, x: torch.Tensor) -> None:
         return
     mask = check_tensor("mask", value, x.device)
     if mask.is_complex() or mask.is_quantized or (mask.is_floating_point() and mask.dtype not in FLOATS):
-        raise TypeError(
-            f"mask has dtype {mask.dtype}; expected bool, an integer, or a float of 16 bits or more"
-        )
-    target = x.shape[:-1]
-    pairs = zip(reversed(mask.shape), reversed(target), strict=False)
+        raise TypeError(f"mask has dtype {mask.dtype}; expected bool, an integer, or a float of 16+ bits")
+    shape, target = tuple(mask.shape), tuple(x.shape[:-1])
+    pairs = zip(reversed(shape), reversed(target), strict=False)
     if mask.dim() > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
-        raise ValueError(
-            f"mask has shape {tuple(mask.shape)}; expected one that broadcasts to {tuple(target)}"
-        )
+        raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
 
 
 def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
@@ -2957,16 +2411,9 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
         )
 
 
-# =========================================== dispatch/decision.py ===========================================
-# The one decision: which path a checked call takes, with which kernels, and why.
-
-
-PATHS = {
-    "hopper": "its Hopper kernels",
-    "portable": "its portable kernels",
-    "interpreter": "Triton's interpreter",
-    "pytorch": "plain PyTorch",
-}
+# ==== dispatch/decision.py: The one decision: a checked call's path, its kernels, and why.
+PATHS = {"hopper": "its Hopper kernels", "portable": "its portable kernels"}
+PATHS |= {"interpreter": "Triton's interpreter", "pytorch": "plain PyTorch"}
 WIDEST_GRADIENTS = 256
 
 
@@ -2997,9 +2444,8 @@ def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
     biased = any(getattr(weights, field) is not None for field in Weights._field_defaults)
-    return Problem(
-        math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant, biased
-    )
+    *batch, _, n, dim = x.shape
+    return Problem(math.prod(batch), n, dim, weights.out.shape[1], x.dtype, variant, biased)
 
 
 def allowed_support(device: torch.device) -> Support:
@@ -3053,10 +2499,7 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
     return wanted and (torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled())
 
 
-# ============================================ dispatch/cache.py =============================================
-# A plan is built once for each signature: the types, shapes, strides, dtypes and devices of a call.
-
-
+# ==== dispatch/cache.py: One plan for each signature: a call's types, shapes, strides, dtypes, devices.
 Plan = Callable[[torch.Tensor, torch.Tensor | None, Tensors], Any]
 """Called with (x, mask, weights)."""
 Built = TypeVar("Built")
@@ -3094,10 +2537,7 @@ def signature_of(t: torch.Tensor | None) -> Hashable:
     return t is not None and (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, is_virtual(t))
 
 
-# ============================================ dispatch/plans.py =============================================
-# From a decision to its plan.
-
-
+# ==== dispatch/plans.py: From a decision to its plan.
 WARNED: set[tuple[str, str]] = set()
 
 
@@ -3116,15 +2556,13 @@ def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None
         return None
 
 
-def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
+def mask_strides(x: torch.Tensor, mask: Mask) -> tuple[int, ...]:
     """Those of the mask that `prepared` passes on."""
     rows, columns = x.shape[-3:-1]
     return (0, 0, 0) if mask is None else batch_strides(mask, x) or (rows * columns, columns, 1)
 
 
-def prepared(
-    run: Callable[[list[Any]], None], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
-) -> Plan:
+def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weights: Tensors) -> Plan:
     """A plan that gives `run` dense tensors, a mask with three strides and the right device.
 
     `run` turns its list of inputs into a list of outputs. The plan returns that, or its only one.
@@ -3132,13 +2570,13 @@ def prepared(
     dense = all(w is None or w.is_contiguous() for w in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
+    ready = x.is_contiguous() and dense and strided
 
-    def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
-        if not dense:
-            weights = [None if weight is None else weight.contiguous() for weight in weights]
-        if not strided and mask is not None:
-            mask = mask.expand(x.shape[:-1]).contiguous()
-        tensors = [packed_densely(x), mask, *weights]
+    def plan(x: torch.Tensor, mask: Mask, weights: Tensors) -> Any:
+        if not ready or x.data_ptr() % 16:
+            x, weights = packed_densely(x), [None if w is None else w.contiguous() for w in weights]
+            mask = mask if mask is None or strided else mask.expand(x.shape[:-1]).contiguous()
+        tensors = [x, mask, *weights]
         if device < 0 or device == torch.cuda.current_device():
             run(tensors)
         else:
@@ -3146,43 +2584,26 @@ def prepared(
                 run(tensors)
         return tensors if len(tensors) > 1 else tensors[0]
 
-    def direct(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
-        if x.data_ptr() % 16:
-            return plan(x, mask, weights)
-        run(tensors := [x, mask, *weights])
-        return tensors if len(tensors) > 1 else tensors[0]
-
-    return direct if x.is_contiguous() and dense and strided and device < 0 else plan
+    return plan
 
 
-def plan_forward(
-    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, *saved: str
-) -> Plan:
+def plan_forward(decision: Decision, x: torch.Tensor, mask: Mask, weights: Weights, *saved: str) -> Plan:
     """All of x at once. With `saved`, the plan returns a list: the result, and then those buffers."""
     if decision.kernels is None:
-        return functools.partial(in_pytorch, decision.problem.variant)
+        return partial(in_pytorch, decision.problem.variant)
     launches = plan_whole(decision.problem, decision.kernels, x, weights, mask_strides(x, mask), saved)
     return prepared(launches.enter, x, mask, weights)
 
 
-# ============================================== leaderboard.py ==============================================
-# The entry point of GPU MODE's `trimul` problem.
-
-
+# ==== leaderboard.py: The entry point of GPU MODE's `trimul` problem.
 Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
 
 KEYS = {
-    "norm_weight": "norm.weight",
-    "norm_bias": "norm.bias",
-    "left": "left_proj.weight",
-    "left_gate": "left_gate.weight",
-    "right": "right_proj.weight",
-    "right_gate": "right_gate.weight",
-    "out_gate": "out_gate.weight",
-    "out_norm_weight": "to_out_norm.weight",
-    "out_norm_bias": "to_out_norm.bias",
-    "out": "to_out.weight",
-}
+    "norm_weight": "norm.weight", "norm_bias": "norm.bias", "left": "left_proj.weight",
+    "left_gate": "left_gate.weight", "right": "right_proj.weight", "right_gate": "right_gate.weight",
+    "out_gate": "out_gate.weight", "out_norm_weight": "to_out_norm.weight",
+    "out_norm_bias": "to_out_norm.bias", "out": "to_out.weight",
+}  # fmt: skip
 """What the leaderboard calls each field of `Weights`. It has no linear biases."""
 SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(KEYS.values(), ("hidden_dim", "dim"))
 SHAPES |= {"norm.weight": ("dim",), "norm.bias": ("dim",), "to_out.weight": ("dim", "hidden_dim")}

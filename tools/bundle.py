@@ -5,6 +5,7 @@ Triton reads a kernel's source from its file, so the modules are joined as text,
 
 import argparse
 import ast
+import re
 import subprocess
 import sys
 import textwrap
@@ -20,27 +21,18 @@ BANNED = "stream"
 OPENING = ("custom_kernel", "plan_leaderboard", "passes")
 """These come first, so they quote their annotations. Whatever they never reach is left out."""
 MODULES = (
-    *("runtime/release", "problem/constants", "problem/weights"),
-    *("kernels/common", "kernels/pack", "kernels/hopper/gluon", "kernels/hopper/memory"),
-    *(
-        "kernels/hopper/arithmetic",
-        "kernels/hopper/project",
-        "kernels/hopper/contract",
-        "kernels/hopper/finish",
-    ),
-    *("kernels/project", "kernels/contract", "kernels/finish"),
-    *(
-        "runtime/support",
-        "runtime/compat",
-        "runtime/launch",
-        "problem/sizes",
-        "problem/tables",
-        "problem/gemm",
-    ),
-    *("kernels/configs", "kernels/heuristics", "kernels/launches", "kernels/hopper/launches"),
-    *("forward/passes", "forward/whole", "naive", "dispatch/pytorch", "dispatch/checks", "dispatch/decision"),
-    *("dispatch/cache", "dispatch/plans", "leaderboard"),
-)
+    "runtime/release", "problem/constants", "problem/weights", "kernels/common", "kernels/pack",
+    "kernels/hopper/gluon", "kernels/hopper/memory", "kernels/hopper/arithmetic", "kernels/hopper/project",
+    "kernels/hopper/contract", "kernels/hopper/tiles", "kernels/hopper/finish",
+    "kernels/project", "kernels/contract", "kernels/finish",
+    "runtime/support", "runtime/compat", "runtime/launch", "problem/sizes", "problem/tables", "problem/gemm",
+    "kernels/configs", "kernels/heuristics", "kernels/launches", "kernels/hopper/launches",
+    "forward/passes", "forward/whole", "naive", "dispatch/pytorch", "dispatch/checks", "dispatch/decision",
+    "dispatch/cache", "dispatch/plans", "leaderboard",
+)  # fmt: skip
+FOR_MYPY = re.compile(r"(?<=\w): (?:[tg]l\.(?:tensor|tuple|shared_memory_descriptor)|TMA)(?=[,)]| =)")
+"""Annotations in kernels that Triton ignores. The upload reads better without them."""
+COLLAPSE = "format.skip-magic-trailing-comma = true"
 HEADER = '''\
 #!POPCORN leaderboard trimul
 #!POPCORN gpu H100
@@ -116,6 +108,7 @@ def bundle(sources: dict[str, str]) -> str:
         raise ValueError(f"the leaderboard refuses {BANNED!r}, which is in: {', '.join(offenders)}")
 
     imports, opening, rest, reached = set(), {}, "", reached_names(nodes)
+    guarded = False
     for name, module in modules.items():
         body = ""
         for node, text in module:
@@ -124,13 +117,14 @@ def bundle(sources: dict[str, str]) -> str:
             elif defined_name(node) in OPENING:
                 opening[defined_name(node)] = text
             elif not defined_name(node) or defined_name(node) in reached:
-                body += text
-        if name.startswith("kernels/hopper/"):  # Gluon exists only in some Triton releases.
-            body = "if has_gluon():\n" + textwrap.indent(body, "    ")
-        about = textwrap.indent(f"{ast.get_docstring(ast.parse(sources[name]))}", "# ", lambda line: True)
-        rest += f"\n\n# {f' {name}.py ':=^108}\n{about}\n\n{body}"
+                body += FOR_MYPY.sub("", text)
+        about = f"==== {name}.py: {ast.get_docstring(ast.parse(sources[name]))}"
+        section = textwrap.indent(about, "# ", lambda line: True) + "\n" + body.lstrip()
+        if hopper := name.startswith("kernels/hopper/"):  # Gluon exists only in some Triton releases.
+            section = "if has_gluon():\n" * (not guarded) + textwrap.indent(section, "    ")
+        rest, guarded = f"{rest}\n\n{section}", hopper
     text = "\n".join([HEADER, "".join(sorted(imports)), *map(opening.__getitem__, OPENING), rest])
-    return ruff(ruff(text, "check", "--select", "I,F401", "--fix"), "format")
+    return ruff(ruff(text, "check", "--select", "I,F401", "--fix"), "format", "--config", COLLAPSE)
 
 
 def main() -> int:

@@ -17,17 +17,11 @@ from trimul.problem.weights import Weights
 Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
 
 KEYS = {
-    "norm_weight": "norm.weight",
-    "norm_bias": "norm.bias",
-    "left": "left_proj.weight",
-    "left_gate": "left_gate.weight",
-    "right": "right_proj.weight",
-    "right_gate": "right_gate.weight",
-    "out_gate": "out_gate.weight",
-    "out_norm_weight": "to_out_norm.weight",
-    "out_norm_bias": "to_out_norm.bias",
-    "out": "to_out.weight",
-}
+    "norm_weight": "norm.weight", "norm_bias": "norm.bias", "left": "left_proj.weight",
+    "left_gate": "left_gate.weight", "right": "right_proj.weight", "right_gate": "right_gate.weight",
+    "out_gate": "out_gate.weight", "out_norm_weight": "to_out_norm.weight",
+    "out_norm_bias": "to_out_norm.bias", "out": "to_out.weight",
+}  # fmt: skip
 """What the leaderboard calls each field of `Weights`. It has no linear biases."""
 SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(KEYS.values(), ("hidden_dim", "dim"))
 SHAPES |= {"norm.weight": ("dim",), "norm.bias": ("dim",), "to_out.weight": ("dim", "hidden_dim")}

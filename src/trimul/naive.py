@@ -1,15 +1,13 @@
-"""The formula in plain PyTorch: read this first. It also serves machines that cannot run the kernels."""
+"""The formula in plain PyTorch: read this first. It also serves where kernels cannot."""
 
 import torch
 from torch.nn.functional import layer_norm, linear
 
 from trimul.problem.sizes import Variant
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 
 
-def naive_update(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
-) -> torch.Tensor:
+def naive_update(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
     """The update of x, [..., N, N, dim], computed in x's dtype."""
     weights = weights_as(weights, x.dtype)
     normed, left, right = naive_project(x, mask, weights, variant)
@@ -20,9 +18,7 @@ def weights_as(weights: Weights, dtype: torch.dtype) -> Weights:
     return Weights._make(None if weight is None else weight.to(dtype) for weight in weights)
 
 
-def naive_project(
-    x: torch.Tensor, mask: torch.Tensor | None, w: Weights, variant: Variant
-) -> tuple[torch.Tensor, ...]:
+def naive_project(x: torch.Tensor, mask: Mask, w: Weights, variant: Variant) -> tuple[torch.Tensor, ...]:
     """Normalised x, left and right."""
     keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
     normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)

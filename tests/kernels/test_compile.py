@@ -7,7 +7,7 @@ import pytest
 import torch
 from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, start_compiler
 
-from trimul.kernels.configs import CublasContract, HopperFinish, HopperProject
+from trimul.kernels.configs import CublasContract, GateLastFinish, HopperFinish, HopperProject
 from trimul.kernels.heuristics import choose_kernels
 from trimul.runtime.release import triton_release
 
@@ -74,7 +74,9 @@ def build():
 def test_a_call_compiles_and_fits(build, target, call):
     _, kernels = choose_kernels(call.problem, TARGETS[target].support)
     project, contract = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
-    finish = "finish_hopper" if isinstance(kernels.finish, HopperFinish) else "finish"
+    finish = {HopperFinish: "finish_hopper", GateLastFinish: "finish_gate_last"}.get(
+        type(kernels.finish), "finish"
+    )
     binaries = build(target, call)
     assert [binary.name for binary in binaries] == [
         f"{p}_kernel" for p in ("pack", project, contract, finish)
@@ -133,7 +135,7 @@ def rules(target, call):
     if isinstance(finish, HopperFinish):
         weights = problem.dim * (problem.hidden + problem.gates * problem.recompute_gate) // 64**2
         yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
-        yield from (("parked", finish.parked > 0), ("cycling", finish.weight_stages < weights))
+        yield from (("parked", getattr(finish, "parked", 0) > 0), ("cycling", finish.weight_stages < weights))
         yield "x fits its ring", finish.x_stages >= problem.dim // 64
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:

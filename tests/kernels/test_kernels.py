@@ -36,7 +36,8 @@ CASES = pick(
         "gate-recomputed": (128, 128, Variant()),
         "gate-stored": (384, 128, Variant()),
         "model-gate-recomputed": (128, 128, MODEL),
-        "gate-recomputed-from-a-wide-x": (192, 320, Variant()),
+        "gate-stored-with-cycling-weights": (384, 256, Variant()),
+        "gate-recomputed-for-a-wide-product": (128, 256, Variant()),
         "model-odd-count-of-stored-gates": (192, 100, MODEL),
         "model-cycling-weights": (256, 256, MODEL),
         "model-parked-product": (384, 384, MODEL),
@@ -104,6 +105,16 @@ def project_twin(problem, tables, x):
     return left / (1 + left_gate.exp2()), right / (1 + right_gate.exp2()), 2**15 / (1 + gate.exp2())
 
 
+def moments_twin(problem, x):
+    """Each position's mean and 1 / deviation, with NaN in the padding."""
+    variance, mean = torch.var_mean(x, -1, correction=0)
+    return pad(
+        torch.stack([mean, (variance + problem.variant.eps).rsqrt()], -1),
+        (0, 0, 0, -N % TILE),
+        value=math.nan,
+    )
+
+
 def finish_twin(problem, weights, z, gate):
     w = Weights._make(None if weight is None else weight.double() for weight in weights)
     z = layer_norm(z, (problem.hidden,), w.out_norm_weight, w.out_norm_bias, problem.variant.eps)
@@ -128,7 +139,7 @@ def call(request, family, device):
     assert isinstance(kernels.finish, HopperFinish) == (family == "hopper" and hidden % 64 == 0)
     pack, project, _, finish = passes(whole_schedule(problem), kernels, weights, mask.stride())
     buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
-    run(pack, device, **weights._asdict(), mask=mask, tables=buffer)
+    run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer)
     return SimpleNamespace(
         problem=problem,
         kernels=kernels,
@@ -183,9 +194,8 @@ def test_pack_keeps_the_first_norm_and_the_projections_equivalent(call):
         want = folded(call.weights, name)
         scales.append(2 ** (want.norm(dim=1) / packed[name].norm(dim=1)).log2().round())
         assert_same(name, packed[name] * scales[-1][:, None], want)
-    torch.testing.assert_close(
-        call.tables.product_affine[0, : call.problem.hidden], math.prod(scales).float()
-    )
+    want = torch.stack([math.prod(scales), *scales]).float()
+    torch.testing.assert_close(call.tables.product_affine[[0, 3, 4], : call.problem.hidden], want)
 
 
 def test_pack_scales_so_that_the_product_nearly_fills_float16_at_worst(call):
@@ -219,7 +229,10 @@ def test_pack_pads_the_mask_and_finds_its_amax(call):
 def test_project(call, device):
     problem = call.problem
     buffer, planes = new_planes(problem, problem.planes, device)
-    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer)
+    moments = torch.full((BATCH, N, problem.row_tiles * TILE, 2), math.nan, device=device)
+    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer, moments=moments)
+    if problem.keeps_moments:
+        torch.testing.assert_close(moments[:, :, :N], moments_twin(problem, call.x)[:, :, :N])
 
     left, right, gate = project_twin(problem, call.tables, call.x)
     operands = 2 * problem.padded_hidden
@@ -252,7 +265,8 @@ def test_finish(call, device):
         gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
         gate.copy_(2**15 * call.normal(*gate.shape).sigmoid())
     y = torch.full_like(call.x, math.nan)
-    run(call.finish, device, product=product_buffer, x=call.x, planes=stored, tables=call.buffer, y=y)
+    sources = dict(x=call.x, moments=moments_twin(problem, call.x), planes=stored, tables=call.buffer)
+    run(call.finish, device, product=product_buffer, y=y, **sources)
     assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * scale, gate))
 
 
@@ -311,7 +325,7 @@ def test_contract(batch, n, library, incoming, output, device, fastest_family):
         (64, 128, torch.bfloat16),
         (192, 192, torch.float16),
         (256, 256, torch.bfloat16),  # x stays in its ring to be added
-        (256, 256, torch.float32),  # x comes three times
+        (256, 256, torch.float32),  # x comes twice
         (320, 64, torch.bfloat16),
         (384, 384, torch.bfloat16),  # part of the product is parked
     ],

@@ -60,6 +60,11 @@ def test_it_opens_with_the_entry_point_and_the_passes():
 def test_it_leaves_out_what_the_leaderboard_never_reaches():
     assert hasattr(trimul.leaderboard, "leaderboard_update")
     assert "leaderboard_update" not in TEXT
+    assert "finish_gate_last_kernel" not in TEXT
+
+
+def test_it_is_no_longer_than_the_first_release():
+    assert len(TEXT.splitlines()) <= 2644
 
 
 def test_it_imports_only_the_standard_library_torch_and_triton():

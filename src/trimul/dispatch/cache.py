@@ -1,4 +1,4 @@
-"""A plan is built once for each signature: the types, shapes, strides, dtypes and devices of a call."""
+"""One plan for each signature: a call's types, shapes, strides, dtypes, devices."""
 
 import itertools
 from collections.abc import Callable, Hashable

@@ -53,15 +53,11 @@ def check_mask(value: object, x: torch.Tensor) -> None:
         return
     mask = check_tensor("mask", value, x.device)
     if mask.is_complex() or mask.is_quantized or (mask.is_floating_point() and mask.dtype not in FLOATS):
-        raise TypeError(
-            f"mask has dtype {mask.dtype}; expected bool, an integer, or a float of 16 bits or more"
-        )
-    target = x.shape[:-1]
-    pairs = zip(reversed(mask.shape), reversed(target), strict=False)
+        raise TypeError(f"mask has dtype {mask.dtype}; expected bool, an integer, or a float of 16+ bits")
+    shape, target = tuple(mask.shape), tuple(x.shape[:-1])
+    pairs = zip(reversed(shape), reversed(target), strict=False)
     if mask.dim() > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
-        raise ValueError(
-            f"mask has shape {tuple(mask.shape)}; expected one that broadcasts to {tuple(target)}"
-        )
+        raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
 
 
 def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:

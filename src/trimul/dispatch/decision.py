@@ -1,4 +1,4 @@
-"""The one decision: which path a checked call takes, with which kernels, and why."""
+"""The one decision: a checked call's path, its kernels, and why."""
 
 import math
 import os
@@ -15,12 +15,8 @@ from trimul.problem.weights import Weights
 from trimul.runtime.compat import is_transformed
 from trimul.runtime.support import Family, Support, find_support
 
-PATHS = {
-    "hopper": "its Hopper kernels",
-    "portable": "its portable kernels",
-    "interpreter": "Triton's interpreter",
-    "pytorch": "plain PyTorch",
-}
+PATHS = {"hopper": "its Hopper kernels", "portable": "its portable kernels"}
+PATHS |= {"interpreter": "Triton's interpreter", "pytorch": "plain PyTorch"}
 WIDEST_GRADIENTS = 256
 
 
@@ -51,9 +47,8 @@ def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
     biased = any(getattr(weights, field) is not None for field in Weights._field_defaults)
-    return Problem(
-        math.prod(x.shape[:-3]), x.shape[-2], x.shape[-1], weights.out.shape[1], x.dtype, variant, biased
-    )
+    *batch, _, n, dim = x.shape
+    return Problem(math.prod(batch), n, dim, weights.out.shape[1], x.dtype, variant, biased)
 
 
 def allowed_support(device: torch.device) -> Support:

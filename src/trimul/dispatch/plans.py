@@ -1,8 +1,8 @@
 """From a decision to its plan."""
 
-import functools
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from trimul.dispatch.decision import PATHS, Decision
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.forward.passes import packed_densely
 from trimul.forward.whole import plan_whole
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.launch import Tensors
 
 WARNED: set[tuple[str, str]] = set()
@@ -33,15 +33,13 @@ def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None
         return None
 
 
-def mask_strides(x: torch.Tensor, mask: torch.Tensor | None) -> tuple[int, ...]:
+def mask_strides(x: torch.Tensor, mask: Mask) -> tuple[int, ...]:
     """Those of the mask that `prepared` passes on."""
     rows, columns = x.shape[-3:-1]
     return (0, 0, 0) if mask is None else batch_strides(mask, x) or (rows * columns, columns, 1)
 
 
-def prepared(
-    run: Callable[[list[Any]], None], x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
-) -> Plan:
+def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weights: Tensors) -> Plan:
     """A plan that gives `run` dense tensors, a mask with three strides and the right device.
 
     `run` turns its list of inputs into a list of outputs. The plan returns that, or its only one.
@@ -49,13 +47,13 @@ def prepared(
     dense = all(w is None or w.is_contiguous() for w in weights)
     strided = mask is None or batch_strides(mask, x) is not None
     device = x.get_device() if x.is_cuda and torch.cuda.device_count() > 1 else -1
+    ready = x.is_contiguous() and dense and strided
 
-    def plan(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
-        if not dense:
-            weights = [None if weight is None else weight.contiguous() for weight in weights]
-        if not strided and mask is not None:
-            mask = mask.expand(x.shape[:-1]).contiguous()
-        tensors = [packed_densely(x), mask, *weights]
+    def plan(x: torch.Tensor, mask: Mask, weights: Tensors) -> Any:
+        if not ready or x.data_ptr() % 16:
+            x, weights = packed_densely(x), [None if w is None else w.contiguous() for w in weights]
+            mask = mask if mask is None or strided else mask.expand(x.shape[:-1]).contiguous()
+        tensors = [x, mask, *weights]
         if device < 0 or device == torch.cuda.current_device():
             run(tensors)
         else:
@@ -63,20 +61,12 @@ def prepared(
                 run(tensors)
         return tensors if len(tensors) > 1 else tensors[0]
 
-    def direct(x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> Any:
-        if x.data_ptr() % 16:
-            return plan(x, mask, weights)
-        run(tensors := [x, mask, *weights])
-        return tensors if len(tensors) > 1 else tensors[0]
-
-    return direct if x.is_contiguous() and dense and strided and device < 0 else plan
+    return plan
 
 
-def plan_forward(
-    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, *saved: str
-) -> Plan:
+def plan_forward(decision: Decision, x: torch.Tensor, mask: Mask, weights: Weights, *saved: str) -> Plan:
     """All of x at once. With `saved`, the plan returns a list: the result, and then those buffers."""
     if decision.kernels is None:
-        return functools.partial(in_pytorch, decision.problem.variant)
+        return partial(in_pytorch, decision.problem.variant)
     launches = plan_whole(decision.problem, decision.kernels, x, weights, mask_strides(x, mask), saved)
     return prepared(launches.enter, x, mask, weights)

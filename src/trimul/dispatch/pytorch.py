@@ -7,7 +7,7 @@ import torch
 
 from trimul.naive import naive_update
 from trimul.problem.sizes import Variant
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.launch import Tensors
 
 
@@ -24,9 +24,7 @@ def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def in_pytorch(
-    variant: Variant, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
-) -> torch.Tensor:
+def in_pytorch(variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors) -> torch.Tensor:
     with without_autocast(x):
         update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
         return (update + x if variant.add else update).to(variant.output).contiguous()

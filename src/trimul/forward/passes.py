@@ -1,16 +1,17 @@
-"""The passes, in order. The whole, chunked and sharded schedules all run them."""
+"""The passes, in order, for the whole, chunked and sharded schedules."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from trimul.kernels.configs import Kernels
+from trimul.problem.constants import TILE
 from trimul.problem.gemm import Gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.tables import tables_buffer
 from trimul.problem.weights import Weights
-from trimul.runtime.launch import Buffer, Step
+from trimul.runtime.launch import Buffer, Sizes, Step, Steps
 
 INPUTS = ("x", "mask", *Weights._fields)
 
@@ -29,14 +30,12 @@ class Schedule(NamedTuple):
     after: Mapping[str, Sequence[Step]] = {}  # what follows the pass that writes a buffer
 
 
-def passes(
-    schedule: "Schedule", kernels: "Kernels", weights: "Weights", mask_strides: Sequence[int]
-) -> "Iterator[Step]":
-    """The launches of a call. Planes are [row, channel, column], so each channel is a matrix."""
+def passes(schedule: "Schedule", kernels: "Kernels", weights: "Weights", strides: "Sizes") -> "Steps":
+    """The launches of a call, whose mask has these strides. Planes are [row, channel, column]."""
     from trimul.kernels.planner import plan_pass
 
     # Pack: weights, mask -> tables. Folds the norms in, and scales so that float16 cannot overflow.
-    yield plan_pass(kernels.pack, schedule.problem, weights, mask_strides, schedule.swap)
+    yield plan_pass(kernels.pack, schedule.problem, weights, strides, schedule.swap)
     yield from schedule.after.get("tables", ())
     for block in schedule.blocks:
         # Project: x -> planes of left and right. LayerNorm, projections, gates and mask.
@@ -57,11 +56,9 @@ def passes(
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    return {
-        "tables": tables_buffer(problem),
-        "planes": Buffer((problem.planes.elements,), problem.plane_dtype),
-        "product": Buffer((problem.product.elements,), problem.plane_dtype),
-    }
+    moments = {"moments": Buffer((problem.tiles * TILE, 2), torch.float32)} if problem.keeps_moments else {}
+    planes, product = (Buffer((p.elements,), problem.plane_dtype) for p in (problem.planes, problem.product))
+    return dict(moments, tables=tables_buffer(problem), planes=planes, product=product)
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:

@@ -1,7 +1,5 @@
 """The ordinary schedule: all of x at once."""
 
-from collections.abc import Sequence
-
 import torch
 
 from trimul.forward.passes import INPUTS, Block, Schedule, pass_buffers, passes, result_buffer
@@ -9,7 +7,7 @@ from trimul.kernels.configs import Kernels
 from trimul.problem.gemm import operand_in, product_gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.weights import Weights
-from trimul.runtime.launch import LaunchList
+from trimul.runtime.launch import LaunchList, Names, Sizes
 
 
 def whole_schedule(problem: Problem) -> Schedule:
@@ -18,14 +16,9 @@ def whole_schedule(problem: Problem) -> Schedule:
 
 
 def plan_whole(
-    problem: Problem,
-    kernels: Kernels,
-    x: torch.Tensor,
-    weights: Weights,
-    mask_strides: Sequence[int],
-    saved: Sequence[str] = (),
+    problem: Problem, kernels: Kernels, x: torch.Tensor, weights: Weights, strides: Sizes, saved: Names = ()
 ) -> LaunchList:
     """Called with INPUTS. It returns the result, and then the `saved` buffers."""
-    steps = passes(whole_schedule(problem), kernels, weights, mask_strides)
+    steps = passes(whole_schedule(problem), kernels, weights, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
     return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device)

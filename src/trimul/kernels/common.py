@@ -84,11 +84,25 @@ def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift, [rows, 1], that give rows with these sums zero mean and unit variance.
+    """The factor and shift, [rows, 1], that standardise rows with these sums; and their mean.
 
     The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
     large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
     """
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd[:, None], (-mean * rstd)[:, None]
+    return rstd[:, None], (-mean * rstd)[:, None], mean[:, None]
+
+
+@triton.jit
+def find_moments(centred: tl.tuple, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """`standardise`, for chunks of columns that have had an origin taken off."""
+    total, squares = centred[0], centred[0] * centred[0]
+    for chunk in tl.static_range(1, len(centred)):
+        total, squares = total + centred[chunk], squares + centred[chunk] * centred[chunk]
+    return standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, COUNT)
+
+
+@triton.jit
+def normalise_chunk(centred: tl.tensor, moments: tl.tuple, gamma: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    return (centred * moments[0] + moments[1]) * gamma + beta

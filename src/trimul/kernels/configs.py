@@ -1,4 +1,4 @@
-"""One configuration for each implementation of a pass. Its type says which kernel runs."""
+"""A configuration for each implementation of a pass: its type picks the kernel."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
@@ -18,6 +18,7 @@ class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
+    prefetch: int = 0  # bytes of x, if it is dependent
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ class HopperFinish(Config):
     x_stages: int  # if the gate is computed from x
     staging: int
     weight_stages: int
+
+
+@dataclass(frozen=True)
+class GateLastFinish(HopperFinish):
     parked: int  # of the normalised product, for which there are no registers
 
 

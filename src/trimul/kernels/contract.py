@@ -17,34 +17,19 @@ def load_lines(
 ) -> tl.tensor:
     count, depth = sizes
     if TRANSPOSED:
-        values = tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
+        return tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
     else:
-        values = tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
-    return values
+        return tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "steps"])
 def contract_kernel(
-    left: tl.tensor,
-    right: tl.tensor,
-    out: tl.tensor,
-    rows: tl.int32,
-    columns: tl.int32,
-    depth: tl.int32,
-    steps: tl.int32,
-    left_step: tl.int64,
-    left_stride: tl.int64,
-    right_step: tl.int64,
-    right_stride: tl.int64,
-    out_step: tl.int64,
-    out_stride: tl.int64,
-    LEFT_TRANSPOSED: tl.constexpr,
-    RIGHT_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, rows: tl.int32, columns: tl.int32,
+    depth: tl.int32, steps: tl.int32, left_step: tl.int64, left_stride: tl.int64, right_step: tl.int64,
+    right_stride: tl.int64, out_step: tl.int64, out_stride: tl.int64,
+    LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
     left += matrix * left_step

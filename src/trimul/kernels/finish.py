@@ -8,30 +8,13 @@ from trimul.kernels.common import BLOCK, locate, matmul, rounded
 
 @triton.jit(do_not_specialize=["n", "rows", "columns"])
 def finish_kernel(
-    product: tl.tensor,
-    gate: tl.tensor,
-    y: tl.tensor,
-    weights: tl.tensor,
-    output_affine: tl.tensor,
-    product_affine: tl.tensor,
-    mask_scale: tl.tensor,
-    n: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    product_stride: tl.int64,
-    gate_stride: tl.int64,
-    product_channel_stride: tl.int64,
-    gate_channel_stride: tl.int64,
-    eps: tl.float32,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    HIDDEN_SPAN: tl.constexpr,
-    GATE_LAST: tl.constexpr,
-    ADD: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
+    product: tl.tensor, gate: tl.tensor, y: tl.tensor, weights: tl.tensor, output_affine: tl.tensor,
+    product_affine: tl.tensor, mask_scale: tl.tensor, n: tl.int32, rows: tl.int32, columns: tl.int32,
+    product_stride: tl.int64, product_channel_stride: tl.int64, gate_stride: tl.int64,
+    gate_channel_stride: tl.int64, eps: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr, GATE_LAST: tl.constexpr, ADD: tl.constexpr,
+    POSITIONS: tl.constexpr, OUTPUTS: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS

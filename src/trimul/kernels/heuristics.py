@@ -1,7 +1,9 @@
-"""Which kernel serves each pass, and with what tiles: rules measured on an H100, with no run-time tuning."""
+"""Each pass's kernel and tiles: rules measured on an H100, with no tuning."""
 
 import itertools
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -10,6 +12,7 @@ from trimul.kernels.configs import (
     Contract,
     CublasContract,
     Finish,
+    GateLastFinish,
     HopperContract,
     HopperFinish,
     HopperProject,
@@ -28,27 +31,22 @@ HOPPER_SMEM = 226 * KIB  # less barriers and the like
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` decided."""
-    contract = choose_contract(problem, support, problem.plane_dtype)
+    """The kernels, and the problem with `recompute_gate` and `keeps_moments` decided."""
+    contract, gate_last = choose_contract(problem, support, problem.plane_dtype), problem.variant.gate_last
     if support.family != "hopper" or hopper_obstacle(problem):
         why = f"because {support.reason or hopper_obstacle(problem)}"
-        pack, project = (
-            Pack(TILE if support.family == "interpreter" else 4),
-            portable_project(problem, support),
-        )
-        return problem, Kernels(
-            pack, replace(project, why=why), contract, portable_finish(problem, support, why)
-        )
+        pack = Pack(TILE if support.family == "interpreter" else 4)
+        project, finish = portable_project(problem, support), portable_finish(problem, support, why)
+        return problem, Kernels(pack, replace(project, why=why), contract, finish)
     last: Finish | HopperFinish
-    if problem.hidden % 64 or problem.hidden > 384:
+    if problem.hidden % 64 or problem.hidden > (384 if gate_last else 256):
         last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
-    else:
-        # Reading x again costs no more than storing the gate, unless x is wider than the gate. A product of
-        # more than 256 channels stays in the ring that a stored gate would need.
-        recompute = problem.variant.gate_last or problem.dim <= 128 or problem.hidden > 256
-        problem = replace(problem, recompute_gate=recompute)
+    else:  # Reading x again costs no more than storing the gate, unless x is wider than the gate.
+        wide = problem.dim > 128
+        problem = replace(problem, recompute_gate=gate_last or not wide, keeps_moments=gate_last and wide)
         last = hopper_finish(problem, support.num_sms)
-    return problem, Kernels(Pack(4, dependent=True), hopper_project(problem, support.num_sms), contract, last)
+    pack = Pack(4, dependent=True, prefetch=16 * KIB * KIB)
+    return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 
 def full_precision(support: Support) -> Precision:
@@ -90,6 +88,7 @@ def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
     rings = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
     if problem.recompute_gate:
         rings = [*itertools.product((min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)), (2, 1, 1)]
+    kind: Any = partial(GateLastFinish, parked=parked) if problem.variant.gate_last else HopperFinish
     why = "computing the output gate from x" if problem.recompute_gate else ""
     # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
     attempts = (1, weights, rings[:2]), (2, weights if weights <= 12 else 8, rings), (2, 2, rings[-1:])
@@ -97,7 +96,7 @@ def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
         for planes, x, staging in tried:
             each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
             if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
-                return HopperFinish(num_sms, groups, planes, x, staging, min(weights, room), parked, why=why)
+                return kind(num_sms, groups, planes, x, staging, min(weights, room), why=why)
     raise AssertionError(f"no rings fit {problem}")
 
 
@@ -118,15 +117,7 @@ def portable_project(problem: Problem, support: Support) -> Project:
 def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
     """For planes of this dtype, in either pass."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(
-            64,
-            64,
-            32,
-            warps=4,
-            stages=2,
-            precision=full_precision(support),
-            why="because cuBLAS might use TF32",
-        )
+        return Contract(64, 64, 32, 4, 2, full_precision(support), why="because cuBLAS might use TF32")
     # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
     longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
     side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"

@@ -3,9 +3,9 @@
 The tensors are named "x", "mask", "tables", "product" and "y", and the weights as in `Weights`.
 """
 
-import functools
 import math
 from collections.abc import Sequence
+from functools import cache, singledispatch
 from typing import Any
 
 import torch
@@ -17,15 +17,15 @@ from trimul.kernels.finish import finish_kernel
 from trimul.kernels.pack import pack_kernel
 from trimul.kernels.project import project_kernel
 from trimul.problem.constants import HALF_RANGE, TILE
-from trimul.problem.gemm import Gemm, Operand, operand_in
+from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div, power_of_two, round_up
 from trimul.problem.tables import lay_out_tables, mask_shares, window_tables
 from trimul.problem.weights import Weights
-from trimul.runtime.launch import NOTHING, HostStep, Launch, LaunchList, Pointer, Step
+from trimul.runtime.launch import NOTHING, Arguments, HostStep, Launch, LaunchList, Pointer, Step
 from trimul.runtime.release import interpreting
 
 
-@functools.singledispatch
+@singledispatch
 def plan_pass(config: Config, *work: Any) -> Step:
     """Every implementation of a pass takes the same `work`."""
     raise TypeError(f"{config} has no kernel here")
@@ -50,72 +50,62 @@ def window_corner(problem: Problem, result: bool = False) -> Pointer:
     return start.plus((problem.window.row * problem.n + problem.window.column) * problem.dim)
 
 
-def window_arguments(problem: Problem) -> dict[str, Any]:
+def constants(config: Config, kernel: Any) -> Arguments:
+    """The fields of a configuration that a kernel takes, under their names in capitals."""
+    return {name.upper(): value for name, value in vars(config).items() if name.upper() in kernel.arg_names}
+
+
+def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, arguments: Arguments) -> Launch:
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    return Launch(kernel, programs, constants(config, kernel) | arguments, options)
+
+
+def window_arguments(problem: Problem) -> Arguments:
     """What every project and finish takes."""
-    window = problem.window
-    return {"n": problem.n, "rows": window.rows, "columns": window.columns, "eps": problem.variant.eps}
+    _, _, rows, columns = problem.window
+    return dict(n=problem.n, rows=rows, columns=columns, eps=problem.variant.eps)
 
 
-def project_arguments(problem: Problem) -> dict[str, Any]:
+def project_arguments(problem: Problem) -> Arguments:
     tables = window_tables(problem)
-    named = tables.named("input_affine", "mask", "mask_amax", "mask_scale")
-    named |= {"x": window_corner(problem), "bias": tables.bias if problem.biased else NOTHING}
-    return window_arguments(problem) | named | {"shares": mask_shares(problem)}
+    named = window_arguments(problem) | tables.named("input_affine", "mask", "mask_amax", "mask_scale")
+    bias = tables.bias if problem.biased else NOTHING
+    return dict(named, x=window_corner(problem), bias=bias, shares=mask_shares(problem))
 
 
-def finish_arguments(problem: Problem) -> dict[str, Any]:
-    return window_arguments(problem) | lay_out_tables(problem).named(
-        "output_affine", "product_affine", "mask_scale"
-    )
+def finish_arguments(problem: Problem) -> Arguments:
+    named = lay_out_tables(problem).named("output_affine", "product_affine", "mask_scale")
+    return window_arguments(problem) | named
 
 
 @plan_pass.register
 def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
     """For weights stored as these are, and a mask with these strides or None."""
-    tables = lay_out_tables(problem)
-    arguments = dict(
-        **point_at_weights(weights, swap),
-        **tables.named(
-            "input_affine", "projection", "bias", "output", "output_affine", "product_affine", "mask_amax"
-        ),
-        **dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)),
-        mask=Pointer("mask"),
-        packed_mask=tables.mask,
-        n=problem.n,
-        height=problem.height,
-        shares=mask_shares(problem),
-        limit=math.sqrt(HALF_RANGE / problem.n),  # n products of two such values still fit.
-        DIM=problem.dim,
-        HIDDEN=problem.hidden,
-        GATE_LAST=problem.variant.gate_last,
-        SPAN=power_of_two(max(problem.padded_dim, problem.padded_hidden)),
-        ROWS=config.rows,
-        DEPENDENT=config.dependent,
-    )
+    tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
+    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
+    arguments = constants(config, pack_kernel) | point_at_weights(weights, swap)
+    arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
+    arguments |= tables.named("product_affine") | {name: Pointer(name) for name in ("x", "mask")}
+    arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
+    arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
+    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
+    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
+    arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
+    arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    programs = weight_rows // config.rows + problem.batch * mask_shares(problem)
+    programs = weight_rows // config.rows + problem.batch * shares
     return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
 
 
 @plan_pass.register
 def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
-    arguments = dict(
-        **project_arguments(problem),
-        planes=Pointer(planes, 0, problem.plane_dtype),
-        weights=window_tables(problem).projection,
-        row_stride=problem.planes.strides[0],
-        channel_stride=problem.planes.strides[1],
-        DIM=problem.dim,
-        OPERANDS=problem.operand_channels,
-        GATES=problem.stored_gates,
-        CHUNK=config.chunk,
-        POSITIONS=config.positions,
-        CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
-        PRECISION=config.precision,
-    )
-    options = {"num_warps": config.warps, "num_stages": config.stages}
+    arguments, operands, gates = project_arguments(problem), problem.operand_channels, problem.stored_gates
+    arguments |= dict(planes=operand_in(planes, problem).start, weights=window_tables(problem).projection)
+    arguments |= dict(row_stride=problem.planes.strides[0], channel_stride=problem.planes.strides[1])
+    arguments |= dict(DIM=problem.dim, OPERANDS=operands, GATES=gates)
+    arguments["CHANNELS"] = math.gcd(config.channels, operands, gates)
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
-    return Launch(project_kernel, programs, arguments, options)
+    return tiled(project_kernel, programs, config, arguments)
 
 
 def loop_count(count: int) -> object:
@@ -125,24 +115,14 @@ def loop_count(count: int) -> object:
 
 @plan_pass.register
 def plan_contract(config: Contract, gemm: Gemm) -> Launch:
-    arguments: dict[str, Any] = dict(
-        rows=gemm.rows,
-        columns=gemm.columns,
-        depth=gemm.depth,
-        steps=loop_count(ceil_div(gemm.depth, config.depth)),
-        LEFT_TRANSPOSED=gemm.left.transposed,
-        RIGHT_TRANSPOSED=gemm.right.transposed,
-        PRECISION=config.precision,
-        ROWS=config.rows,
-        COLUMNS=config.columns,
-        DEPTH=config.depth,
-    )
+    arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
+    arguments |= dict(LEFT_TRANSPOSED=gemm.left.transposed, RIGHT_TRANSPOSED=gemm.right.transposed)
+    arguments["steps"] = loop_count(ceil_div(gemm.depth, config.depth))
     for name, operand in gemm.operands.items():
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
     per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    return Launch(contract_kernel, gemm.channels * gemm.batch * per_matrix, arguments, options)
+    return tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
 
 
 @plan_pass.register
@@ -154,19 +134,14 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 
     def view(operand: Operand, height: int, width: int, turned: bool) -> tuple[Any, ...]:
         step, stride = gemm.strides(operand)
-        return (
-            (count, height, width),
-            (step, 1, stride) if turned else (step, stride, 1),
-            operand.start.element,
-        )
+        strides = (step, 1, stride) if turned else (step, stride, 1)
+        return (count, height, width), strides, operand.start.element
 
     a = view(gemm.left, rows, depth, gemm.left.transposed)
     b = view(gemm.right, depth, columns, not gemm.right.transposed)
     c = view(gemm.out, rows, columns, False)
     names, settings = [operand.start.tensor for operand in gemm.operands.values()], torch.backends.cuda.matmul
-    ours = functools.cache(
-        lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device)
-    )
+    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
@@ -179,24 +154,12 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 
 @plan_pass.register
 def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
-    arguments = dict(
-        **finish_arguments(problem),
-        product=Pointer("product", 0, problem.plane_dtype),
-        gate=operand_in(planes, problem, problem.operand_channels).start,
-        y=window_corner(problem, result=True),
-        weights=lay_out_tables(problem).output,
-        product_stride=problem.product.strides[0],
-        gate_stride=problem.planes.strides[0],
-        product_channel_stride=problem.product.strides[1],
-        gate_channel_stride=problem.planes.strides[1],
-        DIM=problem.dim,
-        HIDDEN=problem.hidden,
-        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
-        POSITIONS=config.positions,
-        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
-        GATE_LAST=problem.variant.gate_last,
-        ADD=problem.variant.add,
-        PRECISION=config.precision,
-    )
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    return Launch(finish_kernel, problem.tiles * TILE // config.positions, arguments, options)
+    arguments, variant = finish_arguments(problem), problem.variant
+    arguments |= dict(y=window_corner(problem, result=True), weights=lay_out_tables(problem).output)
+    gate = operand_in(planes, problem, problem.operand_channels)
+    for name, (start, (_, strides), _) in dict(product=product_operand(problem), gate=gate).items():
+        arguments |= {name: start, f"{name}_stride": strides[0], f"{name}_channel_stride": strides[1]}
+    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, HIDDEN_SPAN=power_of_two(problem.padded_hidden))
+    arguments |= dict(GATE_LAST=variant.gate_last, ADD=variant.add)
+    arguments["OUTPUTS"] = math.gcd(config.outputs, problem.padded_dim)
+    return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)

@@ -1,4 +1,4 @@
-"""Pass 0: scale and round the weights to float16, and copy the mask to the planes' layout.
+"""Pass 0: scale and round the weights to float16, and lay out the mask.
 
 Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
 """
@@ -113,50 +113,30 @@ def pack_mask(
     return tl.max(amax)
 
 
-MASK_ARGUMENTS = "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares"
+@triton.jit
+def prefetch(x: tl.tensor, pages: tl.tensor) -> None:
+    """Bring the first pages of x into L2, since memory would be idle until the projection has started."""
+    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
+    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 128)
+    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
 
 
-@triton.jit(do_not_specialize=[*Weights._fields, *MASK_ARGUMENTS])
+UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
+
+
+@triton.jit(do_not_specialize=[*Weights._fields, *UNSPECIALISED])
 def pack_kernel(
-    mask: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
-    left: tl.tensor,
-    left_gate: tl.tensor,
-    right: tl.tensor,
-    right_gate: tl.tensor,
-    out_gate: tl.tensor,
-    out_norm_weight: tl.tensor,
-    out_norm_bias: tl.tensor,
-    out: tl.tensor,
-    left_bias: tl.tensor,
-    left_gate_bias: tl.tensor,
-    right_bias: tl.tensor,
-    right_gate_bias: tl.tensor,
-    out_gate_bias: tl.tensor,
-    out_bias: tl.tensor,
-    input_affine: tl.tensor,
-    projection: tl.tensor,
-    bias: tl.tensor,
-    output: tl.tensor,
-    output_affine: tl.tensor,
-    product_affine: tl.tensor,
-    packed_mask: tl.tensor,
-    mask_amax: tl.tensor,
-    batch_stride: tl.int64,
-    row_stride: tl.int64,
-    column_stride: tl.int64,
-    n: tl.int32,
-    height: tl.int32,
-    shares: tl.int32,
-    limit: tl.float32,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    GATE_LAST: tl.constexpr,
-    SPAN: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
+    x: tl.tensor, mask: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor,
+    left: tl.tensor, left_gate: tl.tensor, right: tl.tensor, right_gate: tl.tensor, out_gate: tl.tensor,
+    out_norm_weight: tl.tensor, out_norm_bias: tl.tensor, out: tl.tensor,
+    left_bias: tl.tensor, left_gate_bias: tl.tensor, right_bias: tl.tensor, right_gate_bias: tl.tensor,
+    out_gate_bias: tl.tensor, out_bias: tl.tensor, input_affine: tl.tensor, projection: tl.tensor,
+    bias: tl.tensor, output: tl.tensor, output_affine: tl.tensor, product_affine: tl.tensor,
+    packed_mask: tl.tensor, mask_amax: tl.tensor, batch_stride: tl.int64, row_stride: tl.int64,
+    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
+    limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
@@ -164,6 +144,7 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
+        prefetch(x.to(tl.int64), pages)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
@@ -185,16 +166,13 @@ def pack_kernel(
             gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
             store_gate(tables, gates + 4 * PADDED_HIDDEN, gate)
             if first == PADDED_HIDDEN:
-                tl.store(input_affine + columns, gamma * reciprocal(norm_scale), columns < PADDED_DIM)
-                tl.store(
-                    input_affine + PADDED_DIM + columns, beta * reciprocal(norm_scale), columns < PADDED_DIM
-                )
+                inside, factor = columns < PADDED_DIM, reciprocal(norm_scale)
+                tl.store(input_affine + columns, gamma * factor, inside)
+                tl.store(input_affine + PADDED_DIM + columns, beta * factor, inside)
     elif first < INPUT_ROWS + PADDED_DIM:
         outputs, inside = first - INPUT_ROWS + tl.arange(0, ROWS), columns < PADDED_HIDDEN
-        gamma, beta = (
-            load_vector(out_norm_weight, columns, HIDDEN),
-            load_vector(out_norm_bias, columns, HIDDEN),
-        )
+        gamma = load_vector(out_norm_weight, columns, HIDDEN)
+        beta = load_vector(out_norm_bias, columns, HIDDEN)
         norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
         weight = load_rows(out, outputs, columns, (DIM, HIDDEN)) * norm_scale[None, :]
         offset = load_vector(out_bias, outputs, DIM)

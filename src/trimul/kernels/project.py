@@ -1,4 +1,4 @@
-"""Pass 1: LayerNorm, five projections, gates and mask. Reads x once and writes channel-major planes."""
+"""Pass 1: LayerNorm, five projections, gates and mask, from x to planes."""
 
 import triton
 import triton.language as tl
@@ -7,16 +7,17 @@ from trimul.kernels.common import (
     BLOCK,
     CEILING,
     SHARES,
+    find_moments,
     gated,
     locate,
     matmul,
     median,
+    normalise_chunk,
     packed_row,
     padded,
     reciprocal,
     rounded,
     scale_above,
-    standardise,
 )
 
 
@@ -35,17 +36,12 @@ def normalise(
         used = columns < DIM - first
         piece = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - origin
         pieces = pieces + (tl.where(used, piece, 0.0) if first + CHUNK > DIM else piece,)
-    total, squares = pieces[0], pieces[0] * pieces[0]
-    for chunk in tl.static_range(1, CHUNKS):
-        total, squares = total + pieces[chunk], squares + pieces[chunk] * pieces[chunk]
-    rstd, shift = standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, DIM)
+    moments = find_moments(pieces, eps, DIM)
     normed: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
-        gamma, beta = (
-            tl.load(affine + chunk * CHUNK + columns),
-            tl.load(affine + (CHUNKS + chunk) * CHUNK + columns),
-        )
-        normed = normed + (((pieces[chunk] * rstd + shift) * gamma + beta).to(dtype),)
+        gamma = tl.load(affine + chunk * CHUNK + columns)
+        beta = tl.load(affine + (CHUNKS + chunk) * CHUNK + columns)
+        normed = normed + (normalise_chunk(pieces[chunk], moments, gamma, beta).to(dtype),)
     return normed
 
 
@@ -64,29 +60,12 @@ def project_rows(inputs: tl.tuple, rows: tl.tensor, PRECISION: tl.constexpr) -> 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
 def project_kernel(
-    x: tl.tensor,
-    planes: tl.tensor,
-    input_affine: tl.tensor,
-    weights: tl.tensor,
-    bias: tl.tensor,
-    mask: tl.tensor,
-    mask_amax: tl.tensor,
-    mask_scale: tl.tensor,
-    n: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    row_stride: tl.int64,
-    channel_stride: tl.int64,
-    shares: tl.int32,
-    eps: tl.float32,
-    DIM: tl.constexpr,
-    OPERANDS: tl.constexpr,
-    GATES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    POSITIONS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
+    x: tl.tensor, planes: tl.tensor, input_affine: tl.tensor, weights: tl.tensor, bias: tl.tensor,
+    mask: tl.tensor, mask_amax: tl.tensor, mask_scale: tl.tensor, n: tl.int32, rows: tl.int32,
+    columns: tl.int32, row_stride: tl.int64, channel_stride: tl.int64, shares: tl.int32, eps: tl.float32,
+    DIM: tl.constexpr, OPERANDS: tl.constexpr, GATES: tl.constexpr,
+    CHUNK: tl.constexpr, POSITIONS: tl.constexpr, CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes POSITIONS positions of one batch element."""
     positions = rows * padded(columns)
     programs = tl.cdiv(positions, POSITIONS)
@@ -95,9 +74,8 @@ def project_kernel(
     line, column, row, offset = locate((element * positions + steps) // BLOCK, rows, columns)
     column, live = column + steps % BLOCK, steps < positions
     x += (line.to(tl.int64) * n + column) * DIM
-    normed = normalise(
-        x, live & (column < columns), (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK
-    )
+    real = live & (column < columns)
+    normed = normalise(x, real, (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK)
     share = tl.arange(0, SHARES)
     scale = scale_above(tl.max(tl.load(mask_amax + element * shares + share, share < shares, 0.0)))
     tl.store(mask_scale + element, scale, start == 0)

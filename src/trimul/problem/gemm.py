@@ -44,7 +44,11 @@ def operand_in(tensor: str, problem: Problem, channel: int = 0) -> Operand:
     return Operand(start, problem.planes, problem.variant.incoming)
 
 
+def product_operand(problem: Problem) -> Operand:
+    return Operand(Pointer("product", 0, problem.plane_dtype), problem.product)
+
+
 def product_gemm(problem: Problem, left: Operand, right: Operand) -> Gemm:
     """The contraction that gives the product in the problem's window."""
-    out, window = Operand(Pointer("product", 0, problem.plane_dtype), problem.product), problem.window
+    out, window = product_operand(problem), problem.window
     return Gemm(left, right, out, problem.hidden, problem.batch, window.rows, window.columns, problem.n)

@@ -69,6 +69,7 @@ class Problem:
     variant: Variant
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
+    keeps_moments: bool = False  # The projection passes each position's mean and 1 / deviation to the finish.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
@@ -81,11 +82,8 @@ class Problem:
     @property
     def plane_dtype(self) -> torch.dtype:
         """A bfloat16 result gets float32's range throughout."""
-        return (
-            torch.bfloat16
-            if self.variant.output == torch.bfloat16 and not self.variant.ieee
-            else self.operand
-        )
+        ranged = self.variant.output == torch.bfloat16 and not self.variant.ieee
+        return torch.bfloat16 if ranged else self.operand
 
     @property
     def height(self) -> int:
@@ -150,6 +148,5 @@ class Problem:
         # Keeping a row's channels together speeds up the first pass. Once planes are very large, spreading
         # each over the whole buffer costs the contraction more than that gains.
         together = rows <= 2048 or self.batch > 1
-        return Planes(
-            (rows, channels, width), (channels * width, width, 1) if together else (width, rows * width, 1)
-        )
+        strides = (channels * width, width, 1) if together else (width, rows * width, 1)
+        return Planes((rows, channels, width), strides)

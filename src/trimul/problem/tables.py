@@ -1,4 +1,4 @@
-"""The scratch tables that the packing kernel fills on every call, and that the passes read."""
+"""The scratch tables that pack fills on every call, and that the passes read."""
 
 from typing import NamedTuple
 
@@ -65,8 +65,6 @@ def window_tables(problem: Problem) -> Tables:
     """The tables from the problem's first side and from the corner of its window."""
     tables, window = lay_out_tables(problem), problem.window
     row = 2 * problem.padded_hidden * problem.sides.start
-    return tables._replace(
-        projection=tables.projection.plus(row * problem.padded_dim),
-        bias=tables.bias.plus(row),
-        mask=tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column),
-    )
+    projection, bias = tables.projection.plus(row * problem.padded_dim), tables.bias.plus(row)
+    mask = tables.mask.plus(window.row * round_up(problem.n, TILE) + window.column)
+    return tables._replace(projection=projection, bias=bias, mask=mask)

@@ -1,8 +1,10 @@
-"""A layer's parameters."""
+"""A layer's parameters, and its mask."""
 
 from typing import NamedTuple
 
 import torch
+
+Mask = torch.Tensor | None
 
 
 class Weights(NamedTuple):

@@ -1,4 +1,4 @@
-"""Every private name of torch and Triton that trimul uses. Each has a public way to fall back on.
+"""Every private name of torch and Triton in use, each with a public fallback.
 
 They save host time: the GPU idles until the projection is launched, so each microsecond before that counts.
 """
@@ -117,9 +117,7 @@ def launches_directly() -> bool:
     return triton_release() in DIRECT_RELEASES and not torch.version.hip
 
 
-def with_queue(
-    function: Callable[[Any, int, Any], None], device: torch.device
-) -> tuple[Callable[[Any], None], Any]:
+def with_queue(function: Callable[..., None], device: torch.device) -> tuple[Callable[[Any], None], Any]:
     """A way to call `function(_, queue, argument)`, and Triton's settings that hold any launch hooks.
 
     Triton's own runner makes the call, and so says where all the function's launches go.

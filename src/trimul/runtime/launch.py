@@ -1,10 +1,10 @@
-"""Launch lists: kernels whose arguments are wired by name when planning, and are flat lists when running."""
+"""Launch lists: arguments are wired by name when planning, and flat when running."""
 
-import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,9 @@ import torch
 from trimul.runtime.compat import Launcher, allocator, make_launcher, with_queue
 
 Tensors = Sequence[torch.Tensor | None]
+Arguments = dict[str, Any]
+Sizes = Sequence[int]
+Names = Sequence[str]
 
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
@@ -91,13 +94,10 @@ class Launch:
         """Triton's ordinary launch, which inspects every argument. It returns any quicker way to launch."""
         descriptors = [build(start.view(tensors[slots[start.tensor]])) for start, build in self.descriptors]
         pointers = [pointer.view(tensors[slots[pointer.tensor]]) for pointer in self.pointers]
+        start = partial(self.kernel[(self.programs,)], enable_fp_fusion=True)  # Releases differ in that.
         with ORDINARY_LAUNCH:
-            # Triton's default for fusing multiplies and adds differs between releases.
-            self.binary = self.kernel[(self.programs,)](
-                *descriptors, *pointers, *self.scalars, **self.options, enable_fp_fusion=True
-            )
-        # The interpreter compiles nothing.
-        return self.binary and make_launcher(self.binary, self.programs, descriptors)
+            self.binary = start(*descriptors, *pointers, *self.scalars, **self.options)
+        return self.binary and make_launcher(self.binary, self.programs, descriptors)  # None if interpreted
 
     def lower(self, launcher: Launcher, slots: Mapping[str, int]) -> tuple[Any, ...]:
         """Leading pointers to a run of whole tensors pass straight through. The rest is kept by address."""
@@ -111,17 +111,16 @@ class Launch:
 
         def flatten(addresses: list[int]) -> tuple[list[Any], list[Any]]:
             at = [addresses[slots[pointer.tensor]] + pointer.offset for pointer in arrays + parts]
-            encoded = [encode(start) for encode, start in zip(launcher.encoders, at, strict=False)]
+            head = [part for index, encode in enumerate(launcher.encoders) for part in encode(at[index])]
             if len(known) >= KNOWN_ADDRESSES:
                 known.clear()
-            return known.setdefault(
-                key(addresses), ([*itertools.chain(*encoded)], at[len(arrays) :] + self.scalars)
-            )
+            return known.setdefault(key(addresses), (head, at[len(arrays) :] + self.scalars))
 
         return launcher.start, launcher.fixed, launcher.flat, known, key, flatten, slice(first, first + count)
 
 
 Step = Launch | HostStep
+Steps = Iterable[Step]
 
 
 class LaunchList:
@@ -133,12 +132,7 @@ class LaunchList:
     """
 
     def __init__(
-        self,
-        steps: Iterable[Step],
-        inputs: Sequence[str],
-        buffers: Mapping[str, Buffer],
-        outputs: Sequence[str],
-        device: torch.device,
+        self, steps: Steps, inputs: Names, buffers: dict[str, Buffer], outputs: Names, device: torch.device
     ) -> None:
         self.steps = list(steps)
         self.slots = {name: slot for slot, name in enumerate((*inputs, *buffers, NOTHING.tensor))}

@@ -1,7 +1,7 @@
 """Which family of kernels a device can run."""
 
-import functools
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -24,7 +24,7 @@ class Support:
     tf32: bool = True
 
 
-@functools.cache
+@cache
 def find_support(device: torch.device) -> Support:
     if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
         return Support("pytorch", f"the tensors are on {device.type}, not on a CUDA or ROCm GPU")

@@ -1,6 +1,5 @@
-"""The products, the LayerNorm and the sigmoid of the Hopper kernels."""
+"""The products and the sigmoid of the Hopper kernels."""
 
-from trimul.kernels.common import standardise
 from trimul.kernels.hopper.gluon import gl, gluon, hopper
 from trimul.kernels.hopper.memory import await_stage, release
 
@@ -13,7 +12,7 @@ def mma_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def halves(values: gl.tensor) -> gl.tuple:
-    first, second = gl.split(values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1)))
+    first, second = values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1)).split()
     layout: gl.constexpr = mma_layout(first.shape[1], gl.num_warps())
     return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
 
@@ -41,9 +40,8 @@ def multiply(
             hopper.mbarrier.wait(ready.index(first + block), 0)
     for chunk in gl.static_range(len(operands)):
         weight = await_stage(ring, first + chunk, True)[0] if CYCLING else stages.index(first + chunk)
-        total = hopper.warpgroup_mma(
-            operands[chunk], weight.permute((1, 0)), total, use_acc=chunk > 0, is_async=True
-        )
+        weight = weight.permute((1, 0))
+        total = hopper.warpgroup_mma(operands[chunk], weight, total, use_acc=chunk > 0, is_async=True)
         if CYCLING and chunk > 0:
             total = hopper.warpgroup_mma_wait(1, (total,))
             release(ring, first + chunk - 1)
@@ -70,19 +68,3 @@ def widen(values: gl.tensor) -> gl.tensor:
         return gl.inline_asm_elementwise(text, "=r,=r,r", [values], gl.float32, True, 2)
     else:
         return values.to(gl.float32)
-
-
-@gluon.jit
-def add_moments(sums: gl.tuple, centred: gl.tensor) -> gl.tuple:
-    """Sums and sums of squares, [rows, 64], with one more chunk of rows that have had an origin taken off."""
-    return (sums[0] + centred, sums[1] + centred * centred) if len(sums) > 0 else (centred, centred * centred)
-
-
-@gluon.jit
-def finish_moments(sums: gl.tuple, eps: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    return standardise(gl.sum(sums[0], 1), gl.sum(sums[1], 1), eps, WIDTH)
-
-
-@gluon.jit
-def normalise_chunk(centred: gl.tensor, moments: gl.tuple, gamma: gl.tensor, beta: gl.tensor) -> gl.tensor:
-    return (centred * moments[0] + moments[1]) * gamma + beta

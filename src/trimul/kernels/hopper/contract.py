@@ -1,4 +1,4 @@
-"""Pass 2 on Hopper: a persistent kernel whose tiles are 128 by 256, summed 64 terms at a time.
+"""Pass 2 on Hopper: persistent, with tiles of 128 by 256 by 64.
 
     left, right -> load (1 warp) -> [ring of 4] <--ready, empty--> multiply -> [staging] -> product
                                                                    (2 warpgroups, of 64 rows each)
@@ -8,7 +8,7 @@ sees a row of every matrix as one row, and gives zeros beyond the last.
 """
 
 from trimul.kernels.hopper.arithmetic import halves, mma_layout
-from trimul.kernels.hopper.gluon import gl, gluon, hopper, tma_load
+from trimul.kernels.hopper.gluon import TMA, gl, gluon, hopper, tma_load
 from trimul.kernels.hopper.memory import allocate_blocks, await_stage, begin, make_ring, release, store_block
 
 
@@ -51,7 +51,8 @@ def contract_role(inputs: gl.tuple, out: gl.tuple, HALF: gl.constexpr, LEFT_TRAN
             a, b = lefts.index((use & 3) * 2 + HALF), await_stage(ring, use, True)[0]
             left = a.permute((1, 0)) if LEFT_TRANSPOSED else a
             right = b if b.shape[0] == 64 else b.permute((1, 0))
-            total = hopper.warpgroup_mma_wait(1, (hopper.warpgroup_mma(left, right, total, is_async=True),))
+            total = hopper.warpgroup_mma(left, right, total, is_async=True)
+            total = hopper.warpgroup_mma_wait(1, (total,))
             if k > 0:
                 release(ring, use - 1)
             use += 1
@@ -69,31 +70,15 @@ def contract_role(inputs: gl.tuple, out: gl.tuple, HALF: gl.constexpr, LEFT_TRAN
 
 @gluon.jit(do_not_specialize=["tiles", "rows", "columns", "depth"])
 def contract_hopper_kernel(
-    left: hopper.tma.tensor_descriptor,
-    right: hopper.tma.tensor_descriptor,
-    out: hopper.tma.tensor_descriptor,
-    tiles: gl.int32,
-    rows: gl.int32,
-    columns: gl.int32,
-    depth: gl.int32,
-    left_step: gl.int32,
-    right_step: gl.int32,
-    out_step: gl.int32,
-    LEFT_TRANSPOSED: gl.constexpr,
-) -> None:
-    inputs = (
-        make_ring(allocate_blocks(right, 4), 2),
-        allocate_blocks(left, 8),
-        (tiles, rows, columns, depth),
-    )
+    left: TMA, right: TMA, out: TMA, tiles: gl.int32, rows: gl.int32, columns: gl.int32, depth: gl.int32,
+    left_step: gl.int32, right_step: gl.int32, out_step: gl.int32, LEFT_TRANSPOSED: gl.constexpr,
+) -> None:  # fmt: skip
+    sizes = (tiles, rows, columns, depth)
+    inputs = (make_ring(allocate_blocks(right, 4), 2), allocate_blocks(left, 8), sizes)
     upper, lower = (out, allocate_blocks(out, 2), out_step), (out, allocate_blocks(out, 2), out_step)
     begin()
-    gl.warp_specialize(
-        [
-            (contract_role, (inputs, upper, 0, LEFT_TRANSPOSED)),
-            (contract_role, (inputs, lower, 1, LEFT_TRANSPOSED)),
-            (load_operands_role, (inputs, (left, right, left_step, right_step), LEFT_TRANSPOSED)),
-        ],
-        [4, 1],
-        [232, 40],  # registers; the first role gets the rest
-    )
+    gl.warp_specialize([
+        (contract_role, (inputs, upper, 0, LEFT_TRANSPOSED)),
+        (contract_role, (inputs, lower, 1, LEFT_TRANSPOSED)),
+        (load_operands_role, (inputs, (left, right, left_step, right_step), LEFT_TRANSPOSED)),
+    ], [4, 1], [232, 40])  # fmt: skip

@@ -1,7 +1,7 @@
-"""How the Hopper kernels move blocks through shared memory: barriers and rings."""
+"""Blocks on their way through shared memory: barriers and rings."""
 
 from trimul.kernels.common import follow_last_kernel, locate
-from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper, sync_warps, tma_load, tma_store
+from trimul.kernels.hopper.gluon import TMA, async_load, gl, gluon, hopper, sync_warps, tma_load, tma_store
 
 
 @gluon.jit
@@ -34,7 +34,7 @@ def signal(barrier: gl.shared_memory_descriptor) -> None:
 
 
 @gluon.jit
-def allocate_blocks(like: hopper.tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_blocks(like: TMA, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
 
 
@@ -78,7 +78,7 @@ def release(ring: gl.tuple, use: gl.tensor, COUNT: gl.constexpr = 1) -> None:
 
 
 @gluon.jit
-def fill(ring: gl.tuple, use: gl.tensor, source: hopper.tma.tensor_descriptor, corner: gl.tuple) -> None:
+def fill(ring: gl.tuple, use: gl.tensor, source: TMA, corner: gl.tuple) -> None:
     stage, ready = await_stage(ring, use, False)
     hopper.mbarrier.expect(ready, source.block_type.nbytes)
     tma_load(source, corner, ready, stage)

@@ -1,4 +1,4 @@
-"""Pass 1 on Hopper: a persistent kernel whose warps have four roles.
+"""Pass 1 on Hopper: a persistent kernel with four roles.
 
     x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
     mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
@@ -8,18 +8,23 @@ The multiplying warpgroups take tiles of 64 positions in turn. Each holds its ti
 it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 """
 
-from trimul.kernels.common import CEILING, median, padded, reciprocal, scale_above
+from trimul.kernels.common import (
+    CEILING,
+    find_moments,
+    median,
+    normalise_chunk,
+    padded,
+    reciprocal,
+    scale_above,
+)
 from trimul.kernels.hopper.arithmetic import (
-    add_moments,
     fast_sigmoid,
-    finish_moments,
     halves,
     mma_layout,
     multiply,
-    normalise_chunk,
     widen,
 )
-from trimul.kernels.hopper.gluon import async_load, gl, gluon, hopper, sync_warps
+from trimul.kernels.hopper.gluon import TMA, async_load, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
     allocate_numbers,
@@ -52,7 +57,8 @@ def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constex
 @gluon.constexpr_function
 def piece_layout(bits: int, threads: int) -> gl.BlockedLayout:
     """So many threads to a row of 64, and up to 16 bytes to a thread."""
-    return gl.BlockedLayout([1, min(128 // bits, 64 // threads)], [32 // threads, threads], [4, 1], [1, 0])
+    each = min(128 // bits, 64 // threads)
+    return gl.BlockedLayout([1, each], [32 // threads, threads], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -65,7 +71,8 @@ def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> N
     tile = piece // (64 // ROWS) * gl.num_programs(0) + gl.program_id(0)
     line, column, _, _ = locate_tile(tile, sizes)
     run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    x += (line.to(gl.int64) * n + run) * (64 * CHUNKS) + gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+    x += (line.to(gl.int64) * n + run) * (64 * CHUNKS)
+    x += gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
     for chunk in gl.static_range(CHUNKS):
         stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)  # [ROWS, 64]
         async_load(stage, x + chunk * 64, (run < columns) & (tile < tiles))
@@ -73,11 +80,10 @@ def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> N
 
 
 @gluon.jit
-def normalise_role(
-    source: gl.tuple, handover: gl.tuple, affine: gl.tensor, eps: gl.tensor, THREADS: gl.constexpr
-) -> None:
+def normalise_role(source: gl.tuple, handover: gl.tuple, inputs: gl.tuple, THREADS: gl.constexpr) -> None:
     """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
     _, pieces, sizes = source
+    affine, eps, kept = inputs
     normed, _, _, ready, empty = handover
     CHUNKS: gl.constexpr = normed.shape[0]
     ROWS: gl.constexpr = pieces.shape[1]
@@ -86,32 +92,32 @@ def normalise_role(
     affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
     norm: gl.tuple = ()
     for row in gl.static_range(2 * CHUNKS):
-        norm = norm + (gl.load(affine + row * 64),)
+        norm = norm + (gl.load(affine + row * 64)[None, :],)
     for iteration in range(count_iterations(sizes)):
         for part in gl.static_range(64 // ROWS):
             piece = iteration * (64 // ROWS) + part
             hopper.async_copy.wait_group(AHEAD - 1)
             sync_warps()  # A thread reads what others copied.
             first = piece % AHEAD * CHUNKS
-            samples: gl.tuple = ()  # [ROWS, 1]
-            for column in gl.static_range(3):
-                samples = samples + (pieces.index(first).slice(column, 1, dim=1).load(layout).to(gl.float32),)
-            origin = median(samples[0], samples[1], samples[2])
+            samples = [pieces.index(first).slice(column, 1, dim=1) for column in (0, 1, 2)]  # [ROWS, 1]
+            a, b, c = [sample.load(layout).to(gl.float32) for sample in samples]
+            origin = median(a, b, c)
             chunks: gl.tuple = ()
-            sums: gl.tuple = ()
             for chunk in gl.static_range(CHUNKS):
                 chunks = chunks + (widen(pieces.index(first + chunk).load(layout)) - origin,)
-                sums = add_moments(sums, chunks[chunk])
             sync_warps()  # They must not copy over what it has yet to read.
             request_piece(source, piece + AHEAD, CHUNKS)
-            moments = finish_moments(sums, eps, 64 * CHUNKS)
+            moments = find_moments(chunks, eps, 64 * CHUNKS)
+            if len(kept) > 0:  # for the finish: each position's mean and 1 / deviation
+                run = (iteration * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * 64 + part * ROWS
+                pairs = kept[0] + (run + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]) * 2
+                gl.store(pairs, origin + moments[2])
+                gl.store(pairs + 1, moments[0])
             if part == 0:
                 hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             for chunk in gl.static_range(CHUNKS):
-                gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)  # It would not fit.
-                values = normalise_chunk(
-                    chunks[chunk], moments, gamma[None, :], norm[CHUNKS + chunk][None, :]
-                )
+                gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)[None, :]  # No room.
+                values = normalise_chunk(chunks[chunk], moments, gamma, norm[CHUNKS + chunk])
                 normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
         # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
         signal(ready.index(iteration % ready.shape[0]))
@@ -145,11 +151,7 @@ def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
 
 @gluon.jit
 def load_weights_role(
-    weights: hopper.tma.tensor_descriptor,
-    ring: gl.tuple,
-    steps: gl.tensor,
-    CHUNKS: gl.constexpr,
-    STEPS: gl.constexpr,
+    weights: TMA, ring: gl.tuple, steps: gl.tensor, CHUNKS: gl.constexpr, STEPS: gl.constexpr
 ) -> None:
     """Weights that fit are loaded once. Otherwise they cycle through the ring, for all warpgroups at once."""
     for use in range(STEPS * CHUNKS if ring[0].shape[0] == STEPS * CHUNKS else steps * CHUNKS):
@@ -189,9 +191,8 @@ def multiply_role(
 
         for step in range(reached, reached + STEPS):
             block = step % STEPS
-            total = multiply(
-                operands, (ring, iteration == WARPGROUP), (step if CYCLING else block) * CHUNKS, CYCLING
-            )[0]
+            use = (step if CYCLING else block) * CHUNKS
+            total = multiply(operands, (ring, iteration == WARPGROUP), use, CYCLING)[0]
             if len(biases) > 0:
                 total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
             first, second = halves(total)  # [64 positions, 64 channels]
@@ -199,12 +200,11 @@ def multiply_role(
                 values = first * keep * fast_sigmoid(second, 1.0)
                 stored = store_block(out, stored, values, (row, block * 64, offset), True)
             else:  # output gates
-                channel = (2 * block - PAIRS) * 64
-                stored = store_block(out, stored, fast_sigmoid(first, CEILING), (row, channel, offset), True)
+                channel, gates = (2 * block - PAIRS) * 64, fast_sigmoid(first, CEILING)
+                stored = store_block(out, stored, gates, (row, channel, offset), True)
                 if GATES % 2 == 0 or block < STEPS - 1:
-                    stored = store_block(
-                        out, stored, fast_sigmoid(second, CEILING), (row, channel + 64, offset), True
-                    )
+                    gates = fast_sigmoid(second, CEILING)
+                    stored = store_block(out, stored, gates, (row, channel + 64, offset), True)
         reached += STEPS
     if CYCLING:
         skip_weights(ring, reached * CHUNKS, steps * CHUNKS)
@@ -213,47 +213,25 @@ def multiply_role(
 
 @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
 def project_hopper_kernel(
-    weights: hopper.tma.tensor_descriptor,
-    planes: hopper.tma.tensor_descriptor,
-    x: gl.tensor,
-    input_affine: gl.tensor,
-    bias: gl.tensor,
-    mask: gl.tensor,
-    mask_amax: gl.tensor,
-    mask_scale: gl.tensor,
-    next_tile: gl.tensor,
-    n: gl.int32,
-    rows: gl.int32,
-    columns: gl.int32,
-    tiles: gl.int32,
-    row_step: gl.int32,
-    shares: gl.int32,
-    eps: gl.float32,
-    CHUNKS: gl.constexpr,
-    PAIRS: gl.constexpr,
-    GATES: gl.constexpr,
-    WARPGROUPS: gl.constexpr,
-    REGISTERS: gl.constexpr,
-    PIECE_ROWS: gl.constexpr,
-    ROW_THREADS: gl.constexpr,
-    X_STAGES: gl.constexpr,
-    WEIGHT_STAGES: gl.constexpr,
-    STAGING: gl.constexpr,
-) -> None:
+    weights: TMA, planes: TMA, x: gl.tensor, moments: gl.tensor,
+    input_affine: gl.tensor, bias: gl.tensor, mask: gl.tensor, mask_amax: gl.tensor, mask_scale: gl.tensor,
+    next_tile: gl.tensor, n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32,
+    row_step: gl.int32, shares: gl.int32, eps: gl.float32,
+    CHUNKS: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr, WARPGROUPS: gl.constexpr,
+    REGISTERS: gl.constexpr, PIECE_ROWS: gl.constexpr, ROW_THREADS: gl.constexpr,
+    X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
+) -> None:  # fmt: skip
     """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
     STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
     sizes = (n, rows, columns, tiles, row_step)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    source = (
-        x,
-        gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain),
-        sizes,
-    )
+    pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
     for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
-        request_piece(source, piece, CHUNKS)
+        request_piece((x, pieces, sizes), piece, CHUNKS)
     normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
     keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    handover = (normed, keep, allocate_numbers(2), make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0))
+    ready, empty = make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0)
+    handover = (normed, keep, allocate_numbers(2), ready, empty)
     ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
     outs: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
@@ -267,28 +245,21 @@ def project_hopper_kernel(
         biases = (request_vectors(bias, STEPS, 128),)
         hopper.async_copy.wait_group(0)
     inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
+    norm = (input_affine, eps, () if moments is None else (moments,))
     if WARPGROUPS == 2:
-        gl.warp_specialize(
-            [
-                (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-                (mask_role, (masks, handover, sizes)),
-            ],
-            [4, 4, 1, 1],
-            [REGISTERS, REGISTERS, 24, 24],  # The first role gets the rest.
-        )
+        gl.warp_specialize([
+            (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+            (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+            (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+            (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+            (mask_role, (masks, handover, sizes)),
+        ], [4, 4, 1, 1], [REGISTERS, REGISTERS, 24, 24])  # fmt: skip
     else:
-        gl.warp_specialize(
-            [
-                (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-                (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
-                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-                (mask_role, (masks, handover, sizes)),
-            ],
-            [4, 4, 4, 1, 1],
-            [REGISTERS, REGISTERS, REGISTERS, 24, 24],
-        )
+        gl.warp_specialize([
+            (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+            (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
+            (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
+            (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
+            (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
+            (mask_role, (masks, handover, sizes)),
+        ], [4, 4, 4, 1, 1], [REGISTERS, REGISTERS, REGISTERS, 24, 24])  # fmt: skip
