@@ -4,296 +4,175 @@ No sum uses atomics, so the same input gives the same bits.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 
+from trimul.backward.context import Context, Layer
+from trimul.backward.layers import layer_backward
+from trimul.backward.norms import renormalise
 from trimul.forward.passes import packed_densely
-from trimul.kernels.backward.gate import gate_backward_kernel, recompute_operands_kernel
-from trimul.kernels.backward.heuristics import GateTiles, NormTiles, choose_backward
-from trimul.kernels.backward.norm import norm_backward_kernel, renormalise_kernel
-from trimul.kernels.backward.parameters import JOIN_RUN, add_up_kernel, join_kernel
-from trimul.kernels.launches import loop_count, point_at_weights
+from trimul.kernels.backward.fold import fold_kernel, unfold_kernel
+from trimul.kernels.backward.heuristics import choose_backward, operands_problem, span
+from trimul.kernels.backward.parameters import JOIN_RUN, join_kernel
+from trimul.kernels.launches import point_at_weights
 from trimul.kernels.planner import plan_pass
-from trimul.problem.constants import TILE
 from trimul.problem.gemm import Gemm, Operand
-from trimul.problem.parameters import GROUPS, ORDER, field_starts, gradient_dtype
-from trimul.problem.sizes import Problem, ceil_div, power_of_two
-from trimul.problem.tables import lay_out_tables
+from trimul.problem.parameters import GROUPS, field_starts, gradient_dtype
+from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.weights import Weights
 from trimul.runtime.launch import NOTHING, Buffer, HostStep, Launch, LaunchList, Pointer, Step, Tensors
+from trimul.runtime.release import interpreting
 from trimul.runtime.support import Support
 
 
-class Slot:
-    """The work buffer is slots, each with room for the product's planes. A d marks a gradient.
-
-    after       0              1               2       3       4 and on
-    renormalise normed product
-    result      normed product d result value                  d result logit
-    out_norm    d product                                      d result logit
-    operands    d product      left                    right   d result logit
-    contraction                                d left  d right d result logit
-    gates       d left logit   d right logit   d left  d right d result logit
-
-    In the last row, d left and d right are from before the gates, so the slots follow the weights' order.
-    """
-
-    PRODUCT = DLOGITS = 0
-    LEFT = 1
-    DLEFT = 2
-    RIGHT = 3
-    RESULT_DLOGIT = 4
+def backward_steps(context: Context, weights: Weights) -> Iterator[Step]:
+    # Parameters -> linear layers with the norms' weights and biases folded in.
+    yield from fold(context, weights)
+    # x, product -> both norms' outputs.
+    yield from (renormalise(context, context.norm), renormalise(context, context.out_norm))
+    # dy -> the product's gradient, and a part of the first norm's.
+    yield from layer_backward(context, result_layer(context))
+    if context.out_norm.wanted:
+        # x -> left and right -> their gradients -> the rest of the first norm's -> dx.
+        yield from operands_backward(context)
+    # The folded layers' gradients -> the parameters'.
+    yield from unfold(context)
 
 
-def span(width: int) -> int:
-    return max(power_of_two(width), 16)  # the least that a product takes
+def fold(context: Context, weights: Weights) -> Iterator[Launch]:
+    dim, hidden = context.problem.dim, context.problem.hidden
+    size, columns = field_starts(dim, hidden)["end"], span(max(dim, hidden))
+    common = dict(joined=context.floats("joined", size), DIM=dim, HIDDEN=hidden)
+    yield Launch(join_kernel, ceil_div(size, JOIN_RUN), common | point_at_weights(weights))
+    rows = 256 if interpreting() else max(1, 1024 // columns)
+    arguments = dict(
+        common,
+        weights=context.weights,
+        bias=context.bias,
+        shifts=context.shifts,
+        SPAN=columns,
+        ROWS=rows,
+        PRECISION=context.choice.precision,
+    )
+    yield Launch(fold_kernel, ceil_div(4 * hidden + dim, rows) + ceil_div(dim, rows), arguments)
 
 
-class Planner:
-    """`wanted` names the gradients that are asked for: "x", and fields of `Weights`."""
+def unfold(context: Context) -> Iterator[Step]:
+    dim, hidden = context.problem.dim, context.problem.hidden
+    if not context.needs(*GROUPS)[1]:
+        yield HostStep(torch.Tensor.zero_, ["gradients"])
+        return
+    for layer_needed, rows in (
+        (context.needs("operands", "norm")[1], slice(4 * hidden)),
+        (result_layer(context).biases, slice(4 * hidden, None)),
+    ):
+        if not layer_needed:  # Even the gradients that nobody asked for must not depend on fresh memory.
+            entries = slice(rows.start and rows.start * dim, rows.stop and rows.stop * dim)
+            yield zero_part(context.dweights, entries)
+            yield zero_part(context.dbias, rows)
+    columns = 128 if interpreting() else 8
+    arguments = dict(
+        joined=Pointer("joined"),
+        shifts=context.shifts,
+        dweights=context.dweights,
+        dbias=context.dbias,
+        gradients=Pointer("gradients"),
+        DIM=dim,
+        HIDDEN=hidden,
+        ROWS=512,
+        COLUMNS=columns,
+    )
+    yield Launch(
+        unfold_kernel, ceil_div(dim, columns) + ceil_div(hidden, columns), arguments, {"num_warps": 8}
+    )
 
-    def __init__(self, problem: Problem, support: Support, weights: Weights, wanted: Collection[str]) -> None:
-        self.problem, self.support, self.weights, self.wanted = problem, support, weights, wanted
-        self.choice = choose_backward(problem, support)
-        each = ceil_div(problem.dim, problem.hidden)
-        self.slots = Slot.RESULT_DLOGIT + each
-        self.result_dvalue = Slot.LEFT  # It is done with before left is made.
-        if Slot.LEFT + each > Slot.RESULT_DLOGIT:
-            self.result_dvalue, self.slots = self.slots, self.slots + each
-        self.planes = problem.product  # the layout of a slot
-        stride, channel_stride, _ = self.planes.strides
-        self.work: dict[str, Any] = dict(
-            stride=stride,
-            slot_stride=self.planes.elements,
-            channel_stride=channel_stride,
-            HIDDEN=problem.hidden,
-        )
-        self.tables = lay_out_tables(problem)
-        self.starts = field_starts(problem.dim, problem.hidden)
-        self.positions = problem.tiles * TILE
-        self.before_product = "x" in wanted or self.wants("norm") or self.wants("operands")
-        self.partials = 1  # the most that any step so far needs
 
-    def wants(self, group: str) -> bool:
-        return any(field in self.wanted for field in GROUPS[group])
+def zero_part(vector: Pointer, part: slice) -> HostStep:
+    return HostStep(lambda whole: whole[part].zero_(), [vector.tensor])
 
-    def steps(self) -> Iterator[Step]:
-        if not all(map(self.wants, GROUPS)):  # No step would fill all of it.
-            yield HostStep(torch.Tensor.zero_, ["gradients"])
-        yield self.join()
-        yield from (self.renormalise(second=False), self.renormalise(second=True))
-        yield from self.gate_backward(result=True)
-        if self.before_product or self.wants("out_norm"):
-            yield from self.norm_backward(second=True)
-        if self.before_product:
-            yield self.recompute_operands()
-            yield from self.contractions()
-            yield from self.gate_backward(result=False)
-        if "x" in self.wanted or self.wants("norm"):
-            yield from self.norm_backward(second=False)
 
-    def buffers(self, x: torch.Tensor) -> dict[str, Buffer]:
-        """Once the steps are planned."""
-        size, dtype = self.starts["end"], self.choice.dtype
-        return {
-            "parameters": Buffer((size,), dtype),
-            "normed": Buffer((self.positions * self.problem.dim,), dtype),  # x after the first norm
-            "work": Buffer((self.slots * self.planes.elements,), dtype),
-            "moments": Buffer((4 * self.positions,), torch.float32),  # two for each norm and position
-            "partials": Buffer((self.partials,), torch.float32),  # each program's share of some gradients
-            "gradients": Buffer((size,), gradient_dtype(self.weights)),  # of the parameters
-            "dx": Buffer(tuple(x.shape) if "x" in self.wanted else (0,), x.dtype),
-        }
+def result_layer(context: Context) -> Layer:
+    problem, needs = context.problem, context.needs("result", "norm", "out_norm")
+    return Layer(
+        "result",
+        4 * problem.hidden,
+        problem.dim,
+        context.out_norm,
+        Pointer("dy"),
+        problem.product,
+        NOTHING,
+        *needs,
+    )
 
-    def parameter(self, field: str) -> Pointer:
-        return Pointer("parameters", 0, self.choice.dtype).plus(self.starts[field])
 
-    def slot(self, index: int) -> Pointer:
-        return Pointer("work", 0, self.choice.dtype).plus(index * self.planes.elements)
+def operands_backward(context: Context) -> Iterator[Step]:
+    problem, hidden = operands_problem(context.problem), context.problem.hidden
+    start = context.buffer("planes", problem.planes.elements, problem.plane_dtype)
+    left = Operand(start, problem.planes)
+    right = Operand(start.plus(problem.padded_hidden * problem.planes.strides[1]), problem.planes)
+    dleft = Operand(context.buffer("dleft", problem.product.elements), problem.product)
+    dright = right  # That is done with once dleft is made.
+    if problem.plane_dtype != context.choice.dtype:
+        dright = Operand(context.buffer("dright", problem.product.elements), problem.product)
+    yield project_again(context, problem)
+    yield from contractions(context, (left, right), (dleft, dright))
 
-    def join(self) -> Launch:
-        arguments = dict(joined=Pointer("parameters"), DIM=self.problem.dim, HIDDEN=self.problem.hidden)
-        return Launch(
-            join_kernel, ceil_div(self.starts["end"], JOIN_RUN), arguments | point_at_weights(self.weights)
-        )
+    left_scales, right_scales = (
+        context.tables.product_affine.plus(row * problem.padded_hidden) for row in (3, 4)
+    )
+    needs = context.needs("operands", "norm")
+    # Right comes first, so that the planes are freed sooner.
+    for layer in (
+        Layer("right", 2 * hidden, hidden, context.norm, dright.start, dright.planes, left_scales, *needs),
+        Layer("left", 0, hidden, context.norm, dleft.start, dleft.planes, right_scales, *needs, last=True),
+    ):
+        yield from layer_backward(context, layer)
 
-    def launch(self, kernel: Any, programs: int, tiles: GateTiles | NormTiles, **arguments: Any) -> Launch:
-        arguments |= dict(n=self.problem.n, positions=self.positions, POSITIONS=tiles.positions)
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        if isinstance(tiles, NormTiles) and tiles.registers:
-            options["maxnreg"] = tiles.registers
-        return Launch(kernel, programs, {"PRECISION": self.choice.precision, **arguments}, options)
 
-    def norm_launch(self, kernel: Any, tiles: NormTiles, second: bool, **arguments: Any) -> Launch:
-        width = self.problem.hidden if second else self.problem.dim
-        return self.launch(
-            kernel,
-            ceil_div(self.positions, tiles.positions),
-            tiles,
-            values=Pointer("product" if second else "x"),
-            scales=self.tables.product_affine if second else NOTHING,
-            mask_scale=self.tables.mask_scale if second else NOTHING,
-            norm=self.parameter("out_norm_weight" if second else "norm_weight"),
-            moments=Pointer("moments", 0, torch.float32).plus(2 * self.positions * second),
-            source_stride=self.problem.product.strides[0],
-            source_channel_stride=self.problem.product.strides[1],
-            PRODUCT=second,
-            WIDTH=width,
-            SPAN=span(width),
-            **arguments,
-        )
+def project_again(context: Context, problem: Problem) -> Launch:
+    """What the projection writes to the tables goes elsewhere, since those were saved."""
+    launch = plan_pass(context.choice.project, problem, "planes")
+    assert isinstance(launch, Launch)
+    scratch = {
+        "mask_scale": context.floats("mask scale", problem.batch),
+        "next_tile": context.buffer("next tile", 1, torch.int32),
+    }
+    return replace(launch, arguments={name: scratch.get(name, old) for name, old in launch.arguments.items()})
 
-    def renormalise(self, second: bool) -> Launch:
-        tiles = self.choice.renormalise_product if second else self.choice.renormalise
-        normed = self.slot(Slot.PRODUCT) if second else Pointer("normed")
-        return self.norm_launch(
-            renormalise_kernel, tiles, second, normed=normed, eps=self.problem.variant.eps
-        )
 
-    def norm_backward(self, second: bool) -> Iterator[Launch]:
-        dim, hidden = self.problem.dim, self.problem.hidden
-        group, tiles = ("out_norm", self.choice.out_norm) if second else ("norm", self.choice.norm)
-        if second:
-            out = self.slot(Slot.PRODUCT) if self.before_product else NOTHING
-        else:
-            out = Pointer("dx") if "x" in self.wanted else NOTHING
-        launch = self.norm_launch(
-            norm_backward_kernel,
-            tiles,
-            second,
-            weights=self.parameter("out" if second else "left_gate"),
-            grads=self.slot(self.result_dvalue if second else Slot.DLOGITS),
-            out=out,
-            partials=Pointer("partials") if self.wants(group) else NOTHING,
-            OUTPUTS=dim if second else 4 * hidden + dim,
-            DEPTH=tiles.depth,
-            **self.work,
-        )
-        yield launch
-        yield from self.add_up(group, launch.programs)
+def contractions(context: Context, operands: Sequence[Operand], outs: Sequence[Operand]) -> Iterator[Step]:
+    """The gradient of left, and then of right."""
+    problem, n = context.problem, context.problem.n
+    (left, right), dz = operands, Operand(context.out_norm.dsource, problem.product)
 
-    def add_up(self, group: str, shares: int) -> Iterator[Launch]:
-        """From the partial sums of a group's gradients, if any of those is wanted."""
-        if not self.wants(group):
-            return
-        following = (*ORDER, "end")[ORDER.index(GROUPS[group][-1]) + 1]
-        start = self.starts[GROUPS[group][0]]
-        width = self.starts[following] - start
-        self.partials = max(self.partials, shares * width)
-        rows, columns = (1024, 8) if group.endswith("norm") else (32, 256)  # tall and thin, or short and wide
-        arguments = dict(
-            partials=Pointer("partials"),
-            total=Pointer("gradients", 0, gradient_dtype(self.weights)).plus(start),
-            shares=shares,
-            steps=loop_count(ceil_div(shares, rows)),
-            WIDTH=width,
-            ROWS=rows,
-            COLUMNS=columns,
-        )
-        yield Launch(add_up_kernel, ceil_div(width, columns), arguments, {"num_warps": 8})
+    def turned(operand: Operand) -> Operand:
+        return operand._replace(transposed=True)
 
-    def gate_launch(
-        self, kernel: Any, tiles: GateTiles, layer: str, outputs: int, **arguments: Any
-    ) -> Launch:
-        chunks, runs = ceil_div(outputs, tiles.channels), self.positions // tiles.positions
-        # Each split needs room for a copy of the weights' gradients, so a small problem gets few.
-        splits = max(1, min(self.support.num_sms * tiles.per_sm // chunks, self.positions // 1024))
-        return self.launch(
-            kernel,
-            splits * chunks,
-            tiles,
-            normed=Pointer("normed"),
-            logit_weights=self.parameter(f"{layer}_gate"),
-            logit_bias=self.parameter(f"{layer}_gate_bias"),
-            value_weights=self.parameter(layer),
-            value_bias=self.parameter(f"{layer}_bias"),
-            mask=self.tables.mask,
-            splits=splits,
-            steps=loop_count(ceil_div(runs, splits)),
-            DIM=self.problem.dim,
-            DIM_SPAN=span(self.problem.dim),
-            OUTPUTS=outputs,
-            CHANNELS=tiles.channels,
-            STAGES=tiles.stages,
-            **self.work,
-            **arguments,
-        )
-
-    def recompute_operands(self) -> Launch:
-        tiles, outputs = self.choice.recompute_operands, 2 * self.problem.hidden
-        return self.gate_launch(
-            recompute_operands_kernel, tiles, "left", outputs, operands=self.slot(Slot.LEFT)
-        )
-
-    def gate_backward(self, result: bool) -> Iterator[Launch]:
-        dim, hidden = self.problem.dim, self.problem.hidden
-        if result:
-            group, tiles, layer, outputs, inputs = "result", self.choice.result, "out", dim, hidden
-        else:
-            group, tiles, layer, outputs, inputs = "operands", self.choice.operands, "left", 2 * hidden, dim
-        wanted = set(self.wanted).intersection(GROUPS[group])
-        biases = {field for field in wanted if field.endswith("bias")}
-
-        def partials(field: str) -> Pointer:
-            offset = self.starts[field] - self.starts[GROUPS[group][0]]
-            return Pointer("partials", 0, torch.float32).plus(offset) if wanted else NOTHING
-
-        launch = self.gate_launch(
-            gate_backward_kernel,
-            tiles,
-            layer,
-            outputs,
-            normed_product=self.slot(Slot.PRODUCT),
-            dy=Pointer("dy") if result else self.slot(Slot.DLEFT),
-            dlogits=self.slot(Slot.RESULT_DLOGIT if result else Slot.DLOGITS),
-            dvalues=self.slot(self.result_dvalue if result else Slot.DLEFT),
-            logit_partials=partials(f"{layer}_gate"),
-            logit_bias_partials=partials(f"{layer}_gate_bias"),
-            value_partials=partials(layer),
-            value_bias_partials=partials(f"{layer}_bias"),
-            VALUE_INPUTS=inputs,
-            VALUE_SPAN=span(inputs),
-            RESULT=result,
-            WEIGHTS=wanted != biases,
-            BIASES=bool(biases),
-        )
-        yield launch
-        yield from self.add_up(group, launch.arguments["splits"])
-
-    def contractions(self) -> Iterator[Step]:
-        """The gradient of left, and then of right."""
-        problem, n, (shape, strides) = self.problem, self.problem.n, self.planes
-        if n % 8:  # Some of these sum over the spare rows.
-            spare = (
-                (Slot.RIGHT + 1, shape[0] - n, *shape[1:]),
-                (self.planes.elements, *strides),
-                n * strides[0],
-            )
-            yield HostStep(lambda work: work.as_strided(*spare).zero_(), ["work"])
-
-        def at(slot: int, transposed: bool = False) -> Operand:
-            return Operand(self.slot(slot), self.planes, transposed)
-
-        if problem.variant.incoming:  # z = left' right
-            dleft, dright = (at(Slot.RIGHT), at(Slot.PRODUCT)), (at(Slot.LEFT), at(Slot.PRODUCT, True))
-        else:  # z = left right'
-            dleft, dright = (
-                (at(Slot.PRODUCT), at(Slot.RIGHT, True)),
-                (at(Slot.PRODUCT, True), at(Slot.LEFT, True)),
-            )
-        for factors, out in ((dleft, Slot.DLEFT), (dright, Slot.RIGHT)):
-            yield plan_pass(
-                self.choice.contract, Gemm(*factors, at(out), problem.hidden, problem.batch, n, n, n)
-            )
+    if problem.variant.incoming:  # z = left' right
+        factors, summed_down = ((right, dz), (left, turned(dz))), dz
+    else:  # z = left right'
+        factors, summed_down = ((dz, turned(right)), (turned(dz), turned(left))), right
+    if n % 8:  # The product with one transposed operand sums over its spare rows.
+        (rows, *shape), strides = summed_down.planes
+        spare = (rows - n, *shape), strides, n * strides[0]
+        yield HostStep(lambda planes: planes.as_strided(*spare).zero_(), [summed_down.start.tensor])
+    for pair, out in zip(factors, outs, strict=True):
+        yield plan_pass(context.choice.contract, Gemm(*pair, out, problem.hidden, problem.batch, n, n, n))
 
 
 def plan_backward(
     problem: Problem, support: Support, x: torch.Tensor, weights: Weights, wanted: Collection[str]
 ) -> Callable[..., Sequence[torch.Tensor]]:
-    planner = Planner(problem, support, weights, wanted)
-    steps, inputs = list(planner.steps()), ("dy", "x", "product", "tables", *Weights._fields)
-    launches = LaunchList(steps, inputs, planner.buffers(x), ("dx", "gradients"), x.device)
+    context = Context(problem, choose_backward(problem, support), support.num_sms, wanted)
+    steps, inputs = list(backward_steps(context, weights)), ("dy", "x", "product", "tables", *Weights._fields)
+    used = {name for step in steps for name in step.tensors}
+    outputs = {
+        "dx": Buffer(tuple(x.shape) if "x" in wanted else (0,), x.dtype),
+        "gradients": Buffer((field_starts(problem.dim, problem.hidden)["end"],), gradient_dtype(weights)),
+    }
+    buffers = {name: buffer for name, buffer in context.buffers.items() if name in used}
+    launches = LaunchList(steps, inputs, buffers | outputs, list(outputs), x.device)
 
     def backward(
         dy: torch.Tensor, x: torch.Tensor, product: torch.Tensor, tables: torch.Tensor, weights: Tensors

@@ -21,7 +21,6 @@ PATHS = {
     "interpreter": "Triton's interpreter",
     "pytorch": "plain PyTorch",
 }
-WIDEST_GRADIENTS = 256
 
 
 class Decision(NamedTuple):
@@ -81,8 +80,6 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
         return "custom_kernel was asked for gradients; without them, use torch.no_grad()"
     if wants_gradients((mask,)):
         return "the mask needs a gradient"
-    if x.shape[-1] > WIDEST_GRADIENTS or weights.out.shape[1] > WIDEST_GRADIENTS:
-        return f"the kernels for gradients take a dim and a hidden width of up to {WIDEST_GRADIENTS}"
     return ""
 
 

@@ -16,7 +16,7 @@ GROUPS = {
     "norm": ("norm_weight", "norm_bias"),
     "out_norm": ("out_norm_weight", "out_norm_bias"),
 }
-"""One kernel gives the gradients of each group. The five matrices that x goes through lie together."""
+"""The five matrices that x goes through lie together. kernels/backward/fold.py relies on this order."""
 ORDER = tuple(field for group in GROUPS.values() for field in group)
 
 

@@ -1,83 +1,121 @@
-"""The tiles and the precision of the backward kernels: rules measured on an H100, with no run-time tuning."""
+"""The tiles and the precision of the backward kernels: rules for an H100, with no run-time tuning."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
-from trimul.kernels.configs import AnyContract, Contract
-from trimul.kernels.heuristics import KIB, choose_contract
-from trimul.problem.sizes import Problem
+from trimul.kernels.configs import AnyContract, Contract, HopperProject, Project
+from trimul.kernels.heuristics import KIB, choose_contract, choose_kernels
+from trimul.problem.constants import TILE
+from trimul.problem.sizes import Problem, power_of_two
 from trimul.runtime.support import Support
 
 
 @dataclass(frozen=True)
-class GateTiles:
-    channels: int
-    positions: int
+class NormTiles:
+    positions: int  # at most TILE
     warps: int
-    stages: int
-    per_sm: int  # programs
+    stages: int = 1
 
 
 @dataclass(frozen=True)
-class NormTiles:
+class LayerTiles:
     positions: int
     warps: int
-    depth: int = 0
-    stages: int = 1
-    registers: int = 0  # for each thread, if that needs a limit
+    stages: int
+    per_sm: int = 1  # programs
+
+
+@dataclass(frozen=True)
+class GemmTiles:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    per_sm: int = 1  # programs, if the depth is split among them
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One kernel for each gated layer. The last is the one that completes x's gradient."""
+
+    result: LayerTiles
+    operand: LayerTiles
+    last: LayerTiles
+    norms: bool = True  # It also takes the gradients back through the norms.
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A kernel for each product. One whose tile spans a norm's row also takes the gradient through that."""
+
+    gate: GemmTiles  # positions by outputs
+    weight_gradient: GemmTiles  # outputs by inputs
+    input_gradient: GemmTiles  # positions by inputs
+    last_input_gradient: GemmTiles  # the same, where it completes the gradient of a norm's output
 
 
 @dataclass(frozen=True)
 class BackwardChoice:
     dtype: torch.dtype  # of the intermediates. Both have float32's range, so no gradient needs scaling.
     precision: Literal["ieee", "tf32"]  # of products in float32
-    renormalise: NormTiles
-    renormalise_product: NormTiles
-    recompute_operands: GateTiles
-    result: GateTiles
-    operands: GateTiles
-    norm: NormTiles
+    norm: NormTiles  # both for computing it again and for its gradient
     out_norm: NormTiles
+    layers: Fused | Tiled
+    project: Project | HopperProject
     contract: AnyContract
 
 
+def span(width: int) -> int:
+    return max(power_of_two(width), 16)  # the least that a product takes
+
+
+def operands_problem(problem: Problem) -> Problem:
+    """What the forward projection solves to make left and right again: no gate, and bfloat16 if that will do."""
+    output = torch.bfloat16 if problem.variant.output == torch.float16 else problem.variant.output
+    return replace(problem, recompute_gate=True, variant=problem.variant._replace(output=output))
+
+
 def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
-    ieee, narrow = problem.variant.ieee, max(problem.dim, problem.hidden) <= 128
-    interpreted = support.family == "interpreter"  # It cannot multiply in bfloat16.
-    wide = ieee or problem.variant.output == torch.float32 or interpreted
-    if interpreted:
-        gate = GateTiles(128, 64, warps=4, stages=1, per_sm=2)
-    elif wide:
-        gate = GateTiles(32 if narrow else 16, 32 if narrow else 16, warps=4, stages=1, per_sm=2)
-    else:
-        gate = GateTiles(32, 32, warps=4 if narrow else 8, stages=2 if narrow else 1, per_sm=2)
-    norm = NormTiles(64 if narrow else 32, warps=4, depth=32, stages=2)
-    dtype = torch.float32 if wide else torch.bfloat16
-    precision: Literal["ieee", "tf32"] = "tf32" if wide and not ieee and support.tf32 else "ieee"
+    operands = operands_problem(problem)
+    dtype = torch.bfloat16 if operands.plane_dtype == torch.bfloat16 else torch.float32
+    tf32 = dtype == torch.float32 and not problem.variant.ieee and support.tf32
+    precision: Literal["ieee", "tf32"] = "tf32" if tf32 else "ieee"
     contract = choose_contract(problem, support, dtype)
-    modest = BackwardChoice(
+    return BackwardChoice(
         dtype,
         precision,
-        renormalise=NormTiles(64 if narrow else 32, warps=8),
-        renormalise_product=NormTiles(64, warps=4)
-        if interpreted
-        else NormTiles(32, warps=1 if narrow else 2),
-        recompute_operands=gate,
-        result=gate,
-        operands=gate,
-        norm=norm,
-        out_norm=norm,
+        *norm_tiles(problem, support),
+        layers=choose_layers(problem, support, dtype),
+        project=choose_kernels(operands, support)[1].project,
         contract=replace(contract, precision=precision) if isinstance(contract, Contract) else contract,
     )
-    if wide or not narrow or support.smem_bytes < 200 * KIB:
-        return modest
-    return replace(
-        modest,
-        recompute_operands=GateTiles(64, 64, warps=4, stages=4, per_sm=2),
-        result=GateTiles(128, 32, warps=8, stages=4, per_sm=1),
-        operands=GateTiles(128, 32, warps=8, stages=4, per_sm=1),
-        norm=NormTiles(64, warps=4, depth=64, stages=4),
-        out_norm=NormTiles(64, warps=4, depth=128, registers=168),
-    )
+
+
+def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles]:
+    if support.family == "interpreter":
+        return NormTiles(TILE, warps=4), NormTiles(TILE, warps=4)
+    dim, hidden = span(problem.dim), span(problem.hidden)
+    # The product's channels lie apart, so a short run would waste much of each access.
+    out_norm = NormTiles(32 if hidden <= 512 else 16, warps=min(max(hidden // 64, 1), 8))
+    return NormTiles(min(max(8192 // dim, 1), TILE), warps=8), out_norm
+
+
+def choose_layers(problem: Problem, support: Support, dtype: torch.dtype) -> Fused | Tiled:
+    widest, roomy = max(problem.dim, problem.hidden), support.smem_bytes >= 200 * KIB
+    if support.family == "interpreter":  # Its time goes by the number of tiles.
+        if widest <= 128 and not problem.variant.ieee:
+            return Fused(*[LayerTiles(64, warps=4, stages=1, per_sm=2)] * 3)
+        return Tiled(*[GemmTiles(128, 128, 128, warps=4, stages=1, per_sm=8)] * 4)
+    if dtype == torch.float32:
+        side = 64 if problem.variant.ieee or not roomy else 128
+        tiles = GemmTiles(side, side, 32, warps=side // 16, stages=2 + roomy, per_sm=2)
+        return Tiled(replace(tiles, columns=side // 2), tiles, tiles, tiles)
+    if roomy and widest <= 128:
+        layer = LayerTiles(32, warps=8, stages=4) if widest > 64 else LayerTiles(64, 4, stages=3, per_sm=2)
+        return Fused(layer, layer, layer)
+    tiles = GemmTiles(128, 128, 64 if roomy else 32, warps=8, stages=3, per_sm=2)
+    last = replace(tiles, columns=256) if roomy and widest <= 256 else tiles
+    return Tiled(replace(tiles, columns=64), tiles, tiles, last)

@@ -1,4 +1,4 @@
-"""The parameters on their way into one vector, and their gradients on their way into another."""
+"""The parameters on their way into one vector, and the sum of the shares of their gradients."""
 
 import triton
 import triton.language as tl
@@ -63,14 +63,16 @@ def take_pair(
 @triton.jit(do_not_specialize=["shares", "steps"])
 def add_up_kernel(
     partials: tl.tensor,
-    total: tl.tensor,
+    dweights: tl.tensor,
+    dbias: tl.tensor,
     shares: tl.int32,
     steps: tl.int32,
     WIDTH: tl.constexpr,
+    BIASES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The sum of [shares, WIDTH] over the shares."""
+    """The sum of [shares, WIDTH] over the shares. The last BIASES columns go to `dbias`."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(steps):
@@ -78,4 +80,6 @@ def add_up_kernel(
         sums += tl.load(
             partials + rows * WIDTH + columns[None, :], (rows < shares) & (columns < WIDTH)[None, :], 0.0
         )
-    tl.store(total + columns, tl.sum(sums, 0), columns < WIDTH)
+    total, biases = tl.sum(sums, 0), columns - (WIDTH - BIASES)
+    tl.store(dweights + columns, total, biases < 0)
+    tl.store(dbias + biases, total, (biases >= 0) & (biases < BIASES))

@@ -1,0 +1,106 @@
+"""What the steps of one backward pass share: its buffers, its two norms and its three gated layers."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from trimul.kernels.backward.heuristics import BackwardChoice, GemmTiles, LayerTiles, NormTiles
+from trimul.problem.constants import TILE
+from trimul.problem.parameters import GROUPS
+from trimul.problem.sizes import Planes, Problem
+from trimul.problem.tables import lay_out_tables
+from trimul.runtime.launch import Buffer, Launch, Pointer
+
+
+class Norm(NamedTuple):
+    product: bool  # Its source is the product, and not x.
+    width: int
+    tiles: NormTiles
+    source: Pointer
+    shift: Pointer
+    normed: Pointer
+    rstd: Pointer
+    dnormed: Pointer
+    dsource: Pointer
+    wanted: bool  # the gradient of its source
+
+
+class Layer(NamedTuple):
+    """A gated layer. Its logit comes from the first norm."""
+
+    name: str
+    row: int  # its first among the folded rows
+    outputs: int
+    value_norm: Norm
+    grads: Pointer  # of its outputs
+    planes: Planes  # the layout of those, or for the result that of the product's gradient
+    scales: Pointer  # that an operand's gradient is in
+    weights: bool  # The folded weights' gradients are needed,
+    biases: bool  # or at least the folded biases'.
+    last: bool = False  # It completes the gradient of the first norm's output.
+
+    @property
+    def result(self) -> bool:
+        return self.value_norm.product
+
+
+class Context:
+    """`wanted` names the gradients that are asked for: "x", and fields of `Weights`."""
+
+    def __init__(
+        self, problem: Problem, choice: BackwardChoice, num_sms: int, wanted: Collection[str]
+    ) -> None:
+        self.problem, self.choice, self.num_sms, self.wanted = problem, choice, num_sms, wanted
+        self.tables, self.positions = lay_out_tables(problem), problem.tiles * TILE
+        self.buffers: dict[str, Buffer] = {}
+        dim, hidden = problem.dim, problem.hidden
+        rows, entries = 4 * hidden + 2 * dim, dim * (5 * hidden + dim)
+        self.weights, self.bias = self.buffer("folded", entries), self.floats("folded bias", rows)
+        self.dweights, self.dbias = self.floats("dfolded", entries), self.floats("dfolded bias", rows)
+        self.shifts = self.floats("shifts", dim + hidden)
+        self.norm = self.describe_norm(product=False, wanted="x" in wanted)
+        self.out_norm = self.describe_norm(
+            product=True, wanted="x" in wanted or self.needs("operands", "norm")[1]
+        )
+
+    def buffer(self, name: str, count: int, dtype: torch.dtype | None = None) -> Pointer:
+        """It takes memory only from the first step that names it to the last."""
+        self.buffers[name] = Buffer((count,), dtype or self.choice.dtype)
+        return Pointer(name, 0, dtype or self.choice.dtype)
+
+    def floats(self, name: str, count: int) -> Pointer:
+        return self.buffer(name, count, torch.float32)
+
+    def needs(self, *groups: str) -> tuple[bool, bool]:
+        """Whether these groups' gradients take those of (folded weights, folded biases)."""
+        fields = [field for group in groups for field in GROUPS[group] if field in self.wanted]
+        return any(not field.endswith("bias") for field in fields), bool(fields)
+
+    def describe_norm(self, product: bool, wanted: bool) -> Norm:
+        name, width = ("product", self.problem.hidden) if product else ("x", self.problem.dim)
+        return Norm(
+            product,
+            width,
+            tiles=self.choice.out_norm if product else self.choice.norm,
+            source=Pointer(name),
+            shift=self.shifts.plus(self.problem.dim if product else 0),
+            normed=self.buffer(f"normed {name}", self.positions * width),
+            rstd=self.floats(f"rstd of {name}", self.positions),
+            dnormed=self.buffer(f"dnormed {name}", self.positions * width),
+            dsource=self.buffer("dproduct", self.problem.product.elements) if product else Pointer("dx"),
+            wanted=wanted,
+        )
+
+    def layout(self, planes: Planes) -> dict[str, int]:
+        """How a kernel finds a position, in x and in these planes."""
+        row_stride, channel_stride, _ = planes.strides
+        return dict(
+            n=self.problem.n, positions=self.positions, row_stride=row_stride, channel_stride=channel_stride
+        )
+
+    def launch(
+        self, kernel: Any, programs: int, tiles: NormTiles | LayerTiles | GemmTiles, **arguments: Any
+    ) -> Launch:
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        return Launch(kernel, programs, {"PRECISION": self.choice.precision, **arguments}, options)

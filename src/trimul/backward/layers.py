@@ -1,0 +1,196 @@
+"""The launches that differentiate a gated layer: one fused kernel, or one for each product."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from trimul.backward.context import Context, Layer, Norm
+from trimul.backward.norms import norm_backward
+from trimul.kernels.backward.gate import gate_backward_kernel
+from trimul.kernels.backward.heuristics import Fused, GemmTiles, Tiled, span
+from trimul.kernels.backward.layer import layer_backward_kernel
+from trimul.kernels.backward.linear import input_gradient_kernel, weight_gradient_kernel
+from trimul.kernels.backward.parameters import add_up_kernel
+from trimul.kernels.launches import loop_count
+from trimul.problem.sizes import ceil_div
+from trimul.runtime.launch import NOTHING, Launch, Pointer
+
+
+class Linear(NamedTuple):
+    """The rows of a gated layer that follow one norm."""
+
+    row: int
+    outputs: int
+    norm: Norm
+
+
+def layer_backward(context: Context, layer: Layer) -> Iterator[Launch]:
+    """It leaves the gradients of the folded layer, of its inputs, and of any norm's source that is complete."""
+    choice = context.choice.layers
+    return fused(context, layer, choice) if isinstance(choice, Fused) else tiled(context, layer, choice)
+
+
+def gate_arguments(context: Context, layer: Layer) -> dict[str, Any]:
+    return dict(
+        context.layout(layer.planes),
+        normed=context.norm.normed,
+        normed_product=layer.value_norm.normed if layer.result else NOTHING,
+        weights=context.weights.plus(layer.row * context.problem.dim),
+        bias=context.bias.plus(layer.row),
+        grads=layer.grads,
+        scales=layer.scales,
+        mask=NOTHING if layer.result else context.tables.mask,
+        mask_scale=NOTHING if layer.result else context.tables.mask_scale,
+        DIM=context.problem.dim,
+        VALUE_INPUTS=layer.value_norm.width,
+        OUTPUTS=layer.outputs,
+        RESULT=layer.result,
+    )
+
+
+def count_splits(context: Context, most: int) -> int:
+    """Each needs room for a copy of the weights' gradients, so a small problem gets few."""
+    return max(1, min(most, context.positions // 1024))
+
+
+def share_size(context: Context, layer: Layer) -> int:
+    return layer.outputs * (context.problem.dim + layer.value_norm.width + 2)
+
+
+def partials_of(context: Context, layer: Layer, splits: int) -> Pointer:
+    return context.floats(f"partials of {layer.name}", splits * share_size(context, layer))
+
+
+def add_up(context: Context, layer: Layer, splits: int) -> Launch:
+    rows, columns = 32, 256
+    arguments = dict(
+        partials=partials_of(context, layer, splits),
+        dweights=context.dweights.plus(layer.row * context.problem.dim),
+        dbias=context.dbias.plus(layer.row),
+        shares=splits,
+        steps=loop_count(ceil_div(splits, rows)),
+        WIDTH=share_size(context, layer),
+        BIASES=2 * layer.outputs,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+    return Launch(add_up_kernel, ceil_div(share_size(context, layer), columns), arguments, {"num_warps": 8})
+
+
+def fused(context: Context, layer: Layer, choice: Fused) -> Iterator[Launch]:
+    tiles = choice.result if layer.result else choice.last if layer.last else choice.operand
+    norm, splits = layer.value_norm, count_splits(context, context.num_sms * tiles.per_sm)
+    complete = norm.wanted and (layer.result or layer.last)
+    through = complete and choice.norms
+    out = norm.dsource if through else norm.dnormed if norm.wanted else NOTHING
+    dnormed = context.norm.dnormed if context.norm.wanted else NOTHING
+    yield context.launch(
+        layer_backward_kernel,
+        splits,
+        tiles,
+        **gate_arguments(context, layer),
+        earlier=NOTHING if layer.result else dnormed,
+        shift=norm.shift if through else NOTHING,
+        rstd=norm.rstd if through else NOTHING,
+        x_out=dnormed if layer.result else out,
+        product_out=out if layer.result else NOTHING,
+        partials=partials_of(context, layer, splits) if layer.biases else NOTHING,
+        splits=splits,
+        steps=loop_count(ceil_div(context.positions, tiles.positions * splits)),
+        DIM_SPAN=span(context.problem.dim),
+        VALUE_SPAN=span(norm.width),
+        OUTPUT_SPAN=span(layer.outputs),
+        POSITIONS=tiles.positions,
+        STAGES=tiles.stages,
+        WEIGHTS=layer.weights,
+    )
+    if layer.biases:
+        yield add_up(context, layer, splits)
+    if complete and not through:
+        yield norm_backward(context, norm)
+
+
+def tiled(context: Context, layer: Layer, choice: Tiled) -> Iterator[Launch]:
+    outputs, tiles = layer.outputs, choice.gate
+    dlinear = context.buffer(f"dlinear of {layer.name}", context.positions * 2 * outputs)
+    channels = min(tiles.columns, span(outputs))
+    yield context.launch(
+        gate_backward_kernel,
+        ceil_div(context.positions, tiles.rows) * ceil_div(outputs, channels),
+        tiles,
+        **gate_arguments(context, layer),
+        dlinear=dlinear,
+        POSITIONS=tiles.rows,
+        CHANNELS=channels,
+        DEPTH=tiles.depth,
+    )
+    linears = [Linear(0, 2 * outputs, context.norm)]
+    if layer.result:
+        linears = [Linear(0, outputs, context.norm), Linear(outputs, outputs, context.out_norm)]
+    if layer.biases:
+        yield from weight_gradients(context, layer, linears, dlinear, choice.weight_gradient)
+    for linear in linears:
+        if linear.norm.wanted:
+            yield from input_gradient(context, layer, linear, dlinear, choice)
+
+
+def weight_gradients(
+    context: Context, layer: Layer, linears: list[Linear], dlinear: Pointer, tiles: GemmTiles
+) -> Iterator[Launch]:
+    blocks = [
+        ceil_div(each.outputs, tiles.rows) * ceil_div(each.norm.width, tiles.columns) for each in linears
+    ]
+    splits = count_splits(context, context.num_sms * tiles.per_sm // max(blocks))
+    partials, share = partials_of(context, layer, splits), share_size(context, layer)
+    for linear, count in zip(linears, blocks, strict=True):
+        yield context.launch(
+            weight_gradient_kernel,
+            splits * count,
+            tiles,
+            grads=dlinear.plus(linear.row),
+            normed=linear.norm.normed,
+            weight_partials=partials.plus(linear.row * context.problem.dim),
+            bias_partials=partials.plus(share - 2 * layer.outputs + linear.row),
+            positions=context.positions,
+            steps=loop_count(ceil_div(context.positions, tiles.depth * splits)),
+            OUTPUTS=linear.outputs,
+            INPUTS=linear.norm.width,
+            STRIDE=2 * layer.outputs,
+            SHARE=share,
+            ROWS=min(tiles.rows, span(linear.outputs)),
+            COLUMNS=min(tiles.columns, span(linear.norm.width)),
+            DEPTH=tiles.depth,
+            WEIGHTS=layer.weights,
+        )
+    yield add_up(context, layer, splits)
+
+
+def input_gradient(
+    context: Context, layer: Layer, linear: Linear, dlinear: Pointer, choice: Tiled
+) -> Iterator[Launch]:
+    norm = linear.norm
+    complete = norm.product or layer.last
+    tiles = choice.last_input_gradient if complete else choice.input_gradient
+    channels = min(tiles.columns, span(norm.width))
+    through = complete and channels >= norm.width
+    yield context.launch(
+        input_gradient_kernel,
+        ceil_div(context.positions, tiles.rows) * ceil_div(norm.width, channels),
+        tiles,
+        **context.layout(context.problem.product),
+        grads=dlinear.plus(linear.row),
+        weights=context.weights.plus((layer.row + linear.row) * context.problem.dim),
+        earlier=NOTHING if layer.result else norm.dnormed,
+        normed=norm.normed if through else NOTHING,
+        shift=norm.shift if through else NOTHING,
+        rstd=norm.rstd if through else NOTHING,
+        out=norm.dsource if through else norm.dnormed,
+        OUTPUTS=linear.outputs,
+        INPUTS=norm.width,
+        STRIDE=2 * layer.outputs,
+        POSITIONS=tiles.rows,
+        CHANNELS=channels,
+        DEPTH=tiles.depth,
+        PRODUCT=norm.product,
+    )
+    if complete and not through:
+        yield norm_backward(context, norm)
