@@ -16,7 +16,6 @@ from trimul.runtime.launch import Buffer, Launch, Pointer
 class Norm(NamedTuple):
     product: bool  # Its source is the product, and not x.
     width: int
-    tiles: NormTiles
     source: Pointer
     shift: Pointer
     normed: Pointer
@@ -58,6 +57,7 @@ class Context:
         rows, entries = 4 * hidden + 2 * dim, dim * (5 * hidden + dim)
         self.weights, self.bias = self.buffer("folded", entries), self.floats("folded bias", rows)
         self.dweights, self.dbias = self.floats("dfolded", entries), self.floats("dfolded bias", rows)
+        self.keep = self.floats("keep", self.positions)
         self.shifts = self.floats("shifts", dim + hidden)
         self.norm = self.describe_norm(product=False, wanted="x" in wanted)
         self.out_norm = self.describe_norm(
@@ -82,7 +82,6 @@ class Context:
         return Norm(
             product,
             width,
-            tiles=self.choice.out_norm if product else self.choice.norm,
             source=Pointer(name),
             shift=self.shifts.plus(self.problem.dim if product else 0),
             normed=self.buffer(f"normed {name}", self.positions * width),
@@ -102,5 +101,10 @@ class Context:
     def launch(
         self, kernel: Any, programs: int, tiles: NormTiles | LayerTiles | GemmTiles, **arguments: Any
     ) -> Launch:
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        options = {
+            "num_warps": tiles.warps,
+            "num_stages": 1 if isinstance(tiles, NormTiles) else tiles.stages,
+        }
+        if isinstance(tiles, GemmTiles) and tiles.registers:
+            options["maxnreg"] = tiles.registers
         return Launch(kernel, programs, {"PRECISION": self.choice.precision, **arguments}, options)

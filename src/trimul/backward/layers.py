@@ -38,8 +38,7 @@ def gate_arguments(context: Context, layer: Layer) -> dict[str, Any]:
         bias=context.bias.plus(layer.row),
         grads=layer.grads,
         scales=layer.scales,
-        mask=NOTHING if layer.result else context.tables.mask,
-        mask_scale=NOTHING if layer.result else context.tables.mask_scale,
+        keep=NOTHING if layer.result else context.keep,
         DIM=context.problem.dim,
         VALUE_INPUTS=layer.value_norm.width,
         OUTPUTS=layer.outputs,
@@ -100,7 +99,6 @@ def fused(context: Context, layer: Layer, choice: Fused) -> Iterator[Launch]:
         VALUE_SPAN=span(norm.width),
         OUTPUT_SPAN=span(layer.outputs),
         POSITIONS=tiles.positions,
-        STAGES=tiles.stages,
         WEIGHTS=layer.weights,
     )
     if layer.biases:

@@ -3,22 +3,22 @@
 from typing import Any
 
 from trimul.backward.context import Context, Norm
-from trimul.kernels.backward.heuristics import span
+from trimul.kernels.backward.heuristics import NormTiles, span
 from trimul.kernels.backward.norm import norm_backward_kernel, renormalise_kernel
 from trimul.runtime.launch import NOTHING, Launch
 
 
-def norm_launch(context: Context, kernel: Any, norm: Norm, **arguments: Any) -> Launch:
+def norm_launch(context: Context, kernel: Any, norm: Norm, tiles: NormTiles, **arguments: Any) -> Launch:
     return context.launch(
         kernel,
-        context.positions // norm.tiles.positions,
-        norm.tiles,
+        context.positions // tiles.positions,
+        tiles,
         normed=norm.normed,
         shift=norm.shift,
         rstd=norm.rstd,
         WIDTH=norm.width,
         SPAN=span(norm.width),
-        POSITIONS=norm.tiles.positions,
+        POSITIONS=tiles.positions,
         PRODUCT=norm.product,
         **context.layout(context.problem.product),
         **arguments,
@@ -30,12 +30,15 @@ def renormalise(context: Context, norm: Norm) -> Launch:
         context,
         renormalise_kernel,
         norm,
+        context.choice.renormalise_product if norm.product else context.choice.renormalise,
         source=norm.source,
         scales=context.tables.product_affine if norm.product else NOTHING,
-        mask_scale=context.tables.mask_scale if norm.product else NOTHING,
+        **context.tables.named("mask", "mask_scale"),
+        keep=NOTHING if norm.product else context.keep,
         eps=context.problem.variant.eps,
     )
 
 
 def norm_backward(context: Context, norm: Norm) -> Launch:
-    return norm_launch(context, norm_backward_kernel, norm, dnormed=norm.dnormed, out=norm.dsource)
+    tiles = context.choice.out_norm if norm.product else context.choice.norm
+    return norm_launch(context, norm_backward_kernel, norm, tiles, dnormed=norm.dnormed, out=norm.dsource)

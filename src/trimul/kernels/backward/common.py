@@ -1,4 +1,7 @@
-"""Small pieces that the backward kernels share."""
+"""Small pieces that the backward kernels share.
+
+*Indices* are (offsets, which of them exist, a base that is added to all). A *tile* is (pointers, their mask).
+"""
 
 import triton
 import triton.language as tl
@@ -8,21 +11,23 @@ from trimul.kernels.common import BLOCK, locate, rounded
 
 @triton.jit
 def find_run(first: tl.tensor, n: tl.tensor, positions: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """COUNT padded positions from a multiple of COUNT, as (by position, in x, in planes, real).
+    """COUNT padded positions from a multiple of COUNT: (indices by position, indices in x, places in planes).
 
-    The first three each end with a mask of the positions that are there. Real ones are not padding.
+    The mask of those in x leaves out the padding. What a whole run has in common stays a scalar, which saves
+    registers and divisions.
     """
-    steps = first + tl.arange(0, COUNT)
-    if COUNT <= BLOCK:  # One division serves them all.
+    steps = tl.arange(0, COUNT)
+    if COUNT <= BLOCK:
         line, column, row, offset = locate(first // BLOCK, n, n)
-        along = first % BLOCK + tl.arange(0, COUNT)
-        live = first + tl.zeros([COUNT], tl.int32) < positions
+        inside, live = tl.multiple_of(first % BLOCK, COUNT), first + tl.zeros_like(steps) < positions
+        in_x = (steps, live & (steps < n - column - inside), line.to(tl.int64) * n + column + inside)
+        places = (steps, live, row.to(tl.int64), offset + inside)
     else:
-        line, column, row, offset = locate(steps // BLOCK, n, n)
-        along, live = steps % BLOCK, steps < positions
-    real = live & (column + along < n)
-    in_x = (line.to(tl.int64) * n + column + along, real)
-    return (steps.to(tl.int64), live), in_x, (row.to(tl.int64), offset + along, live), real
+        line, column, row, offset = locate((first + steps) // BLOCK, n, n)
+        inside, live = steps % BLOCK, first + steps < positions
+        in_x = (line.to(tl.int64) * n + column + inside, live & (column + inside < n), 0)
+        places = (inside, live, row.to(tl.int64), offset)
+    return (steps, live, first.to(tl.int64)), in_x, places
 
 
 @triton.jit
@@ -36,26 +41,29 @@ def within(indices: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.te
 
 @triton.jit
 def span_of(first: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
-    """STEP indices from a multiple of STEP, and which of them are under COUNT."""
+    """STEP indices from a multiple of STEP, of which those under COUNT exist."""
     indices = first + tl.arange(0, STEP)
-    return indices, within(indices, COUNT, STEP)
+    return indices, within(indices, COUNT, STEP), 0
 
 
 @triton.jit
 def in_matrix(matrix: tl.tensor, rows: tl.tuple, columns: tl.tuple, STRIDE: tl.constexpr) -> tl.tuple:
-    """A *tile*: [rows, columns] of pointers, and their mask. Each side is indices and a mask."""
-    return matrix + rows[0][:, None] * STRIDE + columns[0][None, :], rows[1][:, None] & columns[1][None, :]
+    offsets = rows[0][:, None] * STRIDE + columns[0][None, :]
+    return matrix + rows[2] * STRIDE + offsets, rows[1][:, None] & columns[1][None, :]
 
 
 @triton.jit
 def in_planes(planes: tl.tuple, places: tl.tuple, channels: tl.tuple) -> tl.tuple:
     """A tile of [positions, channels]."""
     start, row_stride, channel_stride = planes
-    row, offset, live = places
-    pointers = (
-        start + (row * row_stride + offset)[:, None] + channels[0].to(tl.int64)[None, :] * channel_stride
-    )
-    return pointers, live[:, None] & channels[1][None, :]
+    steps, live, row, offset = places
+    pointers = (start + row * row_stride + offset + steps)[:, None]
+    return pointers + channels[0].to(tl.int64)[None, :] * channel_stride, live[:, None] & channels[1][None, :]
+
+
+@triton.jit
+def in_vector(vector: tl.tensor, indices: tl.tuple) -> tl.tuple:
+    return vector + indices[2] + indices[0], indices[1]
 
 
 @triton.jit
@@ -65,7 +73,7 @@ def load_tile(tile: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def load_vector(vector: tl.tensor, indices: tl.tuple) -> tl.tensor:
-    return tl.load(vector + indices[0], indices[1], 0.0)
+    return load_tile(in_vector(vector, indices))
 
 
 @triton.jit

@@ -38,7 +38,7 @@ def find_rows(
     rows: tl.tuple, channels: tl.tuple, DIM: tl.constexpr, HIDDEN: tl.constexpr, PRODUCT: tl.constexpr
 ) -> tl.tuple:
     """For folded rows of the layers after one norm: where their weights and biases are, folded and joined."""
-    index, exist = rows
+    index, exist, _ = rows
     X_ROWS: tl.constexpr = 4 * HIDDEN + DIM
     LATER_BIASES: tl.constexpr = DIM * (X_ROWS + HIDDEN)  # The result's biases follow all the weights.
     if PRODUCT:
@@ -48,7 +48,7 @@ def find_rows(
         part = index // HIDDEN  # When joined, the two gates come first.
         source = index + tl.where(part == 1, HIDDEN, tl.where(part == 2, -HIDDEN, 0))
         folded, used = in_matrix(0, rows, channels, DIM)
-        joined = in_matrix(4 * HIDDEN, (source, exist), channels, DIM)[0]
+        joined = in_matrix(4 * HIDDEN, (source, exist, 0), channels, DIM)[0]
         return (folded, index), (joined, source + tl.where(part < 4, 0, LATER_BIASES)), used
 
 
@@ -73,7 +73,9 @@ def fold_rows(
     target, source, used = find_rows(rows, channels, DIM, HIDDEN, PRODUCT)
     weight = load_tile((joined + source[0], used))
     store_tile((weights + target[0], used), weight * gamma[None, :], PRECISION)
-    offset = load_vector(joined, (source[1], rows[1])) + tl.sum(weight * (beta - gamma * shift)[None, :], 1)
+    offset = load_vector(joined, (source[1], rows[1], 0)) + tl.sum(
+        weight * (beta - gamma * shift)[None, :], 1
+    )
     tl.store(bias + target[1], offset, rows[1])
 
 
@@ -125,7 +127,7 @@ def unfold_columns(
         rows = span_of(start, HEIGHT, ROWS)
         source, target, used = find_rows(rows, channels, DIM, HIDDEN, PRODUCT)
         weight, dweight = load_tile((joined + target[0], used)), load_tile((dweights + source[0], used))
-        sums = load_vector(dbias, (source[1], rows[1]))
+        sums = load_vector(dbias, (source[1], rows[1], 0))
         dgamma += weight * (dweight - sums[:, None] * shift[None, :])
         dbeta += weight * sums[:, None]
         dweight = dweight * gamma[None, :] + sums[:, None] * rest[None, :]

@@ -16,20 +16,14 @@ from trimul.kernels.backward.common import (
     span_of,
     store_tile,
 )
-from trimul.kernels.common import matmul, padded
+from trimul.kernels.common import matmul
 
 
 @triton.jit
-def unscale_gradient(
-    grad: tl.tensor, scales: tl.tensor, masks: tl.tuple, run: tl.tuple, n: tl.tensor
-) -> tl.tensor:
+def unscale_gradient(grad: tl.tensor, scales: tl.tensor, keep: tl.tensor) -> tl.tensor:
     """An operand's gradient from before the mask. A contraction gave it in the other operand's scale."""
-    mask, mask_scale = masks
-    steps, _, _, real = run
-    element = steps[0].to(tl.int32) // (n * padded(n))
-    keep = load_vector(mask, steps) * tl.load(mask_scale + element, steps[1], 0.0)
-    grad = grad.to(tl.float32) * scales[None, :] * keep[:, None]
-    return tl.where(real[:, None], grad, 0.0)  # The padding may hold anything.
+    grad = tl.where(keep[:, None] == 0, 0.0, grad.to(tl.float32))  # The padding may hold anything.
+    return grad * keep[:, None] * scales[None, :]
 
 
 @triton.jit
@@ -49,8 +43,7 @@ def gate_backward_kernel(
     bias: tl.tensor,
     grads: tl.tensor,
     scales: tl.tensor,
-    mask: tl.tensor,
-    mask_scale: tl.tensor,
+    keep: tl.tensor,
     dlinear: tl.tensor,
     n: tl.int32,
     positions: tl.int32,
@@ -94,7 +87,7 @@ def gate_backward_kernel(
             weight = load_tile(in_matrix(value_weights, outputs, inputs, VALUE_INPUTS))
             value = matmul(rows, tl.trans(weight), value, PRECISION)
     else:
-        grad = unscale_gradient(grad, load_vector(scales, outputs), (mask, mask_scale), run, n)
+        grad = unscale_gradient(grad, load_vector(scales, outputs), load_vector(keep, run[0]))
 
     logit += load_vector(bias, outputs)[None, :]
     value += load_vector(bias + OUTPUTS, outputs)[None, :]

@@ -16,7 +16,6 @@ from trimul.runtime.support import Support
 class NormTiles:
     positions: int  # at most TILE
     warps: int
-    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class GemmTiles:
     warps: int
     stages: int
     per_sm: int = 1  # programs, if the depth is split among them
+    registers: int = 0  # for each thread, if that needs a limit
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Tiled:
 class BackwardChoice:
     dtype: torch.dtype  # of the intermediates. Both have float32's range, so no gradient needs scaling.
     precision: Literal["ieee", "tf32"]  # of products in float32
-    norm: NormTiles  # both for computing it again and for its gradient
+    renormalise: NormTiles
+    renormalise_product: NormTiles
+    norm: NormTiles  # for its gradient, unless another kernel sees to that
     out_norm: NormTiles
     layers: Fused | Tiled
     project: Project | HopperProject
@@ -94,13 +96,15 @@ def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
     )
 
 
-def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles]:
+def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles, NormTiles, NormTiles]:
+    """In the order of `BackwardChoice`."""
     if support.family == "interpreter":
-        return NormTiles(TILE, warps=4), NormTiles(TILE, warps=4)
+        whole = NormTiles(TILE, warps=4)
+        return whole, whole, whole, whole
     dim, hidden = span(problem.dim), span(problem.hidden)
-    # The product's channels lie apart, so a short run would waste much of each access.
-    out_norm = NormTiles(32 if hidden <= 512 else 16, warps=min(max(hidden // 64, 1), 8))
-    return NormTiles(min(max(8192 // dim, 1), TILE), warps=8), out_norm
+    rows = NormTiles(min(8192 // dim, TILE), warps=8)
+    # A position's channels lie apart in planes, so a shorter run would waste much of each access.
+    return rows, NormTiles(32, warps=max(hidden // 128, 1)), rows, NormTiles(32, warps=max(hidden // 32, 1))
 
 
 def choose_layers(problem: Problem, support: Support, dtype: torch.dtype) -> Fused | Tiled:
@@ -109,13 +113,13 @@ def choose_layers(problem: Problem, support: Support, dtype: torch.dtype) -> Fus
         if widest <= 128 and not problem.variant.ieee:
             return Fused(*[LayerTiles(64, warps=4, stages=1, per_sm=2)] * 3)
         return Tiled(*[GemmTiles(128, 128, 128, warps=4, stages=1, per_sm=8)] * 4)
-    if dtype == torch.float32:
-        side = 64 if problem.variant.ieee or not roomy else 128
-        tiles = GemmTiles(side, side, 32, warps=side // 16, stages=2 + roomy, per_sm=2)
-        return Tiled(replace(tiles, columns=side // 2), tiles, tiles, tiles)
-    if roomy and widest <= 128:
-        layer = LayerTiles(32, warps=8, stages=4) if widest > 64 else LayerTiles(64, 4, stages=3, per_sm=2)
+    if dtype == torch.bfloat16 and roomy and widest <= 128:
+        layer = LayerTiles(32, warps=8, stages=4) if widest > 64 else LayerTiles(32, 4, stages=4, per_sm=2)
         return Fused(layer, layer, layer)
-    tiles = GemmTiles(128, 128, 64 if roomy else 32, warps=8, stages=3, per_sm=2)
-    last = replace(tiles, columns=256) if roomy and widest <= 256 else tiles
-    return Tiled(replace(tiles, columns=64), tiles, tiles, last)
+    if dtype == torch.float32 and (problem.variant.ieee or not roomy):
+        tiles = GemmTiles(64, 64, 32, warps=4, stages=2, per_sm=2)
+    else:  # Two programs share an SM, so that one multiplies while the other stores.
+        depth = 64 if roomy and dtype == torch.bfloat16 else 32
+        tiles = GemmTiles(128, 128, depth, warps=8, stages=3, per_sm=2, registers=128 * roomy)
+    last = replace(tiles, rows=64, warps=4, registers=0) if widest <= 128 else tiles
+    return Tiled(replace(tiles, columns=tiles.columns // 2), tiles, tiles, last)

@@ -18,7 +18,6 @@ from trimul.kernels.backward.common import (
     store_tile,
 )
 from trimul.kernels.backward.gate import through_gate, unscale_gradient
-from trimul.kernels.backward.linear import store_bias_share
 from trimul.kernels.backward.norm import store_source_gradient
 from trimul.kernels.common import matmul
 
@@ -31,8 +30,7 @@ def layer_backward_kernel(
     bias: tl.tensor,
     grads: tl.tensor,
     scales: tl.tensor,
-    mask: tl.tensor,
-    mask_scale: tl.tensor,
+    keep: tl.tensor,
     earlier: tl.tensor,
     shift: tl.tensor,
     rstd: tl.tensor,
@@ -52,7 +50,6 @@ def layer_backward_kernel(
     VALUE_SPAN: tl.constexpr,
     OUTPUT_SPAN: tl.constexpr,
     POSITIONS: tl.constexpr,
-    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     RESULT: tl.constexpr,
     WEIGHTS: tl.constexpr,
@@ -72,21 +69,38 @@ def layer_backward_kernel(
     )
     if not RESULT:
         scale = load_vector(scales, outputs)
+    if rstd is not None:
+        offsets = load_vector(shift, value_channels)
     logit_share = tl.zeros([OUTPUT_SPAN, DIM_SPAN], tl.float32)
     value_share = tl.zeros([OUTPUT_SPAN, VALUE_SPAN], tl.float32)
-    logit_sums, value_sums = tl.zeros([OUTPUT_SPAN, 16], tl.float32), tl.zeros([OUTPUT_SPAN, 16], tl.float32)
-    ones = tl.full([POSITIONS, 16], 1.0, tl.float32).to(normed.dtype.element_ty)
+    # The biases' gradients are columns 0 and 1 of a product: a plain sum would go through shared memory.
+    sums, columns = tl.zeros([OUTPUT_SPAN, 16], tl.float32), tl.arange(0, 16)[None, :]
+    column = columns + tl.zeros([POSITIONS, 16], tl.int32)
+    for_logit = tl.where(column == 0, 1.0, 0.0).to(logit_weight.dtype)
+    for_value = tl.where(column == 1, 1.0, 0.0).to(logit_weight.dtype)
+    first = tl.program_id(0) * POSITIONS
+    opening = find_run(first, n, positions, POSITIONS)
+    if RESULT:
+        dy = load_tile(in_matrix(grads, opening[1], outputs, OUTPUTS))
+    if earlier is not None:
+        so_far = load_tile(in_matrix(earlier, opening[0], channels, DIM))
     tl.assume(steps > 0)  # Otherwise ptxas makes every product wait for the one before.
-    for step in tl.range(steps, num_stages=STAGES):
-        run = find_run((step * splits + tl.program_id(0)) * POSITIONS, n, positions, POSITIONS)
-        rows = load_tile(in_matrix(normed, run[0], channels, DIM))  # [positions, channels]
+    for step in range(steps):
+        ahead = find_run((step * splits + tl.program_id(0)) * POSITIONS, n, positions, POSITIONS)
+        run = find_run(first, n, positions, POSITIONS)
+        first += splits * POSITIONS
+        following = find_run(first, n, positions, POSITIONS)
+        rows = load_tile(in_matrix(normed, ahead[0], channels, DIM))  # [positions, channels]
         if RESULT:
-            value_rows = load_tile(in_matrix(normed_product, run[0], value_channels, VALUE_INPUTS))
-            grad = load_tile(in_matrix(grads, run[1], outputs, OUTPUTS)).to(tl.float32)
+            value_rows = load_tile(in_matrix(normed_product, ahead[0], value_channels, VALUE_INPUTS))
+            grad = dy.to(tl.float32)
         else:
             value_rows = rows
-            grad = load_tile(in_planes((grads, row_stride, channel_stride), run[2], outputs))
-            grad = unscale_gradient(grad, scale, (mask, mask_scale), run, n)
+            grad = load_tile(in_planes((grads, row_stride, channel_stride), ahead[2], outputs))
+            grad = unscale_gradient(grad, scale, load_vector(keep, ahead[0]))
+
+        if rstd is not None:
+            factors = load_vector(rstd, run[0])
 
         # [outputs, positions], so that a short run still fills the tensor cores' rows.
         logit = matmul(logit_weight, tl.trans(rows), None, PRECISION) + logit_bias
@@ -100,30 +114,35 @@ def layer_backward_kernel(
                 dnormed = matmul(tl.trans(value_weight), dvalue, dnormed, PRECISION)
         if product_out is not None:
             dproduct = matmul(tl.trans(value_weight), dvalue, None, PRECISION)
-        if partials is not None:  # As products, since a plain sum would take them through shared memory.
-            logit_sums = matmul(dlogit, ones, logit_sums, PRECISION)
-            value_sums = matmul(dvalue, ones, value_sums, PRECISION)
+        if partials is not None:
+            sums = matmul(dvalue, for_value, matmul(dlogit, for_logit, sums, PRECISION), PRECISION)
         if WEIGHTS:
             logit_share = matmul(dlogit, rows, logit_share, PRECISION)
             value_share = matmul(dvalue, value_rows, value_share, PRECISION)
 
+        if RESULT:
+            dy = load_tile(in_matrix(grads, following[1], outputs, OUTPUTS))
+        if rstd is not None:
+            again = in_matrix(normed_product if RESULT else normed, run[0], value_channels, VALUE_INPUTS)
+            norm = (tl.load(again[0], again[1], 0.0, cache_modifier=".cg"), offsets, factors)
         if x_out is not None:
-            total = tl.trans(dnormed)
+            total = tl.trans(narrow(dnormed, rows.dtype, "ieee")).to(tl.float32)
             if earlier is not None:
-                total += load_tile(in_matrix(earlier, run[0], channels, DIM)).to(tl.float32)
+                total += so_far.to(tl.float32)
+                so_far = load_tile(in_matrix(earlier, following[0], channels, DIM))
             if RESULT or rstd is None:
                 store_tile(in_matrix(x_out, run[0], channels, DIM), total, "ieee")
             else:
-                norm = (rows, shift, rstd)
-                store_source_gradient((x_out,), total, norm, run, channels, DIM, PRECISION, False)
+                store_source_gradient((x_out,), total, norm, run, channels, DIM, PRECISION, False, True)
         if product_out is not None:
-            total = tl.trans(dproduct)
+            total = tl.trans(narrow(dproduct, rows.dtype, "ieee")).to(tl.float32)
             if rstd is None:
                 store_tile(in_matrix(product_out, run[0], value_channels, VALUE_INPUTS), total, "ieee")
             else:
                 planes = (product_out, row_stride, channel_stride)
-                norm = (value_rows, shift, rstd)
-                store_source_gradient(planes, total, norm, run, value_channels, VALUE_INPUTS, PRECISION, True)
+                store_source_gradient(
+                    planes, total, norm, run, value_channels, VALUE_INPUTS, PRECISION, True, True
+                )
 
     if partials is not None:
         partials += tl.program_id(0) * (OUTPUTS * (DIM + VALUE_INPUTS + 2))
@@ -131,5 +150,6 @@ def layer_backward_kernel(
         partials += OUTPUTS * DIM
         store_tile(in_matrix(partials, outputs, value_channels, VALUE_INPUTS), value_share, "ieee")
         partials += OUTPUTS * VALUE_INPUTS
-        store_bias_share(partials, logit_sums, outputs)
-        store_bias_share(partials + OUTPUTS, value_sums, outputs)
+        tl.store(
+            partials + columns * OUTPUTS + outputs[0][:, None], sums, outputs[1][:, None] & (columns < 2)
+        )

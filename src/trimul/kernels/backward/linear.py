@@ -6,15 +6,9 @@
 import triton
 import triton.language as tl
 
-from trimul.kernels.backward.common import find_run, in_matrix, load_tile, span_of, store_tile
+from trimul.kernels.backward.common import find_run, in_matrix, load_tile, load_vector, span_of, store_tile
 from trimul.kernels.backward.norm import store_source_gradient
 from trimul.kernels.common import matmul
-
-
-@triton.jit
-def store_bias_share(partials: tl.tensor, sums: tl.tensor, outputs: tl.tuple) -> None:
-    """`sums` is a product with ones, so every column has them."""
-    store_tile(in_matrix(partials, outputs, span_of(0, 1, 16), 1), sums, "ieee")
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -48,15 +42,15 @@ def weight_gradient_kernel(
     ones = tl.full([DEPTH, 16], 1.0, tl.float32).to(grads.dtype.element_ty)
     tl.assume(steps > 0)  # Otherwise ptxas makes every product wait for the one before.
     for step in range(steps):
-        run = (split * steps + step) * DEPTH + tl.arange(0, DEPTH)
-        rows = (run.to(tl.int64), run < positions)
+        first = (split * steps + step) * DEPTH
+        rows = (tl.arange(0, DEPTH), tl.arange(0, DEPTH) < positions - first, first.to(tl.int64))
         grad = tl.trans(load_tile(in_matrix(grads, rows, outputs, STRIDE)))
         sums = matmul(grad, ones, sums, PRECISION)
         if WEIGHTS:
             share = matmul(grad, load_tile(in_matrix(normed, rows, inputs, INPUTS)), share, PRECISION)
     store_tile(in_matrix(weight_partials + split * SHARE, outputs, inputs, INPUTS), share, "ieee")
-    if column == 0:
-        store_bias_share(bias_partials + split * SHARE, sums, outputs)
+    if column == 0:  # Every column of the product with ones has the sums.
+        store_tile(in_matrix(bias_partials + split * SHARE, outputs, span_of(0, 1, 16), 1), sums, "ieee")
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -98,7 +92,11 @@ def input_gradient_kernel(
     if rstd is None:
         store_tile(in_matrix(out, run[0], inputs, INPUTS), total, "ieee")
     else:
-        norm = (load_tile(in_matrix(normed, run[0], inputs, INPUTS)), shift, rstd)
+        norm = (
+            load_tile(in_matrix(normed, run[0], inputs, INPUTS)),
+            load_vector(shift, inputs),
+            load_vector(rstd, run[0]),
+        )
         store_source_gradient(
             (out, row_stride, channel_stride), total, norm, run, inputs, INPUTS, PRECISION, PRODUCT
         )
