@@ -2414,7 +2414,6 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
 # ==== dispatch/decision.py: The one decision: a checked call's path, its kernels, and why.
 PATHS = {"hopper": "its Hopper kernels", "portable": "its portable kernels"}
 PATHS |= {"interpreter": "Triton's interpreter", "pytorch": "plain PyTorch"}
-WIDEST_GRADIENTS = 256
 
 
 class Decision(NamedTuple):
@@ -2473,8 +2472,6 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
         return "custom_kernel was asked for gradients; without them, use torch.no_grad()"
     if wants_gradients((mask,)):
         return "the mask needs a gradient"
-    if x.shape[-1] > WIDEST_GRADIENTS or weights.out.shape[1] > WIDEST_GRADIENTS:
-        return f"the kernels for gradients take a dim and a hidden width of up to {WIDEST_GRADIENTS}"
     return ""
 
 
