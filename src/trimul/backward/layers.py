@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from trimul.backward.context import Context, Layer, Norm
 from trimul.backward.norms import norm_backward
 from trimul.kernels.backward.gate import gate_backward_kernel
-from trimul.kernels.backward.heuristics import Fused, GemmTiles, Tiled, span
+from trimul.kernels.backward.heuristics import Fused, GemmTiles, HopperFused, Tiled, span
 from trimul.kernels.backward.layer import layer_backward_kernel
 from trimul.kernels.backward.linear import input_gradient_kernel, weight_gradient_kernel
 from trimul.kernels.backward.parameters import add_up_kernel
@@ -26,6 +26,8 @@ class Linear(NamedTuple):
 def layer_backward(context: Context, layer: Layer) -> Iterator[Launch]:
     """It leaves the gradients of the folded layer, of its inputs, and of any norm's source that is complete."""
     choice = context.choice.layers
+    if isinstance(choice, HopperFused):
+        return fused_on_hopper(context, layer)
     return fused(context, layer, choice) if isinstance(choice, Fused) else tiled(context, layer, choice)
 
 
@@ -75,11 +77,19 @@ def add_up(context: Context, layer: Layer, splits: int) -> Launch:
     return Launch(add_up_kernel, ceil_div(share_size(context, layer), columns), arguments, {"num_warps": 8})
 
 
+def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Launch]:
+    from trimul.backward.hopper import hopper_launch
+
+    splits = count_splits(context, context.num_sms)
+    yield hopper_launch(context, layer, splits, partials_of(context, layer, splits) if layer.biases else NOTHING)
+    if layer.biases:
+        yield add_up(context, layer, splits)
+
+
 def fused(context: Context, layer: Layer, choice: Fused) -> Iterator[Launch]:
     tiles = choice.result if layer.result else choice.last if layer.last else choice.operand
     norm, splits = layer.value_norm, count_splits(context, context.num_sms * tiles.per_sm)
-    complete = norm.wanted and (layer.result or layer.last)
-    through = complete and choice.norms
+    through = norm.wanted and (layer.result or layer.last)
     out = norm.dsource if through else norm.dnormed if norm.wanted else NOTHING
     dnormed = context.norm.dnormed if context.norm.wanted else NOTHING
     yield context.launch(
@@ -103,8 +113,6 @@ def fused(context: Context, layer: Layer, choice: Fused) -> Iterator[Launch]:
     )
     if layer.biases:
         yield add_up(context, layer, splits)
-    if complete and not through:
-        yield norm_backward(context, norm)
 
 
 def tiled(context: Context, layer: Layer, choice: Tiled) -> Iterator[Launch]:

@@ -13,7 +13,7 @@ from trimul.backward.layers import layer_backward
 from trimul.backward.norms import renormalise
 from trimul.forward.passes import packed_densely
 from trimul.kernels.backward.fold import fold_kernel, unfold_kernel
-from trimul.kernels.backward.heuristics import choose_backward, operands_problem, span
+from trimul.kernels.backward.heuristics import HopperFused, choose_backward, operands_problem, span
 from trimul.kernels.backward.parameters import JOIN_RUN, join_kernel
 from trimul.kernels.launches import point_at_weights
 from trimul.kernels.planner import plan_pass
@@ -30,7 +30,8 @@ def backward_steps(context: Context, weights: Weights) -> Iterator[Step]:
     # Parameters -> linear layers with the norms' weights and biases folded in.
     yield from fold(context, weights)
     # x, product -> both norms' outputs.
-    yield from (renormalise(context, context.norm), renormalise(context, context.out_norm))
+    if not isinstance(context.choice.layers, HopperFused):
+        yield from (renormalise(context, context.norm), renormalise(context, context.out_norm))
     # dy -> the product's gradient, and a part of the first norm's.
     yield from layer_backward(context, result_layer(context))
     if context.out_norm.wanted:
@@ -164,7 +165,7 @@ def contractions(context: Context, operands: Sequence[Operand], outs: Sequence[O
 def plan_backward(
     problem: Problem, support: Support, x: torch.Tensor, weights: Weights, wanted: Collection[str]
 ) -> Callable[..., Sequence[torch.Tensor]]:
-    context = Context(problem, choose_backward(problem, support), support.num_sms, wanted)
+    context = Context(problem, choose_backward(problem, support, "x" in wanted), support.num_sms, wanted)
     steps, inputs = list(backward_steps(context, weights)), ("dy", "x", "product", "tables", *Weights._fields)
     used = {name for step in steps for name in step.tensors}
     outputs = {

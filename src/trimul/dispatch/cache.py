@@ -1,6 +1,5 @@
 """One plan for each signature: a call's types, shapes, strides, dtypes, devices."""
 
-import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -17,7 +16,6 @@ Built = TypeVar("Built")
 PLANS: dict[Hashable, tuple[Callable[..., bool], Any, Any]] = {}
 """(guard, forward_level, plan) by signature. The latest is kept by options, and by options and shape, too."""
 UNKNOWN: Any = lambda *tensors: False, None, None
-IS_NESTED = itertools.repeat("is_nested"), itertools.repeat(False)
 MAX_PLANS = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a plan may raise for arguments that the checks would refuse."""
@@ -25,8 +23,9 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
-    if True in map(getattr, tensors, *IS_NESTED):  # A guard would abort the process.
-        raise TypeError("an argument is a nested tensor; expected a dense one")
+    for tensor in tensors:
+        if tensor is not None and tensor.is_nested:  # A guard would abort the process.
+            raise TypeError("an argument is a nested tensor; expected a dense one")
     guard, level, plan = PLANS.get(options, UNKNOWN)
     if level == forward_level() and guard(*tensors):
         return plan

@@ -17,8 +17,8 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
+    warps: int = 4
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
-    prefetch: int = 0  # bytes of x, if it is dependent
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,13 @@ class HopperFinish(Config):
     x_stages: int  # if the gate is computed from x
     staging: int
     weight_stages: int
+    weight_group: int  # blocks to a stage, which cost one wait and one release
 
 
 @dataclass(frozen=True)
 class GateLastFinish(HopperFinish):
     parked: int  # of the normalised product, for which there are no registers
+    pins: bool = True
 
 
 AnyContract = Contract | HopperContract | CublasContract

@@ -45,7 +45,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         wide = problem.dim > 128
         problem = replace(problem, recompute_gate=gate_last or not wide, keeps_moments=gate_last and wide)
         last = hopper_finish(problem, support.num_sms)
-    pack = Pack(4, dependent=True, prefetch=16 * KIB * KIB)
+    pack = Pack(1, warps=1, dependent=True)  # Sums within a warp need no barriers.
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 
@@ -96,7 +96,7 @@ def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
         for planes, x, staging in tried:
             each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
             if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
-                return kind(num_sms, groups, planes, x, staging, min(weights, room), why=why)
+                return kind(num_sms, groups, planes, x, staging, min(weights, room), 1, why=why)
     raise AssertionError(f"no rings fit {problem}")
 
 

@@ -82,19 +82,18 @@ def finish_arguments(problem: Problem) -> Arguments:
 def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
     """For weights stored as these are, and a mask with these strides or None."""
     tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
-    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
     arguments = constants(config, pack_kernel) | point_at_weights(weights, swap)
     arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
-    arguments |= tables.named("product_affine") | {name: Pointer(name) for name in ("x", "mask")}
+    arguments |= tables.named("product_affine") | {"mask": Pointer("mask")}
     arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
     arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
-    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
     arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
     arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
     arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * shares
-    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
+    options = {"launch_pdl": True} if config.dependent else {}
+    return Launch(pack_kernel, programs, arguments, dict(options, num_warps=config.warps))
 
 
 @plan_pass.register

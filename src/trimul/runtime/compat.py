@@ -22,7 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 """What torch.compile's own generated code uses to check its inputs and to allocate."""
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
-forward_level = partial(getattr, forward_ad, "_current_level", None)
+forward_level = (lambda: forward_ad._current_level) if hasattr(forward_ad, "_current_level") else lambda: None
 DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
 HOOK_DICTS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
 MODULE_DICTS = vars(torch.nn.Module()).keys() >= {"_modules", "_parameters", *HOOK_DICTS}

@@ -155,11 +155,14 @@ class LaunchList:
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
-        # The host's caches are often cold, and then each frame and object on the way to a launch costs 1 µs.
+        # The host's caches are often cold. Each C function on the way to a launch then costs 2 to 4 µs.
         tensors += self.blanks
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)  # by a profiler
+        try:
+            hooked = enter.calls or leave.calls  # by a profiler
+        except AttributeError:  # A chain of hooks was replaced by a function, or by None.
+            hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         for stage in self.stages:
             fresh, lowered, step, spent = stage
             for slot, allocate in fresh:

@@ -44,7 +44,11 @@ class Fused:
     result: LayerTiles
     operand: LayerTiles
     last: LayerTiles
-    norms: bool = True  # It also takes the gradients back through the norms.
+
+
+@dataclass(frozen=True)
+class HopperFused:
+    """The same, and the first of them also computes both norms again."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class BackwardChoice:
     renormalise_product: NormTiles
     norm: NormTiles  # for its gradient, unless another kernel sees to that
     out_norm: NormTiles
-    layers: Fused | Tiled
+    layers: Fused | HopperFused | Tiled
     project: Project | HopperProject
     contract: AnyContract
 
@@ -81,7 +85,8 @@ def operands_problem(problem: Problem) -> Problem:
     return replace(problem, recompute_gate=True, keeps_moments=False, variant=variant)
 
 
-def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
+def choose_backward(problem: Problem, support: Support, of_x: bool) -> BackwardChoice:
+    """`of_x` says whether x's gradient is wanted."""
     operands = operands_problem(problem)
     dtype = torch.bfloat16 if operands.plane_dtype == torch.bfloat16 else torch.float32
     tf32 = dtype == torch.float32 and not problem.variant.ieee and support.tf32
@@ -91,7 +96,7 @@ def choose_backward(problem: Problem, support: Support) -> BackwardChoice:
         dtype,
         precision,
         *norm_tiles(problem, support),
-        layers=choose_layers(problem, support, dtype),
+        layers=choose_layers(problem, support, dtype, of_x),
         project=choose_kernels(operands, support)[1].project,
         contract=replace(contract, precision=precision) if isinstance(contract, Contract) else contract,
     )
@@ -108,12 +113,14 @@ def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles
     return rows, NormTiles(32, warps=max(hidden // 128, 1)), rows, NormTiles(32, warps=max(hidden // 32, 1))
 
 
-def choose_layers(problem: Problem, support: Support, dtype: torch.dtype) -> Fused | Tiled:
+def choose_layers(problem: Problem, support: Support, dtype: torch.dtype, of_x: bool) -> Fused | HopperFused | Tiled:
     widest, roomy = max(problem.dim, problem.hidden), support.smem_bytes >= 200 * KIB
     if support.family == "interpreter":  # Its time goes by the number of tiles.
         if widest <= 128 and not problem.variant.ieee:
             return Fused(*[LayerTiles(64, warps=4, stages=1, per_sm=2)] * 3)
         return Tiled(*[GemmTiles(128, 128, 128, warps=4, stages=1, per_sm=8)] * 4)
+    if dtype == torch.bfloat16 and support.family == "hopper" and problem.dim == problem.hidden == 128 and of_x:
+        return HopperFused()
     if dtype == torch.bfloat16 and roomy and widest <= 128:
         layer = LayerTiles(32, warps=8, stages=4) if widest > 64 else LayerTiles(32, 4, stages=4, per_sm=2)
         return Fused(layer, layer, layer)

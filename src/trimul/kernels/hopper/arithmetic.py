@@ -26,7 +26,7 @@ def multiply(
     MEANWHILE: gl.constexpr = None,
     state: gl.tuple = None,
 ) -> gl.tuple:
-    """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+    """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` stage on.
 
     Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
     each block is multiplied, a function may do other work MEANWHILE. Its `state` follows the product.
@@ -34,22 +34,25 @@ def multiply(
     ring, fresh = weights
     stages, ready, _ = ring
     ROWS: gl.constexpr = stages.shape[1]
+    GROUP: gl.constexpr = stages.shape[2] // 64  # blocks to a stage
     total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
     if not CYCLING:
-        for block in range(len(operands) if fresh else 0):
-            hopper.mbarrier.wait(ready.index(first + block), 0)
+        for later in range(len(operands) // GROUP if fresh else 0):
+            hopper.mbarrier.wait(ready.index(first + later), 0)
     for chunk in gl.static_range(len(operands)):
-        weight = await_stage(ring, first + chunk, True)[0] if CYCLING else stages.index(first + chunk)
-        weight = weight.permute((1, 0))
+        use = first + chunk // GROUP
+        if chunk % GROUP == 0:
+            stage = await_stage(ring, use, True)[0] if CYCLING else stages.index(use)
+        weight = (stage.slice(chunk % GROUP * 64, 64, dim=1) if GROUP > 1 else stage).permute((1, 0))
         total = hopper.warpgroup_mma(operands[chunk], weight, total, use_acc=chunk > 0, is_async=True)
-        if CYCLING and chunk > 0:
+        if CYCLING and chunk > 0 and chunk % GROUP == 0:
             total = hopper.warpgroup_mma_wait(1, (total,))
-            release(ring, first + chunk - 1)
+            release(ring, use - 1)
         if MEANWHILE is not None:
             state = MEANWHILE(state, chunk, len(operands))
     total = hopper.warpgroup_mma_wait(0, (total,))
     if CYCLING:
-        release(ring, first + len(operands) - 1)
+        release(ring, use)
     return (total,) if MEANWHILE is None else (total, state)
 
 
@@ -68,3 +71,13 @@ def widen(values: gl.tensor) -> gl.tensor:
         return gl.inline_asm_elementwise(text, "=r,=r,r", [values], gl.float32, True, 2)
     else:
         return values.to(gl.float32)
+
+
+@gluon.jit
+def pinned(values: gl.tensor) -> gl.tensor:
+    """Both compilers would put off computing these until their use: an impure move and a branch stop them."""
+    PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
+    values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, PACK)
+    never: gl.constexpr = "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
+    gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
+    return values

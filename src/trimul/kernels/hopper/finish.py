@@ -13,7 +13,6 @@ from trimul.kernels.hopper.memory import (
     allocate_blocks,
     allocate_numbers,
     begin,
-    locate_tile,
     make_ring,
     request_vectors,
     store_block,
@@ -25,25 +24,22 @@ from trimul.kernels.hopper.tiles import across, as_operand, feed, find_origin, p
 def load_tiles_role(sources: gl.tuple, work: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
     """CHUNKS is 0 if the gate is stored."""
     product, gate_source, next_tile = sources
-    queue, sizes = work
     iteration, plane_use, tile = 0, 0, gl.program_id(0)
-    while tile < sizes[3]:
-        push(queue, iteration, tile)
-        line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
+    while tile < work[1][3]:
+        line, column, row, offset = push(work, iteration, tile, product[0].block_type.shape[2])
         if CHUNKS:
             feed(gate_source, iteration * CHUNKS, (line, column), 2, CHUNKS)
         plane_use = feed(product, plane_use, (row, offset), 1, BLOCKS)
         plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, offset), 1, BLOCKS)
         iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
-    push(queue, iteration, tile)  # This tells the others to stop.
+    push(work, iteration, tile, 64)  # This tells the others to stop.
 
 
 @gluon.jit
-def cycle_weights_role(sources: gl.tuple, work: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+def cycle_weights_role(sources: gl.tuple, queue: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
     """Any gate's, and then the output projection's: once if they fit, and otherwise for each tile."""
-    queue, sizes = work
     iteration, use = 0, 0
-    while pop(queue, iteration) < sizes[3]:
+    while pop(queue, iteration)[0] >= 0:
         if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
             for block in range(BLOCKS if len(sources) > 1 else 0):
                 use = feed(sources[0], use, (block * 64,), 1, CHUNKS)
@@ -76,9 +72,8 @@ def normalise_at(tile: gl.tuple, table: gl.shared_memory_descriptor, BLOCK: gl.c
 
 
 @gluon.jit
-def finish_role(out: gl.tuple, sources: gl.tuple, work: gl.tuple, inputs: gl.tuple) -> None:
+def finish_role(out: gl.tuple, sources: gl.tuple, queue: gl.tuple, inputs: gl.tuple) -> None:
     x_source, product, weight_ring = sources
-    queue, sizes = work
     output_affine, mask_scale, eps = inputs
     CHUNKS: gl.constexpr = output_affine.shape[0]
     BLOCKS: gl.constexpr = product[1].shape[0] // 3
@@ -87,9 +82,9 @@ def finish_role(out: gl.tuple, sources: gl.tuple, work: gl.tuple, inputs: gl.tup
     hopper.async_copy.wait_group(0)
     sync_warps()  # Each thread copied a part of the tables.
     stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
-    while tile < sizes[3]:
-        line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
-        scale, weights = gl.load(mask_scale + line // sizes[1]), (weight_ring, iteration == 0)
+    while tile[0] >= 0:
+        element, line, column = tile
+        scale, weights = gl.load(mask_scale + element), (weight_ring, iteration == 0)
         x: gl.tuple = ()
         if not STORED:
             x_tile = read_tile(x_source, iteration * CHUNKS, eps)
@@ -131,7 +126,7 @@ def finish_hopper_kernel(
     arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
     matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
     gl.warp_specialize([
-        (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work, inputs)),
+        (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work[0], inputs)),
         (load_tiles_role, (arrays, work, CHUNKS if X_STAGES else 0, BLOCKS)),
-        (cycle_weights_role, (matrices, work, CHUNKS, BLOCKS)),
+        (cycle_weights_role, (matrices, work[0], CHUNKS, BLOCKS)),
     ], [1, 1], [24, 24])  # fmt: skip

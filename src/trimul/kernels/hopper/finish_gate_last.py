@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 from trimul.kernels.common import CEILING, normalise_chunk, padded, standardise
 from trimul.kernels.configs import GateLastFinish
-from trimul.kernels.hopper.arithmetic import fast_sigmoid, halves, mma_layout, multiply
+from trimul.kernels.hopper.arithmetic import fast_sigmoid, halves, mma_layout, multiply, pinned
 from trimul.kernels.hopper.gluon import TMA, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.launches import launch_finish
 from trimul.kernels.hopper.memory import (
     allocate_blocks,
     allocate_numbers,
     begin,
-    locate_tile,
     make_ring,
     request_vectors,
     store_block,
@@ -41,6 +40,8 @@ class FinishShape(NamedTuple):
     x_stages: int
     staging: int
     weight_stages: int
+    weight_group: int
+    pins: bool
     parked: int  # of the normalised product, which wait in shared memory
     add: bool
     biased: bool
@@ -62,39 +63,26 @@ def load_role(
     sources: gl.tuple, work: gl.tuple, next_tile: gl.tensor, S: gl.constexpr, X_TIMES: gl.constexpr
 ) -> None:
     product, x = sources
-    queue, sizes = work
     iteration, plane_use, x_use, tile = 0, 0, 0, gl.program_id(0)
-    while tile < sizes[3]:
-        push(queue, iteration, tile)
-        line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
+    while tile < work[1][3]:
+        line, column, row, offset = push(work, iteration, tile, product[0].block_type.shape[2])
         for _ in range(1 + count_reads(S.blocks, S.plane_stages, True) // 2):
             plane_use = feed(product, plane_use, (row, offset), 1, S.blocks)
         for _ in range(X_TIMES):
             x_use = feed(x, x_use, (line, column), 2, S.chunks)
         iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
-    push(queue, iteration, tile)  # This tells the others to stop.
+    push(work, iteration, tile, 64)  # This tells the others to stop.
 
 
 @gluon.jit
-def alternate_weights_role(sources: gl.tuple, work: gl.tuple, S: gl.constexpr) -> None:
+def alternate_weights_role(sources: gl.tuple, queue: gl.tuple, S: gl.constexpr) -> None:
     """Each chunk's gate and then its projection: once if they fit, and otherwise for each tile."""
     gate, output = sources
-    queue, sizes = work
     iteration, use = 0, 0
-    while pop(queue, iteration) < sizes[3]:
+    while pop(queue, iteration)[0] >= 0:
         for chunk in range(S.chunks if S.cycling or iteration == 0 else 0):
             use = feed(output, feed(gate, use, (chunk * 64,), 1, S.chunks), (chunk * 64,), 1, S.blocks)
         iteration += 1
-
-
-@gluon.jit
-def pinned(values: gl.tensor) -> gl.tensor:
-    """Both compilers would put off computing these until their use: an impure move and a branch stop them."""
-    PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
-    values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, PACK)
-    never: gl.constexpr = "{ .reg .pred p; L: mov.u32 $0, %clock_hi; setp.eq.u32 p, $0, -1; @p bra.uni L; }"
-    gl.inline_asm_elementwise(never, "=r", [], gl.int32, False, 1)
-    return values
 
 
 @gluon.jit
@@ -107,6 +95,18 @@ def read(source: gl.tuple, use: gl.tensor, BLOCK: gl.constexpr, KEEP: gl.constex
 
 
 @gluon.jit
+def quarters_of(values: gl.tensor) -> gl.tuple:
+    first, second = halves(values)
+    return halves(first) + halves(second)
+
+
+@gluon.jit
+def eighths(values: gl.tensor) -> gl.tuple:
+    first, second = halves(values)
+    return quarters_of(first) + quarters_of(second)
+
+
+@gluon.jit
 def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr) -> gl.tuple:
     """A tile's origin and moments; its blocks, if they stay in registers; and the use at which it is last."""
     COUNT: gl.constexpr = source[1].shape[0] // len(source)
@@ -116,11 +116,15 @@ def survey(source: gl.tuple, use: gl.tensor, eps: gl.tensor, HOLD: gl.constexpr)
         values = read(source, use, block, READS == 1 or HOLD)
         if block == 0:
             origin = find_origin(values)
-            total, squares = values - origin, (values - origin) * (values - origin)
-        else:
-            total, squares = total + (values - origin), squares + (values - origin) * (values - origin)
+            total = gl.zeros([values.shape[0], 8], gl.float32, mma_layout(8, gl.num_warps()))
+            squares = total
+        parts = eighths(values - origin)  # Narrow sums take few registers.
+        for index in gl.static_range(8):
+            total, squares = total + parts[index], squares + parts[index] * parts[index]
         blocks = blocks + (values - origin,)
-    moments = standardise(gl.sum(total, 1), gl.sum(squares, 1), eps, 64 * COUNT)
+    rows: gl.constexpr = gl.SliceLayout(1, mma_layout(64, gl.num_warps()))
+    sums = [gl.convert_layout(gl.sum(narrow, 1), rows, True) for narrow in (total, squares)]
+    moments = standardise(sums[0], sums[1], eps, 64 * COUNT)
     return origin, moments, () if READS else blocks, use + READS // 2 * COUNT
 
 
@@ -154,6 +158,15 @@ def open_gate(quarters: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl
 
 
 @gluon.jit
+def open_gate2(quarters: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
+    done: gl.tuple = ()
+    for index in gl.static_range(4):
+        part = quarters[index]
+        done = done + (fast_sigmoid(part, CEILING) if index * STEPS // 4 == STEP else part,)
+    return done
+
+
+@gluon.jit
 def store_last(state: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
     out, stored, update, corner = state
     if STEP == STEPS // 4 and corner[2] >= 0:
@@ -170,16 +183,16 @@ def joined(first: gl.tensor, second: gl.tensor) -> gl.tensor:
 @gluon.jit
 def gate_last_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.constexpr) -> None:
     queue, plane_ring, x_ring, weight_ring, parking = rings
-    input_affine, gate_bias, product_affine, output_affine, mask_scale, x_moments, sizes, eps = inputs
-    _, rows, columns, tiles, _ = sizes
+    input_affine, gate_bias, product_affine, output_affine, mask_scale, x_moments, columns, eps = inputs
     HOLD: gl.constexpr = S.add and S.x_stages >= S.chunks
     hopper.async_copy.wait_group(0)
     sync_warps()  # Each thread copied a part of the tables.
     stored, iteration, plane_use, x_use, use, tile = 0, 0, 0, 0, 0, pop(queue, 0)
-    while tile < tiles:
-        line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
-        scale, weights = gl.load(mask_scale + line // rows), (weight_ring, iteration == 0)
-        if len(x_moments) > 0:  # These arrive while the product is normalised.
+    while tile[0] >= 0:
+        element, line, column = tile
+        scale, weights = gl.load(mask_scale + element), (weight_ring, iteration == 0)
+        if len(x_moments) > 0:  # These arrive while the product is normalised, so nothing may wait with them.
+            scale = pinned(scale)
             x_tile = load_moments(x_moments[0], line, column, columns) + (x_use,)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
@@ -206,15 +219,15 @@ def gate_last_role(out: gl.tuple, rings: gl.tuple, inputs: gl.tuple, S: gl.const
         for chunk in range(S.chunks):
             waiting = (out, stored, last, (line, column, chunk * 64 - 64))
             logit = multiply(x, weights, use, S.cycling, store_last, waiting)[0]
-            first, second = halves(logit + across(gate_bias, chunk) if S.biased else logit)
-            use += S.chunks
-            update, gate = multiply(z, weights, use, S.cycling, open_gate, halves(first) + halves(second))
+            logits = quarters_of(logit + across(gate_bias, chunk) if S.biased else logit)
+            use += S.chunks // S.weight_group
+            update, gate = multiply(z, weights, use, S.cycling, open_gate if S.pins else open_gate2, logits)
             update *= across(output_affine, chunk)
             if S.biased:
                 update += across(output_affine, S.chunks + chunk)
             update *= joined(joined(gate[0], gate[1]), joined(gate[2], gate[3]))
             last = (update + take(x_ring, x_use + chunk, False) if S.add else update).to(last.dtype)
-            stored, use = stored + 1, use + S.blocks
+            stored, use = stored + 1, use + S.blocks // S.weight_group
         store_block(out, stored - 1, last, (line, column, S.chunks * 64 - 64), False)
         iteration, x_use, use = iteration + 1, x_use + S.chunks, use * S.cycling
         tile = pop(queue, iteration)
@@ -247,19 +260,19 @@ def finish_gate_last_kernel(
         request_vectors(product_affine, 3 * S.blocks, 64),
         request_vectors(output_affine, (1 + S.biased) * S.chunks, 64),
     )
-    inputs = tables + (mask_scale, () if moments is None else (moments,), sizes, eps)
+    inputs = tables + (mask_scale, () if moments is None else (moments,), columns, eps)
     out, rings = (y, allocate_blocks(y, S.staging)), (queue, plane_ring, x_ring, weight_ring, parking)
     gl.warp_specialize([
         (gate_last_role, (out, rings, inputs, S)),
         (load_role, (((product, plane_ring), (gate_source, x_ring)), (queue, sizes), next_tile, S, X_TIMES)),
-        (alternate_weights_role, (((gate_weights, weight_ring), (weights, weight_ring)), (queue, sizes), S)),
+        (alternate_weights_role, (((gate_weights, weight_ring), (weights, weight_ring)), queue, S)),
     ], [1, 1], [24, 24])  # fmt: skip
 
 
 @plan_pass.register
 def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Launch:
     sizes: dict[str, Any] = dict(chunks=problem.dim // 64, blocks=problem.hidden // 64)
-    sizes["cycling"] = config.weight_stages < sizes["chunks"] * (sizes["chunks"] + sizes["blocks"])
+    sizes["cycling"] = config.weight_stages * config.weight_group < sizes["chunks"] * (sizes["chunks"] + sizes["blocks"])
     rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
     arguments = dict(
         gate_bias=lay_out_tables(problem).bias.plus(4 * problem.hidden),

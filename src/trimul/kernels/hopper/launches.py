@@ -26,22 +26,22 @@ def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes) -> Desc
     return Descriptor(start, build)
 
 
-def describe_weights(start: Pointer, rows: int, columns: int, block_rows: int = 64) -> Descriptor:
-    return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
+def describe_weights(start: Pointer, rows: int, columns: int, block: Sizes) -> Descriptor:
+    return describe(start, (rows, columns), (columns, 1), block)
 
 
-def describe_planes(operand: Operand, channels: int, positions: int = 64) -> Descriptor:
+def describe_planes(operand: Operand, channels: int, positions: int = 64, block: int = 64) -> Descriptor:
     """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
     start, ((rows, _, width), (row_stride, stride, _)), _ = operand
     if stride != width:
         rows, width, row_stride = 1, rows * width, channels * stride
-    return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, 64, positions))
+    return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, block, positions))
 
 
-def describe_pairs(start: Pointer, problem: Problem, positions: int) -> Descriptor:
+def describe_pairs(start: Pointer, problem: Problem, positions: int, block: int = 64) -> Descriptor:
     """The window of x or of the result."""
     shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
-    return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, 64))
+    return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, block))
 
 
 def tile_arguments(problem: Problem, positions: int) -> Arguments:
@@ -63,7 +63,7 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
     projection = window_tables(problem).projection
     arguments = constants(config, kernel) | project_arguments(problem) | tile_arguments(problem, 64)
     arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64)
-    arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, 128)
+    arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, (128, 64))
     arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
     arguments["moments"] = Pointer("moments") if problem.keeps_moments and 1 in problem.sides else NOTHING
     arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
@@ -88,13 +88,13 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
 
 def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, planes: str, **own: Any) -> Launch:
     tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-    positions, gates = 64 * groups, problem.gates
+    positions, gates, stage = 64 * groups, problem.gates, (64, 64 * config.weight_group)
     arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, positions)
     arguments |= own | tables.named("input_affine")
     arguments["product"] = describe_planes(product_operand(problem), hidden, positions)
     arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, positions)
-    arguments["weights"] = describe_weights(tables.output, dim, hidden)
-    arguments["gate_weights"] = describe_weights(tables.projection.plus(4 * hidden * dim), gates, dim)
+    arguments["weights"] = describe_weights(tables.output, dim, hidden, stage)
+    arguments["gate_weights"] = describe_weights(tables.projection.plus(4 * hidden * dim), gates, dim, stage)
     arguments["gate_source"] = describe_pairs(window_corner(problem), problem, positions)
     if not problem.recompute_gate:
         stored = operand_in(planes, problem, problem.operand_channels)

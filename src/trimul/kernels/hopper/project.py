@@ -34,11 +34,11 @@ from trimul.kernels.hopper.memory import (
     locate_tile,
     make_barriers,
     make_ring,
-    read_number,
+    read_numbers,
     request_vectors,
     signal,
     store_block,
-    write_number,
+    write_numbers,
 )
 
 
@@ -144,8 +144,7 @@ def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
             gl.store(mask_scale + element, scale)
         hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
         keep.store(values * reciprocal(scale))
-        write_number(corner.index(0), row)
-        write_number(corner.index(1), offset)
+        write_numbers(corner, (row, offset))
         signal(ready.index(iteration % ready.shape[0]))
 
 
@@ -182,7 +181,7 @@ def multiply_role(
     stored = 0
     for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
         hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
-        row, offset = read_number(corner.index(0)), read_number(corner.index(1))
+        row, offset, _ = read_numbers(corner)
         keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
         operands: gl.tuple = ()
         for chunk in gl.static_range(CHUNKS):
@@ -231,7 +230,7 @@ def project_hopper_kernel(
     normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
     keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     ready, empty = make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0)
-    handover = (normed, keep, allocate_numbers(2), ready, empty)
+    handover = (normed, keep, allocate_numbers(1).index(0), ready, empty)
     ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
     outs: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):

@@ -6,32 +6,37 @@ through memory in order. The warpgroups are one role, since a second copy of its
 
 from trimul.kernels.hopper.arithmetic import halves, mma_layout, widen
 from trimul.kernels.hopper.gluon import gl, gluon, hopper
-from trimul.kernels.hopper.memory import await_stage, fill, read_number, release, signal, write_number
+from trimul.kernels.hopper.memory import await_stage, fill, locate_tile, read_numbers, release, signal, write_numbers
 
 
 @gluon.jit
-def push(queue: gl.tuple, iteration: gl.tensor, tile: gl.tensor) -> None:
+def push(work: gl.tuple, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """Locate a tile, and queue its batch element, line and column. Past the last, the element is -1."""
+    queue, sizes = work
+    line, column, row, offset = locate_tile(tile, sizes, WIDTH)
     stage, ready = await_stage(queue, iteration, False)
-    write_number(stage, tile)
+    write_numbers(stage, (line // sizes[1] if tile < sizes[3] else -1, line, column))
     signal(ready)
+    return line, column, row, offset
 
 
 @gluon.jit
-def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tensor:
+def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tuple:
     stage, empty = await_stage(queue, iteration, True)
-    tile = read_number(stage)
+    place = read_numbers(stage)
     signal(empty)
-    return tile
+    return place
 
 
 @gluon.jit
 def feed(
     source: gl.tuple, use: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tensor:
-    """Load COUNT blocks along an axis, from a descriptor into its ring."""
-    for block in range(COUNT):
-        fill(source[1], use + block, source[0], corner[:AXIS] + (block * 64,) + corner[AXIS:])
-    return use + COUNT
+    """Load COUNT blocks along an axis, from a descriptor into its ring. A stage may take several."""
+    for first in range(0, 64 * COUNT, source[0].block_type.shape[AXIS]):
+        fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS:])
+        use += 1
+    return use
 
 
 @gluon.jit

@@ -1,0 +1,60 @@
+"""The launches that differentiate a gated layer on Hopper. Importing this needs Gluon."""
+
+from typing import Any
+
+from trimul.backward.context import Context, Layer
+from trimul.kernels.hopper.launches import describe, describe_pairs, describe_planes, describe_weights
+from trimul.kernels.hopper.launches import persistent, tile_arguments
+from trimul.kernels.hopper.layer_backward import operand_backward_hopper_kernel, result_backward_hopper_kernel
+from trimul.problem.gemm import Operand, product_operand
+from trimul.runtime.launch import NOTHING, Descriptor, Launch, Pointer
+
+WIDTH = 128
+
+
+def hopper_launch(context: Context, layer: Layer, splits: int, partials: Pointer) -> Launch:
+    problem, norm, tables = context.problem, context.norm, context.tables
+
+    def by_position(start: Pointer) -> Descriptor:
+        return describe(start, (context.positions, WIDTH), (WIDTH, 1), (64, WIDTH))
+
+    def like_x(start: Pointer) -> Descriptor:
+        return describe_pairs(start, problem, 64, WIDTH)
+
+    def planes(operand: Operand) -> Descriptor:
+        return describe_planes(operand, WIDTH, 64, WIDTH)
+
+    arguments: dict[str, Any] = dict(
+        {name: value for name, value in tile_arguments(problem, 64).items() if name != "next_tile"},
+        normed=by_position(norm.normed),
+        weights=describe_weights(context.weights.plus(layer.row * WIDTH), 2 * WIDTH, WIDTH, (WIDTH, WIDTH)),
+        bias=context.bias.plus(layer.row),
+        shifts=context.shifts,
+        mask_scale=tables.mask_scale,
+        partials=partials,
+        n=problem.n,
+        WEIGHTS=layer.weights,
+    )
+    if layer.result:
+        kernel = result_backward_hopper_kernel
+        arguments |= dict(
+            x=like_x(norm.source),
+            product=planes(product_operand(problem)),
+            grads=like_x(layer.grads),
+            dnormed=by_position(norm.dnormed),
+            dproduct=planes(Operand(context.out_norm.dsource, problem.product)),
+            scales=tables.product_affine,
+            rstd=norm.rstd,
+            eps=problem.variant.eps,
+        )
+    else:
+        kernel = operand_backward_hopper_kernel
+        arguments |= dict(
+            grads=planes(Operand(layer.grads, layer.planes)),
+            earlier=by_position(norm.dnormed),
+            out=like_x(norm.dsource) if layer.last else by_position(norm.dnormed),
+            scales=layer.scales,
+            mask=tables.mask,
+            rstd=norm.rstd if layer.last else NOTHING,
+        )
+    return persistent(kernel, splits, arguments, 8, 255)
