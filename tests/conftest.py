@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from quick_interpreter import quicken_interpreter
 
 from trimul.dispatch import decision, pytorch
 from trimul.dispatch.cache import PLANS
@@ -23,6 +24,8 @@ FAMILIES = ("hopper", "portable") if ON_GPU else ("interpreter",)
 
 
 def pytest_configure(config):
+    if not ON_GPU:
+        quicken_interpreter()
     config.addinivalue_line("filterwarnings", "ignore:trimul is using:RuntimeWarning")
     # The interpreter computes on padding with NumPy, which warns about whatever it finds there.
     config.addinivalue_line("filterwarnings", "ignore:.* encountered in :RuntimeWarning")
