@@ -627,8 +627,14 @@ def test_explain_says_which_gradients_take_plain_pytorch(pretend, no_launches):
     pretend(*HOPPER)
     text = explain(torch.ones(5, 5, 8), mask=torch.ones(5, 5, requires_grad=True), **random_weights(8, 8))
     assert text == "plain PyTorch, because the mask needs a gradient"
-    text = explain(torch.ones(5, 5, 384, requires_grad=True), **random_weights(384, 8))
-    assert text.startswith("plain PyTorch, because the kernels for gradients take")
+
+
+@pytest.mark.parametrize(("dim", "hidden"), [(384, 8), (1024, 512)])
+def test_explain_gives_wide_gradients_to_the_kernels(pretend, no_launches, dim, hidden):
+    pretend(*HOPPER)
+    text = explain(torch.ones(5, 5, dim, requires_grad=True), **random_weights(dim, hidden))
+    assert "plain PyTorch" not in text
+    assert text.endswith("backward: portable kernels for the gradients; TF32 operands summed in float32")
 
 
 @pytest.mark.parametrize(

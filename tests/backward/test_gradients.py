@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import importlib
 import math
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -39,9 +38,10 @@ BOUNDS = {F32: 3e-3, F16: 1.5e-2, BF16: 1.5e-2}
 N = pick(gpu=133, interpreter=3)  # On the GPU: ragged, no multiple of 8, and long enough for cuBLAS.
 SHORT = pick(gpu=37, interpreter=2)
 WIDTHS = pick(gpu=(128, 128), interpreter=(24, 16))
-ODD = (59, 17)  # With a dim above three times the hidden width, the work planes are shared out differently.
-# Only a GPU keeps intermediates in bfloat16. The interpreter's are float32 anyway, and so can be its bound.
+ODD = (59, 17)  # Both are padded within a tile, and neither's rows are aligned.
+# A GPU fuses each layer only in bfloat16. The interpreter does in float32 too, whose bound is tighter.
 DTYPE = pick(gpu=BF16, interpreter=F32)
+IEEE = F32, functools.partial(update, precision="ieee"), IEEE_BOUND  # a dtype, a function and its bound
 LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
 
 both_directions = pytest.mark.parametrize("direction", DIRECTIONS)
@@ -89,14 +89,14 @@ def gradients_of(function, call, upstream):
 
 @contextlib.contextmanager
 def backward_kernels():
-    """Yields the launches of backward kernels within it, and fails if there are none."""
+    """Yields the launches of fused backward passes within it, and fails if there are none."""
     launches, run = [], LaunchList.__call__
 
     def record(launch_list, *tensors):
         results = run(launch_list, *tensors)
-        for step in launch_list.steps:
-            if isinstance(step, Launch) and step.kernel.fn.__module__.startswith("trimul.kernels.backward."):
-                launches.append(step)
+        steps = [step for step in launch_list.steps if isinstance(step, Launch)]
+        if any(step.kernel.fn.__module__.startswith("trimul.kernels.backward.") for step in steps):
+            launches.extend(steps)
         return results
 
     with mock.patch.object(LaunchList, "__call__", record):
@@ -179,12 +179,28 @@ def test_length_and_batch(device, batch, n, direction):
         (ODD, DTYPE, ("g_in_bias", "p_out_bias")),
         (pick(gpu=(64, 128), interpreter=(16, 72)), DTYPE, ()),
         pytest.param((136, 130), F32, ("p_in_bias", "g_out_bias"), id="wide"),
+        pytest.param((64, 64), BF16, (), marks=gpu),  # two programs of a fused layer to an SM
         pytest.param((256, 256), BF16, (), marks=gpu),
+        pytest.param((384, 384), BF16, (), marks=gpu),
     ],
     ids=named,
 )
 def test_widths_and_missing_biases(device, widths, dtype, biases):
     check(draw(device, pick(gpu=N, interpreter=2), widths=widths, dtype=dtype, biases=biases))
+
+
+@pytest.mark.parametrize(
+    ("widths", "dtype"),
+    [
+        ((257, 16), F32),
+        ((16, 257), F32),
+        pytest.param((1024, 512), BF16, marks=gpu),  # the limits
+        pytest.param((1024, 512), F32, marks=gpu),
+    ],
+    ids=named,
+)
+def test_widths_above_256(device, widths, dtype):
+    check(draw(device, SHORT, widths=widths, dtype=dtype))
 
 
 def test_float16(device):
@@ -344,16 +360,22 @@ def test_an_input_overwritten_before_the_backward_pass_is_refused(device, name):
 
 
 @pytest.mark.parametrize(
-    ("direction", "bmm", "odd"),
+    ("direction", "bmm", "odd", "kind"),
     [
-        ("outgoing", False, False),
-        ("incoming", False, True),
-        ("outgoing", True, True),
-        ("incoming", True, False),
+        ("outgoing", False, False, DTYPE),
+        ("incoming", False, True, DTYPE),
+        ("outgoing", True, True, BF16),
+        ("incoming", True, False, BF16),
+        ("outgoing", True, True, "ieee"),
+        ("incoming", True, True, "ieee"),
     ],
+    ids=named,
 )
-def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, odd):
-    """The contraction is forced, so that a CPU also checks the views that torch.bmm is given."""
+def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, odd, kind):
+    """The contraction is forced, so that a CPU also checks the views that torch.bmm is given.
+
+    That needs planes and gradients of one dtype, which a float32 call has only with "ieee".
+    """
 
     def forced(*arguments):
         choice = choose_backward(*arguments)
@@ -362,14 +384,15 @@ def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, od
     monkeypatch.setattr("trimul.backward.steps.choose_backward", forced)
     options = {"widths": ODD, "biases": ("g_in_bias", "p_out_bias")} if odd else {}
     n = pick(gpu=N if bmm else 67, interpreter=2)
-    call = draw(device, n, pick(gpu=(2,), interpreter=(1,)), direction=direction, **options)
+    dtype, function, bound = IEEE if kind == "ieee" else (kind, update, None)
+    call = draw(device, n, pick(gpu=(2,), interpreter=(1,)), dtype=dtype, direction=direction, **options)
     upstream = draw_upstream(call)
     with fresh_memory_holding(0x00):
-        clean = check(call, upstream)
+        clean = check(call, upstream, function, bound)
     with fresh_memory_holding(0xFF) as filled:  # NaN in any float
 
         def forward(**call):
-            y = update(**call)
+            y = function(**call)
             filled.clear()
             return y
 
@@ -393,28 +416,45 @@ def test_extra_memory_is_at_most_nine_times_the_input(device):
 # Frozen weights
 
 
-@pytest.mark.parametrize(
-    ("wanted", "gates", "norms"),
-    [
-        # For each gate kernel that should run, whether it sums the gradients of (weights, biases).
-        (["x"], [(False, False), (False, False)], 2),
-        (["p_out_weight", "g_out_bias"], [(True, True)], 0),
-        (["norm_out_weight"], [(False, False)], 1),
-        (["g_in_weight", "p_in_bias"], [(False, False), (True, True)], 1),
-        (["norm_in_bias", "p_out_bias"], [(False, True), (False, False)], 2),
-    ],
-    ids=lambda value: "+".join(value) if isinstance(value, list) and isinstance(value[0], str) else "",
-)
-def test_frozen_weights_skip_their_work(device, wanted, gates, norms):
-    call = draw(device)
+TO_OPERANDS = {"dproduct", "planes", "dleft"}
+TO_X = TO_OPERANDS | {"dnormed x", "dx"}
+# Which layers sum their biases' gradients, and whether their weights' too; and which buffers are needed.
+FROZEN = {
+    "x": ({}, TO_X),
+    "p_out_weight+g_out_bias": ({"result": True}, set()),
+    "norm_out_weight": ({"result": True}, set()),
+    "g_in_weight+p_in_bias": ({"left": True, "right": True}, TO_OPERANDS),
+    "norm_in_bias+p_out_bias": ({"result": False, "left": False, "right": False}, TO_OPERANDS),
+}
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "tiled"])
+@pytest.mark.parametrize("wanted", FROZEN)
+def test_frozen_weights_skip_their_work(device, wanted, fused):
+    (sums, needed), wanted = FROZEN[wanted], wanted.split("+")
+    dtype, function, bound = (
+        (DTYPE, update, None) if fused else pick(gpu=(F32, update, None), interpreter=IEEE)
+    )
+    call = draw(device, pick(gpu=N, interpreter=2), dtype=dtype)
     for name, leaf in leaves_of(call).items():
         leaf.requires_grad_(name in wanted)
     with backward_kernels() as launches:
-        assert set(check(call)) == set(wanted)
-    sums = [(c["WEIGHTS"], c["BIASES"]) for launch in launches if "WEIGHTS" in (c := launch.arguments)]
-    counts = Counter(launch.kernel.fn.__name__ for launch in launches)
-    assert (sums, counts["norm_backward_kernel"]) == (gates, norms)
-    assert counts["recompute_operands_kernel"] == len(gates) - 1
+        assert set(check(call, function=function, bound=bound)) == set(wanted)
+    names = [launch.kernel.fn.__name__ for launch in launches]
+    assert ("gate_backward_kernel" not in names) == fused
+    assert sum(name.startswith("project") for name in names) == ("planes" in needed)
+    assert (names.count("add_up_kernel"), "unfold_kernel" in names) == (len(sums), bool(sums))
+    used = {name for launch in launches for name in launch.tensors}
+    assert used & TO_X == needed
+    assert "dproduct" in needed or "dnormed product" not in used
+    summing = {
+        (name.removeprefix("partials of "), launch.arguments["WEIGHTS"])
+        for launch in launches
+        for name in launch.tensors
+        if name.startswith("partials of ") and "WEIGHTS" in launch.arguments
+    }
+    assert summing == set(sums.items())
+    assert any(sums.values()) == any(launch.arguments.get("WEIGHTS") for launch in launches)
 
 
 def test_thawing_a_weight_is_noticed(device):
@@ -560,12 +600,6 @@ class TestPlainPyTorch:
         upstream = draw_upstream(call)
         assert_close(gradients_of(update, call, upstream), true_gradients(call, upstream), BOUNDS[F32])
 
-    @pytest.mark.parametrize("widths", [(257, 16), (16, 257)], ids=str)
-    def test_widths_above_256(self, device, widths):
-        call = draw(device, 5, widths=widths, dtype=F32)
-        upstream = draw_upstream(call)
-        assert_close(gradients_of(update, call, upstream), true_gradients(call, upstream), BOUNDS[F32])
-
     def test_gradients_of_each_sample_with_torch_func(self, device):
         call = draw(device, 5, (2,), dtype=F32)
         upstream = draw_upstream(call)
@@ -596,4 +630,6 @@ class TestPlainPyTorch:
 
 def test_the_upload_has_no_backward_code():
     text = (Path(__file__).parents[2] / "submission.py").read_text().lower()
-    assert not [word for word in ("backward", "autograd.function", "recompute_operands") if word in text]
+    assert not [
+        word for word in ("backward", "autograd.function", "unfold", "renormalise_kernel") if word in text
+    ]
