@@ -318,6 +318,25 @@ def test_values_beyond_float16(device, scales):
     check(call)
 
 
+@pytest.mark.parametrize(
+    ("outliers", "shut", "weak"),
+    [(3, True, 0), (1, True, 1), (1, False, 3)],
+    ids=["several-shut", "shut-beside-a-weak-channel", "open-beside-weak-channels"],
+)
+def test_outliers_that_the_norms_bias_centres(device, outliers, shut, weak):
+    """A weak channel has a bias many times its weight, as an outlier's has, but nothing to cancel."""
+    call = draw(device, dtype=F32)
+    x, gamma, beta = (call[name].detach() for name in ("x", "norm_in_weight", "norm_in_bias"))
+    x[..., :outliers] += 1e3
+    deviation, mean = torch.std_mean(torch.nn.functional.layer_norm(x, gamma.shape), (0, 1, 2))
+    gamma.fill_(1 / deviation.median())
+    beta.copy_(-gamma * mean)
+    if shut:
+        gamma[:outliers], beta[:outliers] = 1e-3, 0.1
+    gamma[10 : 10 + weak], beta[10 : 10 + weak] = 0.02, 0.018 * math.sqrt(len(gamma))
+    check(call)
+
+
 # Memory
 
 

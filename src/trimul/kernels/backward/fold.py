@@ -20,11 +20,13 @@ def choose_shift(gamma: tl.tensor, beta: tl.tensor, WIDTH: tl.constexpr) -> tl.t
     """An outlier gives every standardised row much the same offset, which beta may be there to cancel.
 
     That must happen before the rows are rounded, while any other shift would only cost them bits. Such an
-    offset is about sqrt(WIDTH) long and sums to zero, which tells its size in a channel that gamma shuts.
+    offset is about sqrt(WIDTH) long and sums to zero, which tells its size in channels that gamma shuts.
     """
     shift = tl.where(beta * beta < WIDTH * gamma * gamma, beta / gamma, 0.0)
-    squares = tl.sum(shift * shift) + tl.sum(shift) * tl.sum(shift)
-    return tl.where((squares > WIDTH / 2) & (squares < 2 * WIDTH), shift, 0.0)
+    if tl.sum(shift * shift) >= 2 * WIDTH:  # Leave out what is large only because its gamma is weak.
+        shift = tl.where((shift * shift > 1) & (WIDTH * beta * beta < tl.sum(beta * beta)), 0.0, shift)
+    squares, total = tl.sum(shift * shift), tl.sum(shift)
+    return tl.where((squares + total * total > WIDTH / 2) & (squares < 2 * WIDTH), shift, 0.0)
 
 
 @triton.jit
