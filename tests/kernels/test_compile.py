@@ -99,26 +99,26 @@ def assert_fit(binaries, target):
 
 
 TRAINING = EVERY_OPTION._replace(backward=True)
+FUSED = ("layer_backward",)
+TILED = ("gate_backward", "weight_gradient", "input_gradient")
+WIDE = (*TILED, "norm_backward")  # No tile spans a norm's row.
 BACKWARD_CALLS = [
-    ("sm_90", TRAINING),  # the largest tiles
-    ("sm_86", TRAINING._replace(dim=256, hidden=256)),
-    ("gfx942", TRAINING._replace(dim=256, hidden=256, dtype=torch.float32)),
-    ("sm_100", TRAINING._replace(dim=40, hidden=24, dtype=torch.float32)),
+    ("hopper", TRAINING, FUSED),
+    ("sm_90", TRAINING, FUSED),  # the fullest shared memory
+    ("sm_100", TRAINING, FUSED),  # all of the tensor memory
+    ("sm_86", TRAINING._replace(dim=256, hidden=256), WIDE),
+    ("gfx942", TRAINING._replace(dim=256, hidden=256, dtype=torch.float32), WIDE),
+    ("sm_100", TRAINING._replace(dim=40, hidden=24, dtype=torch.float32), TILED),
 ]
 
 
-@pytest.mark.parametrize(("target", "call"), [on(*case, name=label(case[1])) for case in BACKWARD_CALLS])
-def test_a_backward_pass_compiles_and_fits(build, target, call):
+@pytest.mark.parametrize(
+    ("target", "call", "layers"), [on(*case, name=label(case[1])) for case in BACKWARD_CALLS]
+)
+def test_a_backward_pass_compiles_and_fits(build, target, call, layers):
     binaries = build(target, call)
-    kernels = (
-        "join",
-        "renormalise",
-        "gate_backward",
-        "add_up",
-        "norm_backward",
-        "recompute_operands",
-        "contract",
-    )
+    forward = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
+    kernels = ("join", "fold", "renormalise", *layers, "add_up", *forward, "unfold")
     assert {binary.name for binary in binaries} == {f"{kernel}_kernel" for kernel in kernels}
     assert_fit(binaries, target)
 
