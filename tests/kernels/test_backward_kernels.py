@@ -92,8 +92,7 @@ class Walk:
     def __init__(self, case, device):
         source, pairs = Source(device=device), (case.batch, case.n, case.n)
         self.weights, self.shifts = draw_weights(case, source)
-        self.x, self.dy = source.normal(2, *pairs, case.dim).to(case.dtype)
-        self.x, self.dy = self.x.clone(), self.dy.clone()
+        self.x, self.dy = (source.normal(*pairs, case.dim).to(case.dtype) for _ in range(2))
         self.mask = source.normal(*pairs).add(0.5).clamp(0, 1)
         self.mask[:, 0, 0] = 1
         self.mask[-1, -1, -1] = -3  # This element's scale is then 4.
@@ -138,7 +137,8 @@ class Walk:
         """Returns the tensors as they were before it, and the names of those that it changed."""
         before = {name: tensor.clone() for name, tensor in self.tensors.items() if tensor is not None}
         LaunchList([step], list(self.tensors), {}, (), self.x.device)(*self.tensors.values())
-        assert [name for name, guard in self.guards.items() if (guard != 0xFF).any()] == [], name_of(step)
+        overrun = f"{name_of(step)} wrote past a buffer"
+        assert [name for name, guard in self.guards.items() if (guard != 0xFF).any()] == [], overrun
         return before, {name for name in before if not bits(before[name]).equal(bits(self.tensors[name]))}
 
     def planes(self, buffer, layout, start=0):
@@ -174,9 +174,9 @@ def name_of(step):
 # The twins of the parameters' kernels
 
 
-def join_twin(walk, weights):
+def join_twin(walk):
     sizes = torch.tensor([*field_starts(walk.problem.dim, walk.problem.hidden).values()]).diff().tolist()
-    fields = (getattr(weights, name) for name in ORDER)
+    fields = (getattr(walk.weights, name) for name in ORDER)
     parts = [walk.x.new_zeros(size) if f is None else f for f, size in zip(fields, sizes, strict=True)]
     return torch.cat([part.double().flatten() for part in parts])
 
@@ -289,6 +289,7 @@ def layer_twin(walk, before, layer, done):
 def assert_close(got, want, share, what):
     """Within that share of the largest value, and half of it on average."""
     got, want = got.double().flatten(), want.double().flatten()
+    assert want.isfinite().all(), f"{what}: an earlier step left NaN in its input"
     torch.testing.assert_close(
         got, want, rtol=0, atol=share * want.abs().max().item(), msg=lambda text: f"{what}: {text}"
     )
@@ -328,7 +329,7 @@ def check_other_step(walk, step, before, changed):
     kernel, context, after = name_of(step), walk.context, walk.tensors
     if kernel == "join":
         assert changed == {"joined"}
-        assert after["joined"].double().equal(join_twin(walk, walk.weights))
+        assert after["joined"].double().equal(join_twin(walk)), "join"
     elif kernel == "fold":
         assert changed == {"folded", "folded bias", "shifts"}
         assert_close(after["shifts"], walk.shifts, walk.share, "fold, shifts")
