@@ -337,27 +337,19 @@ def pack_mask(mask, strides, packed, program, sizes: tl.tuple) -> tl.tensor:
     return tl.max(amax)
 
 
-@triton.jit
-def prefetch(x, pages) -> None:
-    """Bring the first pages of x into L2, since memory would be idle until the projection has started."""
-    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
-    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 128)
-    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
-
-
-UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
+UNSPECIALISED = "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares"
 
 
 @triton.jit(do_not_specialize=[*Weights._fields, *UNSPECIALISED])
 def pack_kernel(
-    x, mask, norm_weight, norm_bias,
+    mask, norm_weight, norm_bias,
     left, left_gate, right, right_gate, out_gate,
     out_norm_weight, out_norm_bias, out,
     left_bias, left_gate_bias, right_bias, right_gate_bias,
     out_gate_bias, out_bias, input_affine, projection,
     bias, output, output_affine, product_affine,
     packed_mask, mask_amax, batch_stride: tl.int64, row_stride: tl.int64,
-    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
+    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32,
     limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -368,7 +360,6 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
-        prefetch(x.to(tl.int64), pages)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
@@ -460,15 +451,21 @@ if has_gluon():
 
     @gluon.jit
     def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-        return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        """Places for up to 4 integers each."""
+        return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
     @gluon.jit
-    def write_number(place, number) -> None:
-        place.store(gl.full([1], number, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    def write_numbers(place, numbers) -> None:
+        index = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
+        place.store(
+            gl.where(index == 0, numbers[0], gl.where(index == 1, numbers[1], numbers[len(numbers) - 1]))
+        )
 
     @gluon.jit
-    def read_number(place) -> gl.tensor:
-        return gl.max(place.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+    def read_numbers(place) -> gl.tuple:
+        numbers = place.load(gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+        index = gl.arange(0, 4, numbers.type.layout)
+        return [gl.sum(gl.where(index == wanted, numbers, 0), 0) for wanted in (0, 1, 2)]
 
     @gluon.jit
     def make_ring(stages, READERS: gl.constexpr) -> gl.tuple:
@@ -536,7 +533,7 @@ if has_gluon():
     def multiply(
         operands, weights, first, CYCLING: gl.constexpr, MEANWHILE: gl.constexpr = None, state=None
     ) -> gl.tuple:
-        """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` on.
+        """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` stage on.
 
         Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
         each block is multiplied, a function may do other work MEANWHILE. Its `state` follows the product.
@@ -544,22 +541,25 @@ if has_gluon():
         ring, fresh = weights
         stages, ready, _ = ring
         ROWS: gl.constexpr = stages.shape[1]
+        GROUP: gl.constexpr = stages.shape[2] // 64  # blocks to a stage
         total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
         if not CYCLING:
-            for block in range(len(operands) if fresh else 0):
-                hopper.mbarrier.wait(ready.index(first + block), 0)
+            for later in range(len(operands) // GROUP if fresh else 0):
+                hopper.mbarrier.wait(ready.index(first + later), 0)
         for chunk in gl.static_range(len(operands)):
-            weight = await_stage(ring, first + chunk, True)[0] if CYCLING else stages.index(first + chunk)
-            weight = weight.permute((1, 0))
+            use = first + chunk // GROUP
+            if chunk % GROUP == 0:
+                stage = await_stage(ring, use, True)[0] if CYCLING else stages.index(use)
+            weight = (stage.slice(chunk % GROUP * 64, 64, dim=1) if GROUP > 1 else stage).permute((1, 0))
             total = hopper.warpgroup_mma(operands[chunk], weight, total, use_acc=chunk > 0, is_async=True)
-            if CYCLING and chunk > 0:
+            if CYCLING and chunk > 0 and chunk % GROUP == 0:
                 total = hopper.warpgroup_mma_wait(1, (total,))
-                release(ring, first + chunk - 1)
+                release(ring, use - 1)
             if MEANWHILE is not None:
                 state = MEANWHILE(state, chunk, len(operands))
         total = hopper.warpgroup_mma_wait(0, (total,))
         if CYCLING:
-            release(ring, first + len(operands) - 1)
+            release(ring, use)
         return (total,) if MEANWHILE is None else (total, state)
 
     @gluon.jit
@@ -682,8 +682,7 @@ if has_gluon():
                 gl.store(mask_scale + element, scale)
             hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             keep.store(values * reciprocal(scale))
-            write_number(corner.index(0), row)
-            write_number(corner.index(1), offset)
+            write_numbers(corner, (row, offset))
             signal(ready.index(iteration % ready.shape[0]))
 
     @gluon.jit
@@ -713,7 +712,7 @@ if has_gluon():
         stored = 0
         for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
             hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
-            row, offset = read_number(corner.index(0)), read_number(corner.index(1))
+            row, offset, _ = read_numbers(corner)
             keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
             operands = ()
             for chunk in gl.static_range(CHUNKS):
@@ -761,7 +760,7 @@ if has_gluon():
         normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
         keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         ready, empty = make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0)
-        handover = (normed, keep, allocate_numbers(2), ready, empty)
+        handover = (normed, keep, allocate_numbers(1).index(0), ready, empty)
         ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
         outs = ()
         for _ in gl.static_range(WARPGROUPS):
@@ -874,24 +873,29 @@ if has_gluon():
     # Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
     # through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
     @gluon.jit
-    def push(queue, iteration, tile) -> None:
+    def push(work, iteration, tile, WIDTH: gl.constexpr) -> gl.tuple:
+        """Locate a tile, and queue its batch element, line and column. Past the last, the element is -1."""
+        queue, sizes = work
+        line, column, row, offset = locate_tile(tile, sizes, WIDTH)
         stage, ready = await_stage(queue, iteration, False)
-        write_number(stage, tile)
+        write_numbers(stage, (line // sizes[1] if tile < sizes[3] else -1, line, column))
         signal(ready)
+        return line, column, row, offset
 
     @gluon.jit
-    def pop(queue, iteration) -> gl.tensor:
+    def pop(queue, iteration) -> gl.tuple:
         stage, empty = await_stage(queue, iteration, True)
-        tile = read_number(stage)
+        place = read_numbers(stage)
         signal(empty)
-        return tile
+        return place
 
     @gluon.jit
     def feed(source, use, corner, AXIS: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-        """Load COUNT blocks along an axis, from a descriptor into its ring."""
-        for block in range(COUNT):
-            fill(source[1], use + block, source[0], corner[:AXIS] + (block * 64,) + corner[AXIS:])
-        return use + COUNT
+        """Load COUNT blocks along an axis, from a descriptor into its ring. A stage may take several."""
+        for first in range(0, 64 * COUNT, source[0].block_type.shape[AXIS]):
+            fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS:])
+            use += 1
+        return use
 
     @gluon.jit
     def take(ring, use, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
@@ -931,24 +935,21 @@ if has_gluon():
     def load_tiles_role(sources, work, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
         """CHUNKS is 0 if the gate is stored."""
         product, gate_source, next_tile = sources
-        queue, sizes = work
         iteration, plane_use, tile = 0, 0, gl.program_id(0)
-        while tile < sizes[3]:
-            push(queue, iteration, tile)
-            line, column, row, offset = locate_tile(tile, sizes, product[0].block_type.shape[2])
+        while tile < work[1][3]:
+            line, column, row, offset = push(work, iteration, tile, product[0].block_type.shape[2])
             if CHUNKS:
                 feed(gate_source, iteration * CHUNKS, (line, column), 2, CHUNKS)
             plane_use = feed(product, plane_use, (row, offset), 1, BLOCKS)
             plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, offset), 1, BLOCKS)
             iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
-        push(queue, iteration, tile)  # This tells the others to stop.
+        push(work, iteration, tile, 64)  # This tells the others to stop.
 
     @gluon.jit
-    def cycle_weights_role(sources, work, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+    def cycle_weights_role(sources, queue, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
         """Any gate's, and then the output projection's: once if they fit, and otherwise for each tile."""
-        queue, sizes = work
         iteration, use = 0, 0
-        while pop(queue, iteration) < sizes[3]:
+        while pop(queue, iteration)[0] >= 0:
             if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
                 for block in range(BLOCKS if len(sources) > 1 else 0):
                     use = feed(sources[0], use, (block * 64,), 1, CHUNKS)
@@ -978,9 +979,8 @@ if has_gluon():
         return normalise_chunk(tile[0][BLOCK], tile[1], across(table, row - len(tile[0])), across(table, row))
 
     @gluon.jit
-    def finish_role(out, sources, work, inputs) -> None:
+    def finish_role(out, sources, queue, inputs) -> None:
         x_source, product, weight_ring = sources
-        queue, sizes = work
         output_affine, mask_scale, eps = inputs
         CHUNKS: gl.constexpr = output_affine.shape[0]
         BLOCKS: gl.constexpr = product[1].shape[0] // 3
@@ -989,9 +989,9 @@ if has_gluon():
         hopper.async_copy.wait_group(0)
         sync_warps()  # Each thread copied a part of the tables.
         stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
-        while tile < sizes[3]:
-            line, column, _, _ = locate_tile(tile, sizes, out[1].shape[2])
-            scale, weights = gl.load(mask_scale + line // sizes[1]), (weight_ring, iteration == 0)
+        while tile[0] >= 0:
+            element, line, column = tile
+            scale, weights = gl.load(mask_scale + element), (weight_ring, iteration == 0)
             x = ()
             if not STORED:
                 x_tile = read_tile(x_source, iteration * CHUNKS, eps)
@@ -1032,9 +1032,9 @@ if has_gluon():
         arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
         matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
         gl.warp_specialize([
-            (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work, inputs)),
+            (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work[0], inputs)),
             (load_tiles_role, (arrays, work, CHUNKS if X_STAGES else 0, BLOCKS)),
-            (cycle_weights_role, (matrices, work, CHUNKS, BLOCKS)),
+            (cycle_weights_role, (matrices, work[0], CHUNKS, BLOCKS)),
         ], [1, 1], [24, 24])  # fmt: skip
 
 
@@ -1249,7 +1249,7 @@ def find_support(device: torch.device) -> Support:
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 """What torch.compile's own generated code uses to check its inputs and to allocate."""
 FUNCTORCH_ACTIVE = getattr(torch._C, "_are_functorch_transforms_active", None)
-forward_level = partial(getattr, forward_ad, "_current_level", None)
+forward_level = (lambda: forward_ad._current_level) if hasattr(forward_ad, "_current_level") else lambda: None
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases whose C launcher has been called directly on a GPU."""
 
@@ -1506,11 +1506,14 @@ class LaunchList:
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
-        # The host's caches are often cold, and then each frame and object on the way to a launch costs 1 µs.
+        # The host's caches are often cold. Each C function on the way to a launch then costs 2 to 4 µs.
         tensors += self.blanks
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)  # by a profiler
+        try:
+            hooked = enter.calls or leave.calls  # by a profiler
+        except AttributeError:  # A chain of hooks was replaced by a function, or by None.
+            hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         for stage in self.stages:
             fresh, lowered, step, spent = stage
             for slot, allocate in fresh:
@@ -1801,8 +1804,8 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
+    warps: int = 4
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
-    prefetch: int = 0  # bytes of x, if it is dependent
 
 
 @dataclass(frozen=True)
@@ -1873,11 +1876,13 @@ class HopperFinish(Config):
     x_stages: int  # if the gate is computed from x
     staging: int
     weight_stages: int
+    weight_group: int  # blocks to a stage, which cost one wait and one release
 
 
 @dataclass(frozen=True)
 class GateLastFinish(HopperFinish):
     parked: int  # of the normalised product, for which there are no registers
+    pins: bool = True
 
 
 AnyContract = Contract | HopperContract | CublasContract
@@ -1911,7 +1916,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         wide = problem.dim > 128
         problem = replace(problem, recompute_gate=gate_last or not wide, keeps_moments=gate_last and wide)
         last = hopper_finish(problem, support.num_sms)
-    pack = Pack(4, dependent=True, prefetch=16 * KIB * KIB)
+    pack = Pack(1, warps=1, dependent=True)  # Sums within a warp need no barriers.
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 
@@ -1962,7 +1967,7 @@ def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
         for planes, x, staging in tried:
             each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
             if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
-                return kind(num_sms, groups, planes, x, staging, min(weights, room), why=why)
+                return kind(num_sms, groups, planes, x, staging, min(weights, room), 1, why=why)
     raise AssertionError(f"no rings fit {problem}")
 
 
@@ -2063,19 +2068,18 @@ def finish_arguments(problem: Problem) -> Arguments:
 def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequence[int], swap: bool) -> Launch:
     """For weights stored as these are, and a mask with these strides or None."""
     tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
-    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
     arguments = constants(config, pack_kernel) | point_at_weights(weights, swap)
     arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
-    arguments |= tables.named("product_affine") | {name: Pointer(name) for name in ("x", "mask")}
+    arguments |= tables.named("product_affine") | {"mask": Pointer("mask")}
     arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
     arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
-    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
     arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
     arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
     arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * shares
-    return Launch(pack_kernel, programs, arguments, {"launch_pdl": True} if config.dependent else {})
+    options = {"launch_pdl": True} if config.dependent else {}
+    return Launch(pack_kernel, programs, arguments, dict(options, num_warps=config.warps))
 
 
 @plan_pass.register
@@ -2157,20 +2161,20 @@ if has_gluon():
 
         return Descriptor(start, build)
 
-    def describe_weights(start: Pointer, rows: int, columns: int, block_rows: int = 64) -> Descriptor:
-        return describe(start, (rows, columns), (columns, 1), (block_rows, 64))
+    def describe_weights(start: Pointer, rows: int, columns: int, block: Sizes) -> Descriptor:
+        return describe(start, (rows, columns), (columns, 1), block)
 
-    def describe_planes(operand: Operand, channels: int, positions: int = 64) -> Descriptor:
+    def describe_planes(operand: Operand, channels: int, positions: int = 64, block: int = 64) -> Descriptor:
         """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
         start, ((rows, _, width), (row_stride, stride, _)), _ = operand
         if stride != width:
             rows, width, row_stride = 1, rows * width, channels * stride
-        return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, 64, positions))
+        return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, block, positions))
 
-    def describe_pairs(start: Pointer, problem: Problem, positions: int) -> Descriptor:
+    def describe_pairs(start: Pointer, problem: Problem, positions: int, block: int = 64) -> Descriptor:
         """The window of x or of the result."""
         shape = (problem.batch * problem.window.rows, problem.window.columns, problem.dim)
-        return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, 64))
+        return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, block))
 
     def tile_arguments(problem: Problem, positions: int) -> Arguments:
         (row_step, stride, _), next_tile = problem.product.strides, lay_out_tables(problem).next_tile
@@ -2189,7 +2193,7 @@ if has_gluon():
         projection = window_tables(problem).projection
         arguments = constants(config, kernel) | project_arguments(problem) | tile_arguments(problem, 64)
         arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64)
-        arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, 128)
+        arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, (128, 64))
         arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
         arguments["moments"] = Pointer("moments") if problem.keeps_moments and 1 in problem.sides else NOTHING
         arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
@@ -2212,13 +2216,15 @@ if has_gluon():
 
     def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, planes: str, **own: Any) -> Launch:
         tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-        positions, gates = 64 * groups, problem.gates
+        positions, gates, stage = 64 * groups, problem.gates, (64, 64 * config.weight_group)
         arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, positions)
         arguments |= own | tables.named("input_affine")
         arguments["product"] = describe_planes(product_operand(problem), hidden, positions)
         arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, positions)
-        arguments["weights"] = describe_weights(tables.output, dim, hidden)
-        arguments["gate_weights"] = describe_weights(tables.projection.plus(4 * hidden * dim), gates, dim)
+        arguments["weights"] = describe_weights(tables.output, dim, hidden, stage)
+        arguments["gate_weights"] = describe_weights(
+            tables.projection.plus(4 * hidden * dim), gates, dim, stage
+        )
         arguments["gate_source"] = describe_pairs(window_corner(problem), problem, positions)
         if not problem.recompute_gate:
             stored = operand_in(planes, problem, problem.operand_channels)
@@ -2504,7 +2510,6 @@ Built = TypeVar("Built")
 PLANS: dict[Hashable, tuple[Callable[..., bool], Any, Any]] = {}
 """(guard, forward_level, plan) by signature. The latest is kept by options, and by options and shape, too."""
 UNKNOWN: Any = lambda *tensors: False, None, None
-IS_NESTED = itertools.repeat("is_nested"), itertools.repeat(False)
 MAX_PLANS = 8192
 MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What looking up a plan may raise for arguments that the checks would refuse."""
@@ -2512,8 +2517,9 @@ MALFORMED = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def find_plan(options: Hashable, tensors: tuple[Any, ...], build: Callable[..., Built], *call: Any) -> Built:
     """What `build(*call)` gave for these options and tensors of this signature, x first."""
-    if True in map(getattr, tensors, *IS_NESTED):  # A guard would abort the process.
-        raise TypeError("an argument is a nested tensor; expected a dense one")
+    for tensor in tensors:
+        if tensor is not None and tensor.is_nested:  # A guard would abort the process.
+            raise TypeError("an argument is a nested tensor; expected a dense one")
     guard, level, plan = PLANS.get(options, UNKNOWN)
     if level == forward_level() and guard(*tensors):
         return plan

@@ -102,10 +102,10 @@ class Walk:
             self.decision = decide(self.x, self.mask, self.weights, variant)
         self.problem, support = self.decision.problem, self.decision.support
         if support.family == "interpreter":
-            support, choice = H100, choose_backward(self.problem, H100)
+            support, choice = H100, choose_backward(self.problem, H100, of_x=True)
             choice = replace(choice, contract=contraction(choice.contract, bmm=case.dtype == BF16))
         else:
-            choice = choose_backward(self.problem, support)
+            choice = choose_backward(self.problem, support, of_x=True)
         self.context = Context(self.problem, choice, support.num_sms, {"x", *ORDER})
         self.share = 2**-6 if choice.dtype == BF16 else 2**-9 if choice.precision == "tf32" else EXACT
 
@@ -301,8 +301,22 @@ def assert_fields_close(walk, got, want, share, what):
         assert_close(field, twin, share, f"{what}, {name}")
 
 
+def check_norms_within(walk, before, changed):
+    """For a kernel that computes both norms too. The later twins get what it keeps to itself."""
+    norm, out_norm = walk.context.norm, walk.context.out_norm
+    twins = renormalise_twin(walk, before, norm) | renormalise_twin(walk, before, out_norm)
+    for name, share in ((norm.normed.tensor, walk.share), (norm.rstd.tensor, EXACT)):
+        assert_close(walk.tensors[name], twins.pop(name), share, f"the norms within, {name}")
+        before[name] = walk.tensors[name]
+        changed.remove(name)
+    for name, twin in twins.items():
+        before[name] = walk.tensors[name].copy_(twin.flatten())
+
+
 def check_layer_step(walk, step, before, changed, done):
     layer, kernel = walk.layers[id(step)], name_of(step)
+    if kernel == "result_backward_hopper":
+        check_norms_within(walk, before, changed)
     twins, partials = layer_twin(walk, before, layer, done), f"partials of {layer.name}"
     sizes = [twin.numel() for twin in twins[partials]]
     if kernel == "add_up":

@@ -154,7 +154,9 @@ def compile_call(target_name, call, bundle=None):
         if call.backward:
             wanted = [tensor is not None for tensor in (x, *weights)]
             saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.plane_dtype, torch.uint8)]
-            plan_gradients(decided, x, weights, wanted)(x, x, *saved, weights)
+            plan_gradients(decided, x, weights, wanted)(
+                x.to(decided.problem.variant.output), x, *saved, weights
+            )
         else:
             planner.plan_forward(decided, x, mask, weights)(x, mask, weights)
     return binaries

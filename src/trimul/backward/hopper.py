@@ -3,8 +3,14 @@
 from typing import Any
 
 from trimul.backward.context import Context, Layer
-from trimul.kernels.hopper.launches import describe, describe_pairs, describe_planes, describe_weights
-from trimul.kernels.hopper.launches import persistent, tile_arguments
+from trimul.kernels.hopper.launches import (
+    describe,
+    describe_pairs,
+    describe_planes,
+    describe_weights,
+    persistent,
+    tile_arguments,
+)
 from trimul.kernels.hopper.layer_backward import operand_backward_hopper_kernel, result_backward_hopper_kernel
 from trimul.problem.gemm import Operand, product_operand
 from trimul.runtime.launch import NOTHING, Descriptor, Launch, Pointer

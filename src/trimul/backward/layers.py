@@ -81,7 +81,9 @@ def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Launch]:
     from trimul.backward.hopper import hopper_launch
 
     splits = count_splits(context, context.num_sms)
-    yield hopper_launch(context, layer, splits, partials_of(context, layer, splits) if layer.biases else NOTHING)
+    yield hopper_launch(
+        context, layer, splits, partials_of(context, layer, splits) if layer.biases else NOTHING
+    )
     if layer.biases:
         yield add_up(context, layer, splits)
 

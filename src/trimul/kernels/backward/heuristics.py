@@ -113,13 +113,20 @@ def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles
     return rows, NormTiles(32, warps=max(hidden // 128, 1)), rows, NormTiles(32, warps=max(hidden // 32, 1))
 
 
-def choose_layers(problem: Problem, support: Support, dtype: torch.dtype, of_x: bool) -> Fused | HopperFused | Tiled:
+def choose_layers(
+    problem: Problem, support: Support, dtype: torch.dtype, of_x: bool
+) -> Fused | HopperFused | Tiled:
     widest, roomy = max(problem.dim, problem.hidden), support.smem_bytes >= 200 * KIB
     if support.family == "interpreter":  # Its time goes by the number of tiles.
         if widest <= 128 and not problem.variant.ieee:
             return Fused(*[LayerTiles(64, warps=4, stages=1, per_sm=2)] * 3)
         return Tiled(*[GemmTiles(128, 128, 128, warps=4, stages=1, per_sm=8)] * 4)
-    if dtype == torch.bfloat16 and support.family == "hopper" and problem.dim == problem.hidden == 128 and of_x:
+    if (
+        dtype == torch.bfloat16
+        and support.family == "hopper"
+        and problem.dim == problem.hidden == 128
+        and of_x
+    ):
         return HopperFused()
     if dtype == torch.bfloat16 and roomy and widest <= 128:
         layer = LayerTiles(32, warps=8, stages=4) if widest > 64 else LayerTiles(32, 4, stages=4, per_sm=2)

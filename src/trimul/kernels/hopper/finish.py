@@ -36,7 +36,9 @@ def load_tiles_role(sources: gl.tuple, work: gl.tuple, CHUNKS: gl.constexpr, BLO
 
 
 @gluon.jit
-def cycle_weights_role(sources: gl.tuple, queue: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
+def cycle_weights_role(
+    sources: gl.tuple, queue: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr
+) -> None:
     """Any gate's, and then the output projection's: once if they fit, and otherwise for each tile."""
     iteration, use = 0, 0
     while pop(queue, iteration)[0] >= 0:

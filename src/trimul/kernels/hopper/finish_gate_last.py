@@ -272,7 +272,9 @@ def finish_gate_last_kernel(
 @plan_pass.register
 def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Launch:
     sizes: dict[str, Any] = dict(chunks=problem.dim // 64, blocks=problem.hidden // 64)
-    sizes["cycling"] = config.weight_stages * config.weight_group < sizes["chunks"] * (sizes["chunks"] + sizes["blocks"])
+    sizes["cycling"] = config.weight_stages * config.weight_group < sizes["chunks"] * (
+        sizes["chunks"] + sizes["blocks"]
+    )
     rings = {name: count for name, count in vars(config).items() if name in FinishShape._fields}
     arguments = dict(
         gate_bias=lay_out_tables(problem).bias.plus(4 * problem.hidden),

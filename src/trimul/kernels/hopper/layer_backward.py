@@ -189,10 +189,11 @@ def result_backward_hopper_kernel(
         rows = widen(receive(x_in, use).load(WHOLE_ROWS))
         if x.dtype == gl.float32:  # An origin, so that a constant row has an exact mean.
             rows -= gl.max(rows, 1)[:, None]
-        gl.store(rstd + tile * 64 + steps, normalise_rows(rows, shift.index(0), eps, inputs[0]))
+        real, x_rstd = steps < n - column, normalise_rows(rows, shift.index(0), eps, inputs[0])
+        gl.store(rstd + tile * 64 + steps, gl.where(real, x_rstd, 0.0))
         rows = widen(receive(product_in, use).permute((1, 0)).load(WHOLE_ROWS))
         rows *= spread(units, 0, WHOLE_ROWS) * (scale * scale)
-        rows = gl.where((steps < n - column)[:, None], rows, 0.0)  # The padding may hold anything.
+        rows = gl.where(real[:, None], rows, 0.0)  # The padding may hold anything.
         product_rstd.store(normalise_rows(rows, shift.index(1), eps, inputs[1]))
         publish()
 

@@ -6,7 +6,15 @@ through memory in order. The warpgroups are one role, since a second copy of its
 
 from trimul.kernels.hopper.arithmetic import halves, mma_layout, widen
 from trimul.kernels.hopper.gluon import gl, gluon, hopper
-from trimul.kernels.hopper.memory import await_stage, fill, locate_tile, read_numbers, release, signal, write_numbers
+from trimul.kernels.hopper.memory import (
+    await_stage,
+    fill,
+    locate_tile,
+    read_numbers,
+    release,
+    signal,
+    write_numbers,
+)
 
 
 @gluon.jit
