@@ -105,16 +105,6 @@ def project_twin(problem, tables, x):
     return left / (1 + left_gate.exp2()), right / (1 + right_gate.exp2()), 2**15 / (1 + gate.exp2())
 
 
-def moments_twin(problem, x):
-    """Each position's mean and 1 / deviation, with NaN in the padding."""
-    variance, mean = torch.var_mean(x, -1, correction=0)
-    return pad(
-        torch.stack([mean, (variance + problem.variant.eps).rsqrt()], -1),
-        (0, 0, 0, -N % TILE),
-        value=math.nan,
-    )
-
-
 def finish_twin(problem, weights, z, gate):
     w = Weights._make(None if weight is None else weight.double() for weight in weights)
     z = layer_norm(z, (problem.hidden,), w.out_norm_weight, w.out_norm_bias, problem.variant.eps)
@@ -229,10 +219,7 @@ def test_pack_pads_the_mask_and_finds_its_amax(call):
 def test_project(call, device):
     problem = call.problem
     buffer, planes = new_planes(problem, problem.planes, device)
-    moments = torch.full((BATCH, N, problem.row_tiles * TILE, 2), math.nan, device=device)
-    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer, moments=moments)
-    if problem.keeps_moments:
-        torch.testing.assert_close(moments[:, :, :N], moments_twin(problem, call.x)[:, :, :N])
+    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer)
 
     left, right, gate = project_twin(problem, call.tables, call.x)
     operands = 2 * problem.padded_hidden
@@ -265,7 +252,7 @@ def test_finish(call, device):
         gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
         gate.copy_(2**15 * call.normal(*gate.shape).sigmoid())
     y = torch.full_like(call.x, math.nan)
-    sources = dict(x=call.x, moments=moments_twin(problem, call.x), planes=stored, tables=call.buffer)
+    sources = dict(x=call.x, planes=stored, tables=call.buffer)
     run(call.finish, device, product=product_buffer, y=y, **sources)
     assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * scale, gate))
 

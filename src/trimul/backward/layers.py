@@ -24,7 +24,7 @@ class Linear(NamedTuple):
 
 
 def layer_backward(context: Context, layer: Layer) -> Iterator[Launch]:
-    """It leaves the gradients of the folded layer, of its inputs, and of any norm's source that is complete."""
+    """It gives the gradients of the folded layer, its inputs, and any norm's source that is complete."""
     choice = context.choice.layers
     if isinstance(choice, HopperFused):
         return fused_on_hopper(context, layer)

@@ -21,8 +21,8 @@ ALLOCATOR_SLACK = 2**20 + 512
 """PyTorch's CUDA allocator may hand out this much more than was asked for."""
 PYTORCH_BUFFERS = 16
 """More than plain PyTorch holds at once."""
-BUFFERS = 6
-"""The five of a bounded workspace, and the result."""
+BUFFERS = 5
+"""The four of a bounded workspace, and the result."""
 
 
 def copied_bytes(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> int:

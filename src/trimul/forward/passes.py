@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from trimul.kernels.configs import Kernels
-from trimul.problem.constants import TILE
 from trimul.problem.gemm import Gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.tables import tables_buffer
@@ -56,9 +55,8 @@ def passes(schedule: "Schedule", kernels: "Kernels", weights: "Weights", strides
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    moments = {"moments": Buffer((problem.tiles * TILE, 2), torch.float32)} if problem.keeps_moments else {}
     planes, product = (Buffer((p.elements,), problem.plane_dtype) for p in (problem.planes, problem.product))
-    return dict(moments, tables=tables_buffer(problem), planes=planes, product=product)
+    return dict(tables=tables_buffer(problem), planes=planes, product=product)
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:

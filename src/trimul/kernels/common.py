@@ -84,14 +84,14 @@ def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift, [rows, 1], that standardise rows with these sums; and their mean.
+    """The factor and shift, [rows, 1], that standardise rows with these sums.
 
     The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
     large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
     """
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd[:, None], (-mean * rstd)[:, None], mean[:, None]
+    return rstd[:, None], (-mean * rstd)[:, None]
 
 
 @triton.jit

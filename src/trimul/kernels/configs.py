@@ -85,17 +85,21 @@ class HopperFinish(Config):
     pass_name, label = "finish", "Hopper kernel"
     num_sms: int
     warpgroups: int  # 2, or else 1 in each of two programs that share an SM
+    staging: int
+
+
+@dataclass(frozen=True)
+class GateFirstFinish(HopperFinish):
     plane_stages: int  # for the product, and then any stored gate
     x_stages: int  # if the gate is computed from x
-    staging: int
     weight_stages: int
-    weight_group: int  # blocks to a stage, which cost one wait and one release
 
 
 @dataclass(frozen=True)
 class GateLastFinish(HopperFinish):
+    stages: int  # of 16 bits, for the product and x, and for weights that are `cycling`
+    cycling: bool
     parked: int  # of the normalised product, for which there are no registers
-    pins: bool = True
 
 
 AnyContract = Contract | HopperContract | CublasContract

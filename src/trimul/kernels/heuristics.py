@@ -1,9 +1,6 @@
 """Each pass's kernel and tiles: rules measured on an H100, with no tuning."""
 
-import itertools
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
 
@@ -12,6 +9,7 @@ from trimul.kernels.configs import (
     Contract,
     CublasContract,
     Finish,
+    GateFirstFinish,
     GateLastFinish,
     HopperContract,
     HopperFinish,
@@ -22,7 +20,7 @@ from trimul.kernels.configs import (
     Project,
 )
 from trimul.problem.constants import TILE
-from trimul.problem.sizes import Problem, ceil_div
+from trimul.problem.sizes import Problem, ceil_div, round_up
 from trimul.runtime.support import Support
 
 KIB = 1024
@@ -31,7 +29,7 @@ HOPPER_SMEM = 226 * KIB  # less barriers and the like
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` and `keeps_moments` decided."""
+    """The kernels, and the problem with `recompute_gate` decided."""
     contract, gate_last = choose_contract(problem, support, problem.plane_dtype), problem.variant.gate_last
     if support.family != "hopper" or hopper_obstacle(problem):
         why = f"because {support.reason or hopper_obstacle(problem)}"
@@ -42,9 +40,9 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
     if problem.hidden % 64 or problem.hidden > (384 if gate_last else 256):
         last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
     else:  # Reading x again costs no more than storing the gate, unless x is wider than the gate.
-        wide = problem.dim > 128
-        problem = replace(problem, recompute_gate=gate_last or not wide, keeps_moments=gate_last and wide)
-        last = hopper_finish(problem, support.num_sms)
+        problem = replace(problem, recompute_gate=gate_last or problem.dim <= 128)
+        last = (gate_last_finish if gate_last else gate_first_finish)(problem, support.num_sms)
+        last = replace(last, why="computing the output gate from x" if problem.recompute_gate else "")
     pack = Pack(1, warps=1, dependent=True)  # Sums within a warp need no barriers.
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
@@ -79,25 +77,38 @@ def hopper_project(problem: Problem, num_sms: int) -> HopperProject:
     return HopperProject(num_sms, warpgroups, registers, piece_rows, threads, pieces, stages, staging)
 
 
-def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
+def finish_room(problem: Problem, warpgroups: int) -> int:
+    """Blocks of shared memory for a program, beside its tables."""
+    return (warpgroups * HOPPER_SMEM // 2 - 20 * problem.dim - 12 * problem.hidden - 512) // BLOCK_BYTES
+
+
+def gate_first_finish(problem: Problem, num_sms: int) -> HopperFinish:
     """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
-    chunks, blocks = problem.dim // 64, problem.hidden // 64
-    weights = chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
-    parked, tables = max(0, chunks * problem.recompute_gate + blocks - 8), 256 * (5 * chunks + 3 * blocks + 2)
-    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    rings = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
-    if problem.recompute_gate:
-        rings = [*itertools.product((min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)), (2, 1, 1)]
-    kind: Any = partial(GateLastFinish, parked=parked) if problem.variant.gate_last else HopperFinish
-    why = "computing the output gate from x" if problem.recompute_gate else ""
+    weights = problem.dim * problem.hidden // 64**2 * (1 + problem.recompute_gate)
+    x_size, y_size = problem.dtype.itemsize // 2, problem.variant.output.itemsize // 2
+    deep, x = (min(max(2, problem.hidden // 64), 4), 2) if problem.recompute_gate else (2, 0)
+    rings = [(2, deep, x), (1, deep, x), (1, 2, x)]  # (staging, plane_stages, x_stages)
     # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
-    attempts = (1, weights, rings[:2]), (2, weights if weights <= 12 else 8, rings), (2, 2, rings[-1:])
-    for groups, enough, tried in attempts:
-        for planes, x, staging in tried:
-            each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
-            if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
-                return kind(num_sms, groups, planes, x, staging, min(weights, room), 1, why=why)
+    for groups, enough in (1, weights), (2, weights if weights <= 12 else 8):
+        for staging, planes, x in rings:
+            if (
+                room := finish_room(problem, groups) - groups * (planes + x * x_size + staging * y_size)
+            ) >= enough:
+                return GateFirstFinish(num_sms, groups, staging, planes, x, min(weights, room))
     raise AssertionError(f"no rings fit {problem}")
+
+
+def gate_last_finish(problem: Problem, num_sms: int) -> HopperFinish:
+    """The weights stay in shared memory if a whole tile fits beside them. Its one ring takes what is left."""
+    chunks, blocks, y_size = problem.dim // 64, problem.hidden // 64, problem.variant.output.itemsize // 2
+    weights, parked = chunks * (round_up(chunks, 2) + round_up(blocks, 2)), max(0, chunks + blocks - 8)
+    tile = blocks + chunks * problem.dtype.itemsize // 2
+    for groups in 1, 2:
+        if (room := (finish_room(problem, groups) - weights) // groups - y_size) >= tile:
+            return GateLastFinish(
+                num_sms, groups, 1 + (room >= 2 * tile + y_size), min(room, 2 * tile), False, 0
+            )
+    return GateLastFinish(num_sms, 2, 1, finish_room(problem, 2) // 2 - parked - y_size, True, parked)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:

@@ -69,7 +69,6 @@ class Problem:
     variant: Variant
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
-    keeps_moments: bool = False  # The projection passes each position's mean and 1 / deviation to the finish.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.

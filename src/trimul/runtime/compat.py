@@ -113,6 +113,11 @@ def triton_obstacle() -> str:
     return ""
 
 
+def reinterpreter(shared_memory: Any) -> Any:
+    """Gluon's method that sees shared memory as another array. It is public from Triton 3.9."""
+    return getattr(shared_memory, "reinterpret", None) or shared_memory._reinterpret
+
+
 def launches_directly() -> bool:
     return triton_release() in DIRECT_RELEASES and not torch.version.hip
 

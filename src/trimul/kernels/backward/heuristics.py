@@ -79,10 +79,10 @@ def span(width: int) -> int:
 
 
 def operands_problem(problem: Problem) -> Problem:
-    """What the forward projection solves to make left and right again: no gate, and bfloat16 if that will do."""
+    """What the projection solves to make left and right again: no gate, and bfloat16 if that will do."""
     output = torch.bfloat16 if problem.variant.output == torch.float16 else problem.variant.output
     variant = problem.variant._replace(output=output)
-    return replace(problem, recompute_gate=True, keeps_moments=False, variant=variant)
+    return replace(problem, recompute_gate=True, variant=variant)
 
 
 def choose_backward(problem: Problem, support: Support, of_x: bool) -> BackwardChoice:

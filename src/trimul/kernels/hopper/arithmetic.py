@@ -37,7 +37,7 @@ def multiply(
     GROUP: gl.constexpr = stages.shape[2] // 64  # blocks to a stage
     total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
     if not CYCLING:
-        for later in range(len(operands) // GROUP if fresh else 0):
+        for later in range((len(operands) + GROUP - 1) // GROUP if fresh else 0):
             hopper.mbarrier.wait(ready.index(first + later), 0)
     for chunk in gl.static_range(len(operands)):
         use = first + chunk // GROUP

@@ -13,6 +13,7 @@ from trimul.kernels.hopper.memory import (
     allocate_blocks,
     allocate_numbers,
     begin,
+    locate_tile,
     make_ring,
     request_vectors,
     store_block,
@@ -26,11 +27,12 @@ def load_tiles_role(sources: gl.tuple, work: gl.tuple, CHUNKS: gl.constexpr, BLO
     product, gate_source, next_tile = sources
     iteration, plane_use, tile = 0, 0, gl.program_id(0)
     while tile < work[1][3]:
-        line, column, row, offset = push(work, iteration, tile, product[0].block_type.shape[2])
+        push(work, iteration, tile, product[0].block_type.shape[2])
+        line, column, row, offset = locate_tile(tile, work[1], product[0].block_type.shape[2])
         if CHUNKS:
-            feed(gate_source, iteration * CHUNKS, (line, column), 2, CHUNKS)
-        plane_use = feed(product, plane_use, (row, offset), 1, BLOCKS)
-        plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, offset), 1, BLOCKS)
+            feed(gate_source, iteration * CHUNKS, (line, column, 0), 2, CHUNKS)
+        plane_use = feed(product, plane_use, (row, 0, offset), 1, BLOCKS)
+        plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, 0, offset), 1, BLOCKS)
         iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
     push(work, iteration, tile, 64)  # This tells the others to stop.
 
@@ -44,9 +46,9 @@ def cycle_weights_role(
     while pop(queue, iteration)[0] >= 0:
         if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
             for block in range(BLOCKS if len(sources) > 1 else 0):
-                use = feed(sources[0], use, (block * 64,), 1, CHUNKS)
+                use = feed(sources[0], use, (block * 64, 0), 1, CHUNKS)
             for chunk in range(CHUNKS):
-                use = feed(sources[len(sources) - 1], use, (chunk * 64,), 1, BLOCKS)
+                use = feed(sources[len(sources) - 1], use, (chunk * 64, 0), 1, BLOCKS)
         iteration += 1
 
 
@@ -76,7 +78,7 @@ def normalise_at(tile: gl.tuple, table: gl.shared_memory_descriptor, BLOCK: gl.c
 @gluon.jit
 def finish_role(out: gl.tuple, sources: gl.tuple, queue: gl.tuple, inputs: gl.tuple) -> None:
     x_source, product, weight_ring = sources
-    output_affine, mask_scale, eps = inputs
+    output_affine, eps = inputs
     CHUNKS: gl.constexpr = output_affine.shape[0]
     BLOCKS: gl.constexpr = product[1].shape[0] // 3
     STORED: gl.constexpr = len(x_source) == 0
@@ -85,8 +87,8 @@ def finish_role(out: gl.tuple, sources: gl.tuple, queue: gl.tuple, inputs: gl.tu
     sync_warps()  # Each thread copied a part of the tables.
     stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
     while tile[0] >= 0:
-        element, line, column = tile
-        scale, weights = gl.load(mask_scale + element), (weight_ring, iteration == 0)
+        line, column, scale = tile
+        weights = (weight_ring, iteration == 0)
         x: gl.tuple = ()
         if not STORED:
             x_tile = read_tile(x_source, iteration * CHUNKS, eps)
@@ -117,14 +119,14 @@ def finish_hopper_kernel(
     WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
 ) -> None:  # fmt: skip
     """CHUNKS and BLOCKS count 64s across x and the product. The gate's source is x if there are X_STAGES."""
-    work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step))
+    work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step), mask_scale)
     weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), 1)  # [64, 64]
     plane_ring = make_ring(allocate_blocks(product, PLANE_STAGES), 1)  # [64 channels, positions]
     x_ring = make_ring(allocate_blocks(gate_source, X_STAGES), 1) if X_STAGES else plane_ring
     begin()
     x_source = (x_ring, request_vectors(input_affine, 2 * CHUNKS, 64)) if X_STAGES else ()
     sources = (x_source, (plane_ring, request_vectors(product_affine, 3 * BLOCKS, 64)), weight_ring)
-    inputs = (request_vectors(output_affine, CHUNKS, 64), mask_scale, eps)
+    inputs = (request_vectors(output_affine, CHUNKS, 64), eps)
     arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
     matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
     gl.warp_specialize([

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
+from trimul.kernels.configs import GateFirstFinish, HopperContract, HopperFinish, HopperProject
 from trimul.kernels.hopper.contract import contract_hopper_kernel
 from trimul.kernels.hopper.finish import finish_hopper_kernel
 from trimul.kernels.hopper.gluon import TensorDescriptor, gl
@@ -13,7 +13,7 @@ from trimul.kernels.launches import constants, finish_arguments, plan_pass, proj
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
-from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointer, Sizes
+from trimul.runtime.launch import Arguments, Descriptor, Launch, Pointer, Sizes
 
 
 def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes) -> Descriptor:
@@ -65,7 +65,6 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
     arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64)
     arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, (128, 64))
     arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
-    arguments["moments"] = Pointer("moments") if problem.keeps_moments and 1 in problem.sides else NOTHING
     arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
     return persistent(kernel, config.num_sms, arguments, 4, 128 if config.warpgroups == 2 else 96)
 
@@ -86,24 +85,24 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
     return persistent(contract_hopper_kernel, config.num_sms, arguments, 4, 168)
 
 
-def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, planes: str, **own: Any) -> Launch:
+def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
+    """The weights come `width` columns at a time."""
     tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-    positions, gates, stage = 64 * groups, problem.gates, (64, 64 * config.weight_group)
-    arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, positions)
+    arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, 64 * groups)
     arguments |= own | tables.named("input_affine")
-    arguments["product"] = describe_planes(product_operand(problem), hidden, positions)
-    arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, positions)
-    arguments["weights"] = describe_weights(tables.output, dim, hidden, stage)
-    arguments["gate_weights"] = describe_weights(tables.projection.plus(4 * hidden * dim), gates, dim, stage)
-    arguments["gate_source"] = describe_pairs(window_corner(problem), problem, positions)
-    if not problem.recompute_gate:
-        stored = operand_in(planes, problem, problem.operand_channels)
-        arguments["gate_source"] = describe_planes(stored, gates, positions)
+    arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
+    arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
+    arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))
+    gate = tables.projection.plus(4 * hidden * dim)
+    arguments["gate_weights"] = describe_weights(gate, problem.gates, dim, (64, width))
     programs, registers = (config.num_sms, 168) if groups > 1 else (2 * config.num_sms, 128)
     return persistent(kernel, programs, arguments, 4 * groups, registers)
 
 
 @plan_pass.register
-def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
-    chunks, blocks = problem.dim // 64, problem.hidden // 64
-    return launch_finish(finish_hopper_kernel, config, problem, planes, CHUNKS=chunks, BLOCKS=blocks)
+def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Launch:
+    positions, stored = 64 * config.warpgroups, operand_in(planes, problem, problem.operand_channels)
+    source = describe_pairs(window_corner(problem), problem, positions)
+    source = source if problem.recompute_gate else describe_planes(stored, problem.gates, positions)
+    own = dict(gate_source=source, CHUNKS=problem.dim // 64, BLOCKS=problem.hidden // 64)
+    return launch_finish(finish_hopper_kernel, config, problem, 64, **own)

@@ -5,7 +5,8 @@
 
 Two warpgroups take each tile of 64 positions together. The weights stay in shared memory, and their gradients
 in half of the registers, which leaves none for other roles. So an input is an *inlet*, (descriptor, stages,
-barriers), whose next block is requested as soon as the warps have read the last.
+barriers), whose next block is requested as soon as there is room. No request directly follows a product: its
+barrier would hold one warpgroup until the tensor cores had taken the other's too.
 """
 
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, mma_layout, pinned, widen
@@ -195,24 +196,24 @@ def result_backward_hopper_kernel(
         rows *= spread(units, 0, WHOLE_ROWS) * (scale * scale)
         rows = gl.where(real[:, None], rows, 0.0)  # The padding may hold anything.
         product_rstd.store(normalise_rows(rows, shift.index(1), eps, inputs[1]))
-        publish()
-
-        started = start_linear(layer, inputs)
-        tma_store(normed, (tile * 64, 0), inputs[0])
         corner, more = (row, 0, offset), tile + gl.num_programs(0) < tiles
         line, column, row, offset = locate_tile(tile + gl.num_programs(0), sizes)
+        publish()
+
+        tma_store(normed, (tile * 64, 0), inputs[0])
         request(x_in, use + 1, (line, column, 0), more)
         request(product_in, use + 1, (row, 0, offset), more)
+        started = start_linear(layer, inputs)
         grad = widen(receive(grads_in, use).permute((1, 0)).load(BY_OUTPUT))
         sums = finish_gate(layer, started, grad, sums)
         hopper.tma.store_wait(1)  # The staging blocks are free.
         publish()
 
+        request(grads_in, use + 1, (line, column, 0), more)
         zeros = gl.zeros([64, 128], gl.float32, BY_POSITION)
         of_product, of_x = start_dnormed(layer, 1, zeros, False), start_dnormed(layer, 0, zeros, False)
         if WEIGHTS:
             shares = start_shares(layer, inputs, shares)
-        request(grads_in, use + 1, (line, column, 0), more)
         of_product, of_x = hopper.warpgroup_mma_wait(2 * WEIGHTS, (of_product, of_x))
         x_out.store(of_x.to(x_out.dtype))
         of_product = source_gradient(of_product, inputs[1], (shift.index(1), product_rstd))
@@ -244,7 +245,7 @@ def operand_backward_hopper_kernel(
     n: gl.int32, tiles: gl.int32, row_step: gl.int32, WEIGHTS: gl.constexpr,
 ) -> None:  # fmt: skip
     """`out` gets the gradient of `normed`, plus the `earlier` layers'. With `rstd` it gets x's instead."""
-    normed_in, grads_in, earlier_in = make_inlet(normed, 2), make_inlet(grads, 1), make_inlet(earlier, 1)
+    normed_in, grads_in, earlier_in = make_inlet(normed, 2), make_inlet(grads, 2), make_inlet(earlier, 2)
     weights_in, sizes = make_inlet(weights, 2), (n, n, n, tiles, row_step)
     staging, vectors = allocate_blocks(out, 1).index(0), (mask,) if rstd is None else (mask, rstd)
     table = gl.allocate_shared_memory(gl.float32, [4, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -262,25 +263,25 @@ def operand_backward_hopper_kernel(
 
     for use in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
         tile, layer = use * gl.num_programs(0) + gl.program_id(0), view_layer(stored, use)
-        rows = receive(normed_in, use)
-        started = start_linear(layer, (rows, rows))
         scale, following = gl.load(mask_scale + line // n), tile + gl.num_programs(0)
         corner, more = (tile * 64, 0) if rstd is None else (line, column, 0), following < tiles
         line, column, row, offset = locate_tile(following, sizes)
-        request(normed_in, use + 1, (following * 64, 0), more)
         request_by_position(table, use + 1, vectors, following, more)
+        request(normed_in, use + 1, (following * 64, 0), more)
+        request(grads_in, use + 1, (row, 0, offset), more)
+        request(earlier_in, use + 1, (following * 64, 0), more)
+        rows, planes, so_far = receive(normed_in, use), receive(grads_in, use), receive(earlier_in, use)
+        started = start_linear(layer, (rows, rows))
         # A contraction gave it in the other operand's scale. The padding may hold anything.
-        grad, keep = widen(receive(grads_in, use).load(BY_OUTPUT)), spread(table.index(use & 1), 0, BY_OUTPUT)
+        grad, keep = widen(planes.load(BY_OUTPUT)), spread(table.index(use & 1), 0, BY_OUTPUT)
         sums = finish_gate(layer, started, gl.where(keep == 0, 0.0, grad * (keep * scale) * units), sums)
-        total = widen(receive(earlier_in, use).load(BY_POSITION))
+        total = widen(so_far.load(BY_POSITION))
         hopper.tma.store_wait(0)  # The staging block is free.
         publish()
 
         total = start_dnormed(layer, 1, start_dnormed(layer, 0, total, True), True)
         if WEIGHTS:
             shares = start_shares(layer, (rows, rows), shares)
-        request(grads_in, use + 1, (row, 0, offset), more)
-        request(earlier_in, use + 1, (following * 64, 0), more)
         total = hopper.warpgroup_mma_wait(2 * WEIGHTS, (total,))
         if rstd is not None:
             total = source_gradient(total, rows, (shift, table.index(2 + (use & 1))))

@@ -83,7 +83,7 @@ def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> N
 def normalise_role(source: gl.tuple, handover: gl.tuple, inputs: gl.tuple, THREADS: gl.constexpr) -> None:
     """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
     _, pieces, sizes = source
-    affine, eps, kept = inputs
+    affine, eps = inputs
     normed, _, _, ready, empty = handover
     CHUNKS: gl.constexpr = normed.shape[0]
     ROWS: gl.constexpr = pieces.shape[1]
@@ -108,11 +108,6 @@ def normalise_role(source: gl.tuple, handover: gl.tuple, inputs: gl.tuple, THREA
             sync_warps()  # They must not copy over what it has yet to read.
             request_piece(source, piece + AHEAD, CHUNKS)
             moments = find_moments(chunks, eps, 64 * CHUNKS)
-            if len(kept) > 0:  # for the finish: each position's mean and 1 / deviation
-                run = (iteration * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * 64 + part * ROWS
-                pairs = kept[0] + (run + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]) * 2
-                gl.store(pairs, origin + moments[2])
-                gl.store(pairs + 1, moments[0])
             if part == 0:
                 hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             for chunk in gl.static_range(CHUNKS):
@@ -212,7 +207,7 @@ def multiply_role(
 
 @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
 def project_hopper_kernel(
-    weights: TMA, planes: TMA, x: gl.tensor, moments: gl.tensor,
+    weights: TMA, planes: TMA, x: gl.tensor,
     input_affine: gl.tensor, bias: gl.tensor, mask: gl.tensor, mask_amax: gl.tensor, mask_scale: gl.tensor,
     next_tile: gl.tensor, n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32,
     row_step: gl.int32, shares: gl.int32, eps: gl.float32,
@@ -244,10 +239,9 @@ def project_hopper_kernel(
         biases = (request_vectors(bias, STEPS, 128),)
         hopper.async_copy.wait_group(0)
     inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
-    norm = (input_affine, eps, () if moments is None else (moments,))
     if WARPGROUPS == 2:
         gl.warp_specialize([
-            (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+            (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
             (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
             (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
             (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
@@ -255,7 +249,7 @@ def project_hopper_kernel(
         ], [4, 4, 1, 1], [REGISTERS, REGISTERS, 24, 24])  # fmt: skip
     else:
         gl.warp_specialize([
-            (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+            (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
             (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
             (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
             (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),

@@ -18,41 +18,43 @@ from trimul.kernels.hopper.memory import (
 
 
 @gluon.jit
-def push(work: gl.tuple, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    """Locate a tile, and queue its batch element, line and column. Past the last, the element is -1."""
-    queue, sizes = work
-    line, column, row, offset = locate_tile(tile, sizes, WIDTH)
+def push(work: gl.tuple, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.constexpr) -> None:
+    """Queue a tile's line, which is -1 past the last, its column and its mask's scale."""
+    queue, sizes, mask_scale = work
+    line, column, _, _ = locate_tile(tile, sizes, WIDTH)
+    scale = gl.load(mask_scale + line // sizes[1], tile < sizes[3]).to(gl.int32, bitcast=True)
     stage, ready = await_stage(queue, iteration, False)
-    write_numbers(stage, (line // sizes[1] if tile < sizes[3] else -1, line, column))
+    write_numbers(stage, (line if tile < sizes[3] else -1, column, scale))
     signal(ready)
-    return line, column, row, offset
 
 
 @gluon.jit
 def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tuple:
     stage, empty = await_stage(queue, iteration, True)
-    place = read_numbers(stage)
+    line, column, scale = read_numbers(stage)
     signal(empty)
-    return place
+    return line, column, scale.to(gl.float32, bitcast=True)
 
 
 @gluon.jit
 def feed(
     source: gl.tuple, use: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, COUNT: gl.constexpr
 ) -> gl.tensor:
-    """Load COUNT blocks along an axis, from a descriptor into its ring. A stage may take several."""
-    for first in range(0, 64 * COUNT, source[0].block_type.shape[AXIS]):
-        fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS:])
+    """Load COUNT times 64 along an axis, from a descriptor into its ring."""
+    for first in range(corner[AXIS], corner[AXIS] + 64 * COUNT, source[0].block_type.shape[AXIS]):
+        fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS + 1 :])
         use += 1
     return use
 
 
 @gluon.jit
 def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-    """A ring's `use`-th block, as float32 [positions, 64]. Then it frees the last RELEASE blocks."""
+    """A ring's `use`-th block, as float32 [positions, channels]. Then it frees the last RELEASE blocks."""
     stage = await_stage(ring, use, True)[0]
     block = stage.reshape([stage.shape[1], stage.shape[2]])
-    values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
+    values = (block.permute((1, 0)) if PLANES else block).load(
+        mma_layout(64 if PLANES else block.shape[1], gl.num_warps())
+    )
     if RELEASE:
         hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
         release(ring, use + 1 - RELEASE, RELEASE)
