@@ -11,7 +11,6 @@ It keeps no memory, weights or results. Triton's own runner says where every lau
 
 import contextlib
 import inspect
-import itertools
 import math
 import numbers
 import operator
@@ -224,14 +223,14 @@ def median(a, b, c) -> tl.tensor:
 
 @triton.jit
 def standardise(total, squares, eps, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift, [rows, 1], that standardise rows with these sums; and their mean.
+    """The factor and shift, [rows, 1], that standardise rows with these sums.
 
     The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
     large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
     """
     mean = total * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd[:, None], (-mean * rstd)[:, None], mean[:, None]
+    return rstd[:, None], (-mean * rstd)[:, None]
 
 
 @triton.jit
@@ -544,7 +543,7 @@ if has_gluon():
         GROUP: gl.constexpr = stages.shape[2] // 64  # blocks to a stage
         total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
         if not CYCLING:
-            for later in range(len(operands) // GROUP if fresh else 0):
+            for later in range((len(operands) + GROUP - 1) // GROUP if fresh else 0):
                 hopper.mbarrier.wait(ready.index(first + later), 0)
         for chunk in gl.static_range(len(operands)):
             use = first + chunk // GROUP
@@ -622,7 +621,7 @@ if has_gluon():
     def normalise_role(source, handover, inputs, THREADS: gl.constexpr) -> None:
         """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
         _, pieces, sizes = source
-        affine, eps, kept = inputs
+        affine, eps = inputs
         normed, _, _, ready, empty = handover
         CHUNKS: gl.constexpr = normed.shape[0]
         ROWS: gl.constexpr = pieces.shape[1]
@@ -647,11 +646,6 @@ if has_gluon():
                 sync_warps()  # They must not copy over what it has yet to read.
                 request_piece(source, piece + AHEAD, CHUNKS)
                 moments = find_moments(chunks, eps, 64 * CHUNKS)
-                if len(kept) > 0:  # for the finish: each position's mean and 1 / deviation
-                    run = (iteration * gl.num_programs(0) + gl.program_id(0)).to(gl.int64) * 64 + part * ROWS
-                    pairs = kept[0] + (run + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]) * 2
-                    gl.store(pairs, origin + moments[2])
-                    gl.store(pairs + 1, moments[0])
                 if part == 0:
                     hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
                 for chunk in gl.static_range(CHUNKS):
@@ -742,7 +736,7 @@ if has_gluon():
 
     @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
     def project_hopper_kernel(
-        weights, planes, x, moments,
+        weights, planes, x,
         input_affine, bias, mask, mask_amax, mask_scale,
         next_tile, n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32,
         row_step: gl.int32, shares: gl.int32, eps: gl.float32,
@@ -774,10 +768,9 @@ if has_gluon():
             biases = (request_vectors(bias, STEPS, 128),)
             hopper.async_copy.wait_group(0)
         inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
-        norm = (input_affine, eps, () if moments is None else (moments,))
         if WARPGROUPS == 2:
             gl.warp_specialize([
-                (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+                (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
                 (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
                 (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                 (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
@@ -785,7 +778,7 @@ if has_gluon():
             ], [4, 4, 1, 1], [REGISTERS, REGISTERS, 24, 24])  # fmt: skip
         else:
             gl.warp_specialize([
-                (normalise_role, ((x, pieces, sizes), handover, norm, ROW_THREADS)),
+                (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
                 (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
                 (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
                 (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
@@ -873,36 +866,38 @@ if has_gluon():
     # Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
     # through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
     @gluon.jit
-    def push(work, iteration, tile, WIDTH: gl.constexpr) -> gl.tuple:
-        """Locate a tile, and queue its batch element, line and column. Past the last, the element is -1."""
-        queue, sizes = work
-        line, column, row, offset = locate_tile(tile, sizes, WIDTH)
+    def push(work, iteration, tile, WIDTH: gl.constexpr) -> None:
+        """Queue a tile's line, which is -1 past the last, its column and its mask's scale."""
+        queue, sizes, mask_scale = work
+        line, column, _, _ = locate_tile(tile, sizes, WIDTH)
+        scale = gl.load(mask_scale + line // sizes[1], tile < sizes[3]).to(gl.int32, bitcast=True)
         stage, ready = await_stage(queue, iteration, False)
-        write_numbers(stage, (line // sizes[1] if tile < sizes[3] else -1, line, column))
+        write_numbers(stage, (line if tile < sizes[3] else -1, column, scale))
         signal(ready)
-        return line, column, row, offset
 
     @gluon.jit
     def pop(queue, iteration) -> gl.tuple:
         stage, empty = await_stage(queue, iteration, True)
-        place = read_numbers(stage)
+        line, column, scale = read_numbers(stage)
         signal(empty)
-        return place
+        return line, column, scale.to(gl.float32, bitcast=True)
 
     @gluon.jit
     def feed(source, use, corner, AXIS: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-        """Load COUNT blocks along an axis, from a descriptor into its ring. A stage may take several."""
-        for first in range(0, 64 * COUNT, source[0].block_type.shape[AXIS]):
-            fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS:])
+        """Load COUNT times 64 along an axis, from a descriptor into its ring."""
+        for first in range(corner[AXIS], corner[AXIS] + 64 * COUNT, source[0].block_type.shape[AXIS]):
+            fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS + 1 :])
             use += 1
         return use
 
     @gluon.jit
     def take(ring, use, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-        """A ring's `use`-th block, as float32 [positions, 64]. Then it frees the last RELEASE blocks."""
+        """A ring's `use`-th block, as float32 [positions, channels]. Then it frees the last RELEASE blocks."""
         stage = await_stage(ring, use, True)[0]
         block = stage.reshape([stage.shape[1], stage.shape[2]])
-        values = (block.permute((1, 0)) if PLANES else block).load(mma_layout(64, gl.num_warps()))
+        values = (block.permute((1, 0)) if PLANES else block).load(
+            mma_layout(64 if PLANES else block.shape[1], gl.num_warps())
+        )
         if RELEASE:
             hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
             release(ring, use + 1 - RELEASE, RELEASE)
@@ -937,11 +932,12 @@ if has_gluon():
         product, gate_source, next_tile = sources
         iteration, plane_use, tile = 0, 0, gl.program_id(0)
         while tile < work[1][3]:
-            line, column, row, offset = push(work, iteration, tile, product[0].block_type.shape[2])
+            push(work, iteration, tile, product[0].block_type.shape[2])
+            line, column, row, offset = locate_tile(tile, work[1], product[0].block_type.shape[2])
             if CHUNKS:
-                feed(gate_source, iteration * CHUNKS, (line, column), 2, CHUNKS)
-            plane_use = feed(product, plane_use, (row, offset), 1, BLOCKS)
-            plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, offset), 1, BLOCKS)
+                feed(gate_source, iteration * CHUNKS, (line, column, 0), 2, CHUNKS)
+            plane_use = feed(product, plane_use, (row, 0, offset), 1, BLOCKS)
+            plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, 0, offset), 1, BLOCKS)
             iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
         push(work, iteration, tile, 64)  # This tells the others to stop.
 
@@ -952,9 +948,9 @@ if has_gluon():
         while pop(queue, iteration)[0] >= 0:
             if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
                 for block in range(BLOCKS if len(sources) > 1 else 0):
-                    use = feed(sources[0], use, (block * 64,), 1, CHUNKS)
+                    use = feed(sources[0], use, (block * 64, 0), 1, CHUNKS)
                 for chunk in range(CHUNKS):
-                    use = feed(sources[len(sources) - 1], use, (chunk * 64,), 1, BLOCKS)
+                    use = feed(sources[len(sources) - 1], use, (chunk * 64, 0), 1, BLOCKS)
             iteration += 1
 
     @gluon.jit
@@ -981,7 +977,7 @@ if has_gluon():
     @gluon.jit
     def finish_role(out, sources, queue, inputs) -> None:
         x_source, product, weight_ring = sources
-        output_affine, mask_scale, eps = inputs
+        output_affine, eps = inputs
         CHUNKS: gl.constexpr = output_affine.shape[0]
         BLOCKS: gl.constexpr = product[1].shape[0] // 3
         STORED: gl.constexpr = len(x_source) == 0
@@ -990,8 +986,8 @@ if has_gluon():
         sync_warps()  # Each thread copied a part of the tables.
         stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
         while tile[0] >= 0:
-            element, line, column = tile
-            scale, weights = gl.load(mask_scale + element), (weight_ring, iteration == 0)
+            line, column, scale = tile
+            weights = (weight_ring, iteration == 0)
             x = ()
             if not STORED:
                 x_tile = read_tile(x_source, iteration * CHUNKS, eps)
@@ -1017,18 +1013,18 @@ if has_gluon():
         product, gate_source, gate_weights, weights, y, input_affine,
         product_affine, output_affine, mask_scale, next_tile,
         n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32, row_step: gl.int32, eps: gl.float32,
-        CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, PLANE_STAGES: gl.constexpr, X_STAGES: gl.constexpr,
-        WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
+        CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr,
+        STAGING: gl.constexpr,
     ) -> None:  # fmt: skip
         """CHUNKS and BLOCKS count 64s across x and the product. The gate's source is x if there are X_STAGES."""
-        work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step))
+        work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step), mask_scale)
         weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), 1)  # [64, 64]
-        plane_ring = make_ring(allocate_blocks(product, PLANE_STAGES), 1)  # [64 channels, positions]
+        plane_ring = make_ring(allocate_blocks(product, 2), 1)  # [64 channels, positions]
         x_ring = make_ring(allocate_blocks(gate_source, X_STAGES), 1) if X_STAGES else plane_ring
         begin()
         x_source = (x_ring, request_vectors(input_affine, 2 * CHUNKS, 64)) if X_STAGES else ()
         sources = (x_source, (plane_ring, request_vectors(product_affine, 3 * BLOCKS, 64)), weight_ring)
-        inputs = (request_vectors(output_affine, CHUNKS, 64), mask_scale, eps)
+        inputs = (request_vectors(output_affine, CHUNKS, 64), eps)
         arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
         matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
         gl.warp_specialize([
@@ -1595,7 +1591,6 @@ class Problem:
     variant: Variant
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
-    keeps_moments: bool = False  # The projection passes each position's mean and 1 / deviation to the finish.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
@@ -1872,17 +1867,20 @@ class HopperFinish(Config):
     pass_name, label = "finish", "Hopper kernel"
     num_sms: int
     warpgroups: int  # 2, or else 1 in each of two programs that share an SM
-    plane_stages: int  # for the product, and then any stored gate
-    x_stages: int  # if the gate is computed from x
     staging: int
+
+
+@dataclass(frozen=True)
+class GateFirstFinish(HopperFinish):
+    x_stages: int  # if the gate is computed from x
     weight_stages: int
-    weight_group: int  # blocks to a stage, which cost one wait and one release
 
 
 @dataclass(frozen=True)
 class GateLastFinish(HopperFinish):
+    stages: int  # of 16 bits, for the product and x, and for weights that are `cycling`
+    cycling: bool
     parked: int  # of the normalised product, for which there are no registers
-    pins: bool = True
 
 
 AnyContract = Contract | HopperContract | CublasContract
@@ -1902,7 +1900,7 @@ HOPPER_SMEM = 226 * KIB  # less barriers and the like
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` and `keeps_moments` decided."""
+    """The kernels, and the problem with `recompute_gate` decided."""
     contract, gate_last = choose_contract(problem, support, problem.plane_dtype), problem.variant.gate_last
     if support.family != "hopper" or hopper_obstacle(problem):
         why = f"because {support.reason or hopper_obstacle(problem)}"
@@ -1913,9 +1911,9 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
     if problem.hidden % 64 or problem.hidden > (384 if gate_last else 256):
         last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
     else:  # Reading x again costs no more than storing the gate, unless x is wider than the gate.
-        wide = problem.dim > 128
-        problem = replace(problem, recompute_gate=gate_last or not wide, keeps_moments=gate_last and wide)
-        last = hopper_finish(problem, support.num_sms)
+        problem = replace(problem, recompute_gate=gate_last or problem.dim <= 128)
+        last = (gate_last_finish if gate_last else gate_first_finish)(problem, support.num_sms)
+        last = replace(last, why="computing the output gate from x" if problem.recompute_gate else "")
     pack = Pack(1, warps=1, dependent=True)  # Sums within a warp need no barriers.
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
@@ -1950,25 +1948,31 @@ def hopper_project(problem: Problem, num_sms: int) -> HopperProject:
     return HopperProject(num_sms, warpgroups, registers, piece_rows, threads, pieces, stages, staging)
 
 
-def hopper_finish(problem: Problem, num_sms: int) -> HopperFinish:
-    """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
-    chunks, blocks = problem.dim // 64, problem.hidden // 64
-    weights = chunks * (blocks + problem.gates // 64 * problem.recompute_gate)
-    parked, tables = max(0, chunks * problem.recompute_gate + blocks - 8), 256 * (5 * chunks + 3 * blocks + 2)
-    x_bytes, y_bytes = (64 * 64 * dtype.itemsize for dtype in (problem.dtype, problem.variant.output))
-    rings = [(2, 0, 2), (2, 0, 1)]  # (plane_stages, x_stages, staging)
-    if problem.recompute_gate:
-        rings = [*itertools.product((min(max(2, blocks), 4), 2), (max(2, chunks), 2), (2, 1)), (2, 1, 1)]
-    kind: Any = partial(GateLastFinish, parked=parked) if problem.variant.gate_last else HopperFinish
-    why = "computing the output gate from x" if problem.recompute_gate else ""
-    # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
-    attempts = (1, weights, rings[:2]), (2, weights if weights <= 12 else 8, rings), (2, 2, rings[-1:])
-    for groups, enough, tried in attempts:
-        for planes, x, staging in tried:
-            each = (planes + parked) * BLOCK_BYTES + x * x_bytes + staging * y_bytes
-            if (room := (groups * (HOPPER_SMEM // 2 - each) - tables) // BLOCK_BYTES) >= enough:
-                return kind(num_sms, groups, planes, x, staging, min(weights, room), 1, why=why)
-    raise AssertionError(f"no rings fit {problem}")
+def finish_room(problem: Problem, warpgroups: int) -> int:
+    """Blocks of shared memory for a program, beside its tables."""
+    return (warpgroups * HOPPER_SMEM // 2 - 20 * problem.dim - 12 * problem.hidden - 512) // BLOCK_BYTES
+
+
+def gate_first_finish(problem: Problem, num_sms: int) -> HopperFinish:
+    """Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights."""
+    x, matrices = (2, 2) if problem.recompute_gate else (0, 1)
+    weights = matrices * problem.dim * problem.hidden // 64**2
+    for groups, staging in [(1, 2), (1, 1)] * (weights <= 8) + [(2, 2), (2, 1)]:
+        rings = 2 + (x * problem.dtype.itemsize + staging * problem.variant.output.itemsize) // 2
+        if (room := finish_room(problem, groups) - groups * rings) >= min(weights, 8):
+            break
+    return GateFirstFinish(num_sms, groups, staging, x, min(weights, room))
+
+
+def gate_last_finish(problem: Problem, num_sms: int) -> HopperFinish:
+    """The weights stay in shared memory if a whole tile fits beside them. Its one ring takes what is left."""
+    chunks, blocks, y = problem.dim // 64, problem.hidden // 64, problem.variant.output.itemsize // 2
+    weights, parked = chunks * (round_up(chunks, 2) + round_up(blocks, 2)), max(0, chunks + blocks - 8)
+    tile = blocks + chunks * problem.dtype.itemsize // 2
+    for groups in 1, 2:
+        if (room := (finish_room(problem, groups) - weights) // groups - y) >= tile:
+            return GateLastFinish(num_sms, groups, 1 + (room >= 2 * tile + y), min(room, 2 * tile), False, 0)
+    return GateLastFinish(num_sms, 2, 1, finish_room(problem, 2) // 2 - parked - y, True, parked)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
@@ -2195,7 +2199,6 @@ if has_gluon():
         arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64)
         arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, (128, 64))
         arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
-        arguments["moments"] = Pointer("moments") if problem.keeps_moments and 1 in problem.sides else NOTHING
         arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
         return persistent(kernel, config.num_sms, arguments, 4, 128 if config.warpgroups == 2 else 96)
 
@@ -2214,28 +2217,28 @@ if has_gluon():
         arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
         return persistent(contract_hopper_kernel, config.num_sms, arguments, 4, 168)
 
-    def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, planes: str, **own: Any) -> Launch:
+    def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
+        """The weights come `width` columns at a time."""
         tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-        positions, gates, stage = 64 * groups, problem.gates, (64, 64 * config.weight_group)
-        arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, positions)
-        arguments |= own | tables.named("input_affine")
-        arguments["product"] = describe_planes(product_operand(problem), hidden, positions)
-        arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, positions)
-        arguments["weights"] = describe_weights(tables.output, dim, hidden, stage)
-        arguments["gate_weights"] = describe_weights(
-            tables.projection.plus(4 * hidden * dim), gates, dim, stage
+        arguments = (
+            constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, 64 * groups)
         )
-        arguments["gate_source"] = describe_pairs(window_corner(problem), problem, positions)
-        if not problem.recompute_gate:
-            stored = operand_in(planes, problem, problem.operand_channels)
-            arguments["gate_source"] = describe_planes(stored, gates, positions)
+        arguments |= own | tables.named("input_affine")
+        arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
+        arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
+        arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))
+        gate = tables.projection.plus(4 * hidden * dim)
+        arguments["gate_weights"] = describe_weights(gate, problem.gates, dim, (64, width))
         programs, registers = (config.num_sms, 168) if groups > 1 else (2 * config.num_sms, 128)
         return persistent(kernel, programs, arguments, 4 * groups, registers)
 
     @plan_pass.register
-    def plan_hopper_finish(config: HopperFinish, problem: Problem, planes: str) -> Launch:
-        chunks, blocks = problem.dim // 64, problem.hidden // 64
-        return launch_finish(finish_hopper_kernel, config, problem, planes, CHUNKS=chunks, BLOCKS=blocks)
+    def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Launch:
+        positions, stored = 64 * config.warpgroups, operand_in(planes, problem, problem.operand_channels)
+        source = describe_pairs(window_corner(problem), problem, positions)
+        source = source if problem.recompute_gate else describe_planes(stored, problem.gates, positions)
+        own = dict(gate_source=source, CHUNKS=problem.dim // 64, BLOCKS=problem.hidden // 64)
+        return launch_finish(finish_hopper_kernel, config, problem, 64, **own)
 
 
 # ==== forward/passes.py: The passes, in order, for the whole, chunked and sharded schedules.
@@ -2258,9 +2261,8 @@ class Schedule(NamedTuple):
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    moments = {"moments": Buffer((problem.tiles * TILE, 2), torch.float32)} if problem.keeps_moments else {}
     planes, product = (Buffer((p.elements,), problem.plane_dtype) for p in (problem.planes, problem.product))
-    return dict(moments, tables=tables_buffer(problem), planes=planes, product=product)
+    return dict(tables=tables_buffer(problem), planes=planes, product=product)
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:

@@ -20,7 +20,7 @@ from trimul.functional import (
     triangle_multiplicative_update,
 )
 from trimul.hosts.survey import explain_model
-from trimul.kernels.backward.heuristics import choose_backward
+from trimul.kernels.backward.heuristics import HopperFused, choose_backward
 from trimul.kernels.configs import Config, CublasContract
 from trimul.problem.sizes import Problem
 from trimul.problem.weights import Weights
@@ -61,6 +61,8 @@ def explain(*args: Any, **kwargs: Any) -> str:
 
     decision = decide(x, mask, weights, variant)
     lines = kernel_lines(decision)
+    if decision.kernels and decision.gradients:
+        lines["backward"] = backward_kernels(decision, x.requires_grad)
     if bound is not None and x.numel():
         lines["memory"] = schedule(decision, x, mask, weights, bound)
     if add and decision.kernels:
@@ -87,20 +89,19 @@ def kernel_lines(decision: Decision) -> dict[str, str]:
     passes = kernels.project, kernels.contract, kernels.finish
     lines = {config.pass_name: describe_kernel(config, decision) for config in passes}
     lines["accuracy"] = ACCURACY[decision.problem.plane_dtype]
-    if decision.gradients:
-        lines["backward"] = backward_kernels(decision)
     return lines
 
 
-def backward_kernels(decision: Decision) -> str:
-    choice = choose_backward(decision.problem, decision.support)
+def backward_kernels(decision: Decision, of_x: bool) -> str:
+    choice = choose_backward(decision.problem, decision.support, of_x)
     if choice.dtype != torch.float32:
         accuracy = f"{str(choice.dtype).removeprefix('torch.')} operands summed in float32"
     elif choice.precision == "ieee":
         accuracy = "float32 throughout"
     else:
         accuracy = "TF32 operands summed in float32"
-    kind = "portable kernels, interpreted," if decision.path == "interpreter" else "portable kernels"
+    kind = "Hopper kernels" if isinstance(choice.layers, HopperFused) else "portable kernels"
+    kind += ", interpreted," * (decision.path == "interpreter")
     if isinstance(choice.contract, CublasContract):
         contraction = describe_kernel(choice.contract, decision)
         return f"{kind} for the gradients, contracting with {contraction}; {accuracy}"

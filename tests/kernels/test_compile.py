@@ -7,7 +7,13 @@ import pytest
 import torch
 from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, start_compiler
 
-from trimul.kernels.configs import CublasContract, GateLastFinish, HopperFinish, HopperProject
+from trimul.kernels.configs import (
+    CublasContract,
+    GateFirstFinish,
+    GateLastFinish,
+    HopperFinish,
+    HopperProject,
+)
 from trimul.kernels.heuristics import choose_kernels
 from trimul.runtime.release import triton_release
 
@@ -30,6 +36,7 @@ CALLS = {
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
         *SQUARE,
+        Call(384, 384, model=True, add=True),  # x does not fit the ring
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
@@ -74,21 +81,19 @@ def build():
 def test_a_call_compiles_and_fits(build, target, call):
     _, kernels = choose_kernels(call.problem, TARGETS[target].support)
     project, contract = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
-    finish = {HopperFinish: "finish_hopper", GateLastFinish: "finish_gate_last"}.get(
-        type(kernels.finish), "finish"
-    )
+    finishes = {GateFirstFinish: "finish_hopper", GateLastFinish: "finish_gate_last"}
+    names = "pack", project, contract, finishes.get(type(kernels.finish), "finish")
     binaries = build(target, call)
-    assert [binary.name for binary in binaries] == [
-        f"{p}_kernel" for p in ("pack", project, contract, finish)
-    ]
+    assert [binary.name for binary in binaries] == [f"{name}_kernel" for name in names]
     assert_fit(binaries, target)
     if target == "hopper" and call.hidden % 64 == 0:
-        assert {
-            binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > SPILL_BYTES
-        } == {}
-        assert (
-            binaries[-1].shared_memory <= 113 * 1024 or kernels.finish.warpgroups == 2
-        )  # or two cannot share
+        assert_no_spills(binaries)
+        two_can_share = binaries[-1].shared_memory <= 113 * 1024
+        assert two_can_share or kernels.finish.warpgroups == 2
+
+
+def assert_no_spills(binaries):
+    assert {binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > SPILL_BYTES} == {}
 
 
 def assert_fit(binaries, target):
@@ -99,11 +104,12 @@ def assert_fit(binaries, target):
 
 
 TRAINING = EVERY_OPTION._replace(backward=True)
-FUSED = ("layer_backward",)
-TILED = ("gate_backward", "weight_gradient", "input_gradient")
+FUSED = ("renormalise", "layer_backward")
+HOPPER_FUSED = ("result_backward_hopper", "operand_backward_hopper")
+TILED = ("renormalise", "gate_backward", "weight_gradient", "input_gradient")
 WIDE = (*TILED, "norm_backward")  # No tile spans a norm's row.
 BACKWARD_CALLS = [
-    ("hopper", TRAINING, FUSED),
+    ("hopper", TRAINING._replace(dtype=torch.float32, autocast=True), HOPPER_FUSED),  # x takes most room
     ("sm_90", TRAINING, FUSED),  # the fullest shared memory
     ("sm_100", TRAINING, FUSED),  # all of the tensor memory
     ("sm_86", TRAINING._replace(dim=256, hidden=256), WIDE),
@@ -118,9 +124,10 @@ BACKWARD_CALLS = [
 def test_a_backward_pass_compiles_and_fits(build, target, call, layers):
     binaries = build(target, call)
     forward = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
-    kernels = ("join", "fold", "renormalise", *layers, "add_up", *forward, "unfold")
+    kernels = ("join", "fold", *layers, "add_up", *forward, "unfold")
     assert {binary.name for binary in binaries} == {f"{kernel}_kernel" for kernel in kernels}
     assert_fit(binaries, target)
+    assert_no_spills(binary for binary in binaries if "hopper" in binary.name)
 
 
 def rules(target, call):
@@ -133,10 +140,13 @@ def rules(target, call):
     else:
         yield from (replace(project, chunk=0, precision="ieee"), ("chunk", project.chunk), project.precision)
     if isinstance(finish, HopperFinish):
-        weights = problem.dim * (problem.hidden + problem.gates * problem.recompute_gate) // 64**2
         yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
-        yield from (("parked", getattr(finish, "parked", 0) > 0), ("cycling", finish.weight_stages < weights))
-        yield "x fits its ring", finish.x_stages >= problem.dim // 64
+        if isinstance(finish, GateLastFinish):
+            yield from (("parked", finish.parked > 0), ("cycling", finish.cycling))
+            yield "x fits the ring", finish.stages >= problem.dim // 64 * problem.dtype.itemsize // 2
+        else:
+            weights = problem.dim * problem.hidden * (1 + problem.recompute_gate) // 64**2
+            yield "cycling", finish.weight_stages < weights
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:
         yield replace(finish, precision="ieee")

@@ -310,11 +310,13 @@ def test_contract(batch, n, library, incoming, output, device, fastest_family):
     ("dim", "hidden", "dtype"),
     [
         (64, 128, torch.bfloat16),
-        (192, 192, torch.float16),
-        (256, 256, torch.bfloat16),  # x stays in its ring to be added
-        (256, 256, torch.float32),  # x comes twice
-        (320, 64, torch.bfloat16),
+        (128, 128, torch.float32),  # x stays in the ring to be added, two stages to a block
+        (192, 192, torch.float16),  # the last stage of each row of weights is half empty
+        (256, 256, torch.bfloat16),  # x comes again among the weights
+        (256, 256, torch.float32),
+        (320, 64, torch.bfloat16),  # x waits in the ring for its moments
         (384, 384, torch.bfloat16),  # part of the product is parked
+        (384, 384, torch.float32),  # x comes three times
     ],
     ids=str,
 )

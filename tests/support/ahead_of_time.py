@@ -69,13 +69,13 @@ class Call(NamedTuple):
     mask: torch.dtype | None = torch.float32
     cublas: bool = True  # Without it, our contraction serves long rows too.
     add: bool = False
+    autocast: bool = False  # to bfloat16
     backward: bool = False  # Compile the backward pass instead.
 
     @property
     def problem(self):
-        variant = Variant(
-            incoming=self.incoming, gate_last=self.model, ieee=self.ieee, output=self.dtype, add=self.add
-        )
+        output = torch.bfloat16 if self.autocast else self.dtype
+        variant = Variant(self.incoming, gate_last=self.model, ieee=self.ieee, output=output, add=self.add)
         return Problem(1, self.n, self.dim, self.hidden, self.dtype, variant)
 
     def tensors(self):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.kernels.backward.heuristics import BackwardChoice, GemmTiles, LayerTiles, NormTiles
+from trimul.kernels.backward.heuristics import BackwardChoice, Fused, GemmTiles, NormTiles
 from trimul.problem.constants import TILE
 from trimul.problem.parameters import GROUPS
 from trimul.problem.sizes import Planes, Problem
@@ -99,7 +99,7 @@ class Context:
         )
 
     def launch(
-        self, kernel: Any, programs: int, tiles: NormTiles | LayerTiles | GemmTiles, **arguments: Any
+        self, kernel: Any, programs: int, tiles: NormTiles | Fused | GemmTiles, **arguments: Any
     ) -> Launch:
         options = {
             "num_warps": tiles.warps,

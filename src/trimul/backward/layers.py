@@ -88,8 +88,7 @@ def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Launch]:
         yield add_up(context, layer, splits)
 
 
-def fused(context: Context, layer: Layer, choice: Fused) -> Iterator[Launch]:
-    tiles = choice.result if layer.result else choice.last if layer.last else choice.operand
+def fused(context: Context, layer: Layer, tiles: Fused) -> Iterator[Launch]:
     norm, splits = layer.value_norm, count_splits(context, context.num_sms * tiles.per_sm)
     through = norm.wanted and (layer.result or layer.last)
     out = norm.dsource if through else norm.dnormed if norm.wanted else NOTHING
@@ -138,7 +137,7 @@ def tiled(context: Context, layer: Layer, choice: Tiled) -> Iterator[Launch]:
         yield from weight_gradients(context, layer, linears, dlinear, choice.weight_gradient)
     for linear in linears:
         if linear.norm.wanted:
-            yield from input_gradient(context, layer, linear, dlinear, choice)
+            yield from input_gradient(context, layer, linear, dlinear, choice.input_gradient)
 
 
 def weight_gradients(
@@ -173,11 +172,10 @@ def weight_gradients(
 
 
 def input_gradient(
-    context: Context, layer: Layer, linear: Linear, dlinear: Pointer, choice: Tiled
+    context: Context, layer: Layer, linear: Linear, dlinear: Pointer, tiles: GemmTiles
 ) -> Iterator[Launch]:
     norm = linear.norm
     complete = norm.product or layer.last
-    tiles = choice.last_input_gradient if complete else choice.input_gradient
     channels = min(tiles.columns, span(norm.width))
     through = complete and channels >= norm.width
     yield context.launch(

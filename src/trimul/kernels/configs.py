@@ -90,7 +90,6 @@ class HopperFinish(Config):
 
 @dataclass(frozen=True)
 class GateFirstFinish(HopperFinish):
-    plane_stages: int  # for the product, and then any stored gate
     x_stages: int  # if the gate is computed from x
     weight_stages: int
 

@@ -83,32 +83,25 @@ def finish_room(problem: Problem, warpgroups: int) -> int:
 
 
 def gate_first_finish(problem: Problem, num_sms: int) -> HopperFinish:
-    """The first rings that leave room for all the weights, or failing that for enough of them to cycle."""
-    weights = problem.dim * problem.hidden // 64**2 * (1 + problem.recompute_gate)
-    x_size, y_size = problem.dtype.itemsize // 2, problem.variant.output.itemsize // 2
-    deep, x = (min(max(2, problem.hidden // 64), 4), 2) if problem.recompute_gate else (2, 0)
-    rings = [(2, deep, x), (1, deep, x), (1, 2, x)]  # (staging, plane_stages, x_stages)
-    # Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights.
-    for groups, enough in (1, weights), (2, weights if weights <= 12 else 8):
-        for staging, planes, x in rings:
-            if (
-                room := finish_room(problem, groups) - groups * (planes + x * x_size + staging * y_size)
-            ) >= enough:
-                return GateFirstFinish(num_sms, groups, staging, planes, x, min(weights, room))
-    raise AssertionError(f"no rings fit {problem}")
+    """Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights."""
+    x, matrices = (2, 2) if problem.recompute_gate else (0, 1)
+    weights = matrices * problem.dim * problem.hidden // 64**2
+    for groups, staging in [(1, 2), (1, 1)] * (weights <= 8) + [(2, 2), (2, 1)]:
+        rings = 2 + (x * problem.dtype.itemsize + staging * problem.variant.output.itemsize) // 2
+        if (room := finish_room(problem, groups) - groups * rings) >= min(weights, 8):
+            break
+    return GateFirstFinish(num_sms, groups, staging, x, min(weights, room))
 
 
 def gate_last_finish(problem: Problem, num_sms: int) -> HopperFinish:
     """The weights stay in shared memory if a whole tile fits beside them. Its one ring takes what is left."""
-    chunks, blocks, y_size = problem.dim // 64, problem.hidden // 64, problem.variant.output.itemsize // 2
+    chunks, blocks, y = problem.dim // 64, problem.hidden // 64, problem.variant.output.itemsize // 2
     weights, parked = chunks * (round_up(chunks, 2) + round_up(blocks, 2)), max(0, chunks + blocks - 8)
     tile = blocks + chunks * problem.dtype.itemsize // 2
     for groups in 1, 2:
-        if (room := (finish_room(problem, groups) - weights) // groups - y_size) >= tile:
-            return GateLastFinish(
-                num_sms, groups, 1 + (room >= 2 * tile + y_size), min(room, 2 * tile), False, 0
-            )
-    return GateLastFinish(num_sms, 2, 1, finish_room(problem, 2) // 2 - parked - y_size, True, parked)
+        if (room := (finish_room(problem, groups) - weights) // groups - y) >= tile:
+            return GateLastFinish(num_sms, groups, 1 + (room >= 2 * tile + y), min(room, 2 * tile), False, 0)
+    return GateLastFinish(num_sms, 2, 1, finish_room(problem, 2) // 2 - parked - y, True, parked)
 
 
 def portable_project(problem: Problem, support: Support) -> Project:

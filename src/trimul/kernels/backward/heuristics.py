@@ -19,14 +19,6 @@ class NormTiles:
 
 
 @dataclass(frozen=True)
-class LayerTiles:
-    positions: int
-    warps: int
-    stages: int
-    per_sm: int = 1  # programs
-
-
-@dataclass(frozen=True)
 class GemmTiles:
     rows: int
     columns: int
@@ -39,11 +31,12 @@ class GemmTiles:
 
 @dataclass(frozen=True)
 class Fused:
-    """One kernel for each gated layer. The last is the one that completes x's gradient."""
+    """One kernel for each gated layer."""
 
-    result: LayerTiles
-    operand: LayerTiles
-    last: LayerTiles
+    positions: int
+    warps: int
+    stages: int
+    per_sm: int = 1  # programs
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,6 @@ class Tiled:
     gate: GemmTiles  # positions by outputs
     weight_gradient: GemmTiles  # outputs by inputs
     input_gradient: GemmTiles  # positions by inputs
-    last_input_gradient: GemmTiles  # the same, where it completes the gradient of a norm's output
 
 
 @dataclass(frozen=True)
@@ -72,6 +64,15 @@ class BackwardChoice:
     layers: Fused | HopperFused | Tiled
     project: Project | HopperProject
     contract: AnyContract
+
+
+SHORT = GemmTiles(32, 128, 32, warps=4, stages=3, per_sm=4)
+"""For TF32 with a transposed operand, which the instructions for 64 rows and more take three times slower."""
+
+
+def is_roomy(support: Support) -> bool:
+    """As Hopper and Blackwell are."""
+    return support.smem_bytes >= 200 * KIB
 
 
 def span(width: int) -> int:
@@ -91,14 +92,18 @@ def choose_backward(problem: Problem, support: Support, of_x: bool) -> BackwardC
     dtype = torch.bfloat16 if operands.plane_dtype == torch.bfloat16 else torch.float32
     tf32 = dtype == torch.float32 and not problem.variant.ieee and support.tf32
     precision: Literal["ieee", "tf32"] = "tf32" if tf32 else "ieee"
-    contract = choose_contract(problem, support, dtype)
+    contract, layers = choose_contract(problem, support, dtype), choose_layers(problem, support, dtype, of_x)
+    if isinstance(contract, Contract):
+        contract = replace(contract, precision=precision)
+        if tf32 and is_roomy(support):
+            contract = replace(contract, rows=SHORT.rows, columns=SHORT.columns, stages=SHORT.stages)
     return BackwardChoice(
         dtype,
         precision,
         *norm_tiles(problem, support),
-        layers=choose_layers(problem, support, dtype, of_x),
+        layers=layers,
         project=choose_kernels(operands, support)[1].project,
-        contract=replace(contract, precision=precision) if isinstance(contract, Contract) else contract,
+        contract=contract,
     )
 
 
@@ -116,25 +121,21 @@ def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles
 def choose_layers(
     problem: Problem, support: Support, dtype: torch.dtype, of_x: bool
 ) -> Fused | HopperFused | Tiled:
-    widest, roomy = max(problem.dim, problem.hidden), support.smem_bytes >= 200 * KIB
+    widest, roomy = max(problem.dim, problem.hidden), is_roomy(support)
     if support.family == "interpreter":  # Its time goes by the number of tiles.
         if widest <= 128 and not problem.variant.ieee:
-            return Fused(*[LayerTiles(64, warps=4, stages=1, per_sm=2)] * 3)
-        return Tiled(*[GemmTiles(128, 128, 128, warps=4, stages=1, per_sm=8)] * 4)
-    if (
-        dtype == torch.bfloat16
-        and support.family == "hopper"
-        and problem.dim == problem.hidden == 128
-        and of_x
-    ):
-        return HopperFused()
+            return Fused(64, warps=4, stages=1, per_sm=2)
+        whole = GemmTiles(128, 128, 128, warps=4, stages=1, per_sm=8)
+        return Tiled(whole, whole, whole)
     if dtype == torch.bfloat16 and roomy and widest <= 128:
-        layer = LayerTiles(32, warps=8, stages=4) if widest > 64 else LayerTiles(32, 4, stages=4, per_sm=2)
-        return Fused(layer, layer, layer)
+        if support.family == "hopper" and problem.dim == problem.hidden == 128 and of_x:
+            return HopperFused()
+        return Fused(32, warps=8, stages=4) if widest > 64 else Fused(32, warps=4, stages=4, per_sm=2)
     if dtype == torch.float32 and (problem.variant.ieee or not roomy):
         tiles = GemmTiles(64, 64, 32, warps=4, stages=2, per_sm=2)
-    else:  # Two programs share an SM, so that one multiplies while the other stores.
-        depth = 64 if roomy and dtype == torch.bfloat16 else 32
-        tiles = GemmTiles(128, 128, depth, warps=8, stages=3, per_sm=2, registers=128 * roomy)
-    last = replace(tiles, rows=64, warps=4, registers=0) if widest <= 128 else tiles
-    return Tiled(replace(tiles, columns=tiles.columns // 2), tiles, tiles, last)
+        return Tiled(replace(tiles, columns=32), tiles, tiles)
+    # Two programs share an SM, so that one multiplies while the other stores.
+    depth = 64 if roomy and dtype == torch.bfloat16 else 32
+    tiles = GemmTiles(128, 128, depth, warps=8, stages=3, per_sm=2, registers=128 * roomy)
+    products = SHORT if dtype == torch.float32 else tiles
+    return Tiled(replace(tiles, columns=64), products, products)

@@ -22,6 +22,11 @@ from trimul.kernels.backward.norm import store_source_gradient
 from trimul.kernels.common import matmul
 
 
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return matmul(a, b, tl.zeros([a.shape[0], b.shape[1]], tl.float32), PRECISION)
+
+
 @triton.jit(do_not_specialize=["n", "splits", "steps"])
 def layer_backward_kernel(
     normed: tl.tensor,
@@ -103,17 +108,17 @@ def layer_backward_kernel(
             factors = load_vector(rstd, run[0])
 
         # [outputs, positions], so that a short run still fills the tensor cores' rows.
-        logit = matmul(logit_weight, tl.trans(rows), None, PRECISION) + logit_bias
-        value = matmul(value_weight, tl.trans(value_rows), None, PRECISION) + value_bias
+        logit = multiply(logit_weight, tl.trans(rows), PRECISION) + logit_bias
+        value = multiply(value_weight, tl.trans(value_rows), PRECISION) + value_bias
         dlogit, dvalue = through_gate(tl.trans(grad), logit, value)
         dlogit, dvalue = narrow(dlogit, rows.dtype, PRECISION), narrow(dvalue, rows.dtype, PRECISION)
 
         if x_out is not None:
-            dnormed = matmul(tl.trans(logit_weight), dlogit, None, PRECISION)
+            dnormed = multiply(tl.trans(logit_weight), dlogit, PRECISION)
             if not RESULT:
                 dnormed = matmul(tl.trans(value_weight), dvalue, dnormed, PRECISION)
         if product_out is not None:
-            dproduct = matmul(tl.trans(value_weight), dvalue, None, PRECISION)
+            dproduct = multiply(tl.trans(value_weight), dvalue, PRECISION)
         if partials is not None:
             sums = matmul(dvalue, for_value, matmul(dlogit, for_logit, sums, PRECISION), PRECISION)
         if WEIGHTS:

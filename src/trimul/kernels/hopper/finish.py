@@ -115,13 +115,13 @@ def finish_hopper_kernel(
     product: TMA, gate_source: TMA, gate_weights: TMA, weights: TMA, y: TMA, input_affine: gl.tensor,
     product_affine: gl.tensor, output_affine: gl.tensor, mask_scale: gl.tensor, next_tile: gl.tensor,
     n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32, row_step: gl.int32, eps: gl.float32,
-    CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, PLANE_STAGES: gl.constexpr, X_STAGES: gl.constexpr,
-    WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
+    CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr,
+    STAGING: gl.constexpr,
 ) -> None:  # fmt: skip
     """CHUNKS and BLOCKS count 64s across x and the product. The gate's source is x if there are X_STAGES."""
     work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step), mask_scale)
     weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), 1)  # [64, 64]
-    plane_ring = make_ring(allocate_blocks(product, PLANE_STAGES), 1)  # [64 channels, positions]
+    plane_ring = make_ring(allocate_blocks(product, 2), 1)  # [64 channels, positions]
     x_ring = make_ring(allocate_blocks(gate_source, X_STAGES), 1) if X_STAGES else plane_ring
     begin()
     x_source = (x_ring, request_vectors(input_affine, 2 * CHUNKS, 64)) if X_STAGES else ()

@@ -259,14 +259,16 @@ def finish_gate_last_kernel(
 
 @plan_pass.register
 def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Launch:
-    parts, widths = problem.dtype.itemsize // 2, (problem.dim, problem.hidden)
+    parts = problem.dtype.itemsize // 2
     shape = FinishShape(
-        *(width // 64 for width in widths),
-        parts,
-        *(ceil_div(width, 128) for width in widths),
-        **{name: count for name, count in vars(config).items() if name in FinishShape._fields},
+        chunks=problem.dim // 64,
+        blocks=problem.hidden // 64,
+        x_parts=parts,
+        gate_stages=ceil_div(problem.dim, 128),
+        output_stages=ceil_div(problem.hidden, 128),
         add=problem.variant.add,
         biased=problem.biased,
+        **{name: count for name, count in vars(config).items() if name in FinishShape._fields},
     )
     x = describe_pairs(window_corner(problem), problem, 64 * config.warpgroups, 64 // parts)
     gate_bias = lay_out_tables(problem).bias.plus(4 * problem.hidden)
