@@ -336,19 +336,27 @@ def pack_mask(mask, strides, packed, program, sizes: tl.tuple) -> tl.tensor:
     return tl.max(amax)
 
 
-UNSPECIALISED = "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares"
+@triton.jit
+def prefetch(x, pages) -> None:
+    """Bring the first pages of x into L2, since memory is idle while a cold host launches the projection."""
+    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
+    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32)
+    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
+
+
+UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
 
 
 @triton.jit(do_not_specialize=[*Weights._fields, *UNSPECIALISED])
 def pack_kernel(
-    mask, norm_weight, norm_bias,
+    x, mask, norm_weight, norm_bias,
     left, left_gate, right, right_gate, out_gate,
     out_norm_weight, out_norm_bias, out,
     left_bias, left_gate_bias, right_bias, right_gate_bias,
     out_gate_bias, out_bias, input_affine, projection,
     bias, output, output_affine, product_affine,
     packed_mask, mask_amax, batch_stride: tl.int64, row_stride: tl.int64,
-    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32,
+    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
     limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -359,6 +367,7 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
+        prefetch(x.to(tl.int64), pages)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
@@ -1801,6 +1810,7 @@ class Pack(Config):
     rows: int  # of the weights, for each program
     warps: int = 4
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
+    prefetch: int = 0  # bytes of x, if it is dependent
 
 
 @dataclass(frozen=True)
@@ -1914,7 +1924,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         problem = replace(problem, recompute_gate=gate_last or problem.dim <= 128)
         last = (gate_last_finish if gate_last else gate_first_finish)(problem, support.num_sms)
         last = replace(last, why="computing the output gate from x" if problem.recompute_gate else "")
-    pack = Pack(1, warps=1, dependent=True)  # Sums within a warp need no barriers.
+    pack = Pack(1, warps=1, dependent=True, prefetch=0 if gate_last else 30 * KIB * KIB)
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 
@@ -2074,9 +2084,11 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
     arguments = constants(config, pack_kernel) | point_at_weights(weights, swap)
     arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
-    arguments |= tables.named("product_affine") | {"mask": Pointer("mask")}
+    arguments |= tables.named("product_affine") | {name: Pointer(name) for name in ("x", "mask")}
     arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
     arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
+    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
+    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
     arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
     arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
     arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.

@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import importlib
 import math
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -367,6 +369,33 @@ def test_repeats_give_the_same_bits_and_change_no_input(device):
         again = torch.autograd.grad(y, [*leaves.values()], upstream, retain_graph=True)
         assert_same_bits(dict(zip(leaves, again, strict=True)), first)
     assert_same_bits(inputs, before)
+
+
+KEEP_BUSY = """
+import torch
+torch.cuda.synchronize()
+print(flush=True)
+while True:
+    torch.cuda._sleep(200_000)
+    torch.cuda.synchronize()
+"""
+
+
+@gpu
+@pytest.mark.xdist_group("large")
+def test_the_same_bits_while_another_process_shares_the_gpu(device):
+    """The GPU then switches between the two in the midst of a kernel, if that takes milliseconds."""
+    need_memory(24)
+    call = draw(device, 2304)
+    upstream = draw_upstream(call)
+    first = fused_gradients(call, upstream)
+    with subprocess.Popen([sys.executable, "-c", KEEP_BUSY], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline(), "the other process did not start"
+            for _ in range(10):
+                assert_same_bits(fused_gradients(call, upstream), first)
+        finally:
+            other.kill()
 
 
 @pytest.mark.parametrize("name", ["x", "p_in_weight"])

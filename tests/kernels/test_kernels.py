@@ -129,7 +129,7 @@ def call(request, family, device):
     assert isinstance(kernels.finish, HopperFinish) == (family == "hopper" and hidden % 64 == 0)
     pack, project, _, finish = passes(whole_schedule(problem), kernels, weights, mask.stride())
     buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
-    run(pack, device, **weights._asdict(), mask=mask, tables=buffer)
+    run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer)
     return SimpleNamespace(
         problem=problem,
         kernels=kernels,

@@ -84,9 +84,11 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
     arguments = constants(config, pack_kernel) | point_at_weights(weights, swap)
     arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
-    arguments |= tables.named("product_affine") | {"mask": Pointer("mask")}
+    arguments |= tables.named("product_affine") | {name: Pointer(name) for name in ("x", "mask")}
     arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
     arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
+    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
+    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
     arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
     arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
     arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.

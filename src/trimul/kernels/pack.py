@@ -113,19 +113,27 @@ def pack_mask(
     return tl.max(amax)
 
 
-UNSPECIALISED = "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares"
+@triton.jit
+def prefetch(x: tl.tensor, pages: tl.tensor) -> None:
+    """Bring the first pages of x into L2, since memory is idle while a cold host launches the projection."""
+    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
+    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32)
+    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
+
+
+UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
 
 
 @triton.jit(do_not_specialize=[*Weights._fields, *UNSPECIALISED])
 def pack_kernel(
-    mask: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor,
+    x: tl.tensor, mask: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor,
     left: tl.tensor, left_gate: tl.tensor, right: tl.tensor, right_gate: tl.tensor, out_gate: tl.tensor,
     out_norm_weight: tl.tensor, out_norm_bias: tl.tensor, out: tl.tensor,
     left_bias: tl.tensor, left_gate_bias: tl.tensor, right_bias: tl.tensor, right_gate_bias: tl.tensor,
     out_gate_bias: tl.tensor, out_bias: tl.tensor, input_affine: tl.tensor, projection: tl.tensor,
     bias: tl.tensor, output: tl.tensor, output_affine: tl.tensor, product_affine: tl.tensor,
     packed_mask: tl.tensor, mask_amax: tl.tensor, batch_stride: tl.int64, row_stride: tl.int64,
-    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32,
+    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
     limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -136,6 +144,7 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
+        prefetch(x.to(tl.int64), pages)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)

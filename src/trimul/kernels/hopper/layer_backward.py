@@ -137,7 +137,11 @@ def source_gradient(dnormed: gl.tensor, normed: gl.shared_memory_descriptor, nor
 
 
 @gluon.jit
-def close_layer(partials: gl.tensor, shares: gl.tuple, sums: gl.tuple) -> None:
+def close_layer(weights: gl.tuple, partials: gl.tensor, shares: gl.tuple, sums: gl.tuple) -> None:
+    # Otherwise the compiler gives these barriers' memory to a sum. The GPU may still have them cached, and
+    # write them back over it when it switches to another process.
+    for part in gl.static_range(2):
+        hopper.mbarrier.invalidate(weights[2].index(part))
     if partials is not None:
         partials += gl.program_id(0) * (2 * 128 * 129)
         rows = gl.arange(0, 128, gl.SliceLayout(1, mma_layout(128, 8)))[:, None]
@@ -224,7 +228,7 @@ def result_backward_hopper_kernel(
         publish()
         tma_store(dnormed, (tile * 64, 0), x_out)
         tma_store(dproduct, corner, product_out)
-    close_layer(partials, shares, sums)
+    close_layer(weights_in, partials, shares, sums)
 
 
 @gluon.jit
@@ -291,4 +295,4 @@ def operand_backward_hopper_kernel(
         hopper.async_copy.wait_group(0)
         publish()
         tma_store(out, corner, staging)
-    close_layer(partials, shares, sums)
+    close_layer(weights_in, partials, shares, sums)
