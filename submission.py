@@ -251,6 +251,7 @@ def normalise_chunk(centred, moments, gamma, beta) -> tl.tensor:
 #
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
 RUN = constant(1024)  # columns of the mask at a time
+PREFETCH = constant("{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}")
 TO_LOGIT = constant(-1 / math.log(2))
 
 
@@ -336,14 +337,6 @@ def pack_mask(mask, strides, packed, program, sizes: tl.tuple) -> tl.tensor:
     return tl.max(amax)
 
 
-@triton.jit
-def prefetch(x, pages) -> None:
-    """Bring the first pages of x into L2, since memory is idle while a cold host launches the projection."""
-    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
-    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32)
-    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
-
-
 UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
 
 
@@ -367,7 +360,9 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
-        prefetch(x.to(tl.int64), pages)
+        # The first pages of x go to L2, since memory is idle while a cold host launches the projection.
+        page, at = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32), x.to(tl.int64)
+        tl.inline_asm_elementwise(PREFETCH, "=r,l,r,r", [at + page * 4096, page, pages], tl.int32, False, 1)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
@@ -459,20 +454,17 @@ if has_gluon():
 
     @gluon.jit
     def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-        """Places for up to 4 integers each."""
         return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
     @gluon.jit
-    def write_numbers(place, numbers) -> None:
+    def write_numbers(place, a, b, c=0) -> None:
         index = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
-        place.store(
-            gl.where(index == 0, numbers[0], gl.where(index == 1, numbers[1], numbers[len(numbers) - 1]))
-        )
+        place.store(gl.where(index == 0, a, gl.where(index == 1, b, c)))
 
     @gluon.jit
     def read_numbers(place) -> gl.tuple:
-        numbers = place.load(gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-        index = gl.arange(0, 4, numbers.type.layout)
+        index = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+        numbers = place.load(index.type.layout)
         return [gl.sum(gl.where(index == wanted, numbers, 0), 0) for wanted in (0, 1, 2)]
 
     @gluon.jit
@@ -685,7 +677,7 @@ if has_gluon():
                 gl.store(mask_scale + element, scale)
             hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             keep.store(values * reciprocal(scale))
-            write_numbers(corner, (row, offset))
+            write_numbers(corner, row, offset)
             signal(ready.index(iteration % ready.shape[0]))
 
     @gluon.jit
@@ -745,10 +737,9 @@ if has_gluon():
 
     @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
     def project_hopper_kernel(
-        weights, planes, x,
-        input_affine, bias, mask, mask_amax, mask_scale,
-        next_tile, n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32,
-        row_step: gl.int32, shares: gl.int32, eps: gl.float32,
+        weights, planes, x, input_affine, bias, mask,
+        mask_amax, mask_scale, next_tile, n: gl.int32, rows: gl.int32,
+        columns: gl.int32, tiles: gl.int32, row_step: gl.int32, shares: gl.int32, eps: gl.float32,
         CHUNKS: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr, WARPGROUPS: gl.constexpr,
         REGISTERS: gl.constexpr, PIECE_ROWS: gl.constexpr, ROW_THREADS: gl.constexpr,
         X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
@@ -881,7 +872,7 @@ if has_gluon():
         line, column, _, _ = locate_tile(tile, sizes, WIDTH)
         scale = gl.load(mask_scale + line // sizes[1], tile < sizes[3]).to(gl.int32, bitcast=True)
         stage, ready = await_stage(queue, iteration, False)
-        write_numbers(stage, (line if tile < sizes[3] else -1, column, scale))
+        write_numbers(stage, line if tile < sizes[3] else -1, column, scale)
         signal(ready)
 
     @gluon.jit
@@ -904,9 +895,8 @@ if has_gluon():
         """A ring's `use`-th block, as float32 [positions, channels]. Then it frees the last RELEASE blocks."""
         stage = await_stage(ring, use, True)[0]
         block = stage.reshape([stage.shape[1], stage.shape[2]])
-        values = (block.permute((1, 0)) if PLANES else block).load(
-            mma_layout(64 if PLANES else block.shape[1], gl.num_warps())
-        )
+        block = block.permute((1, 0)) if PLANES else block
+        values = block.load(mma_layout(block.shape[1], gl.num_warps()))
         if RELEASE:
             hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
             release(ring, use + 1 - RELEASE, RELEASE)
@@ -995,8 +985,7 @@ if has_gluon():
         sync_warps()  # Each thread copied a part of the tables.
         stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
         while tile[0] >= 0:
-            line, column, scale = tile
-            weights = (weight_ring, iteration == 0)
+            (line, column, scale), weights = tile, (weight_ring, iteration == 0)
             x = ()
             if not STORED:
                 x_tile = read_tile(x_source, iteration * CHUNKS, eps)
@@ -1372,6 +1361,7 @@ Arguments = dict[str, Any]
 Sizes = Sequence[int]
 Names = Sequence[str]
 
+address_of = torch.Tensor.data_ptr
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
 """Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
@@ -1513,7 +1503,7 @@ class LaunchList:
         """It turns the list of inputs into that of the outputs."""
         # The host's caches are often cold. Each C function on the way to a launch then costs 2 to 4 µs.
         tensors += self.blanks
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
         enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
         try:
             hooked = enter.calls or leave.calls  # by a profiler
@@ -1523,7 +1513,7 @@ class LaunchList:
             fresh, lowered, step, spent = stage
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
-                addresses[slot] = tensors[slot].data_ptr()
+                addresses[slot] = address_of(tensors[slot])
             if lowered and not hooked:
                 start, fixed, flat, known, key, flatten, passed = lowered
                 head, tail = known.get(key(addresses)) or flatten(addresses)
@@ -1808,7 +1798,6 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    warps: int = 4
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
     prefetch: int = 0  # bytes of x, if it is dependent
 
@@ -1924,7 +1913,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         problem = replace(problem, recompute_gate=gate_last or problem.dim <= 128)
         last = (gate_last_finish if gate_last else gate_first_finish)(problem, support.num_sms)
         last = replace(last, why="computing the output gate from x" if problem.recompute_gate else "")
-    pack = Pack(1, warps=1, dependent=True, prefetch=0 if gate_last else 30 * KIB * KIB)
+    pack = Pack(1, dependent=True, prefetch=0 if gate_last else 30 * KIB * KIB)
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 
@@ -2094,8 +2083,8 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * shares
-    options = {"launch_pdl": True} if config.dependent else {}
-    return Launch(pack_kernel, programs, arguments, dict(options, num_warps=config.warps))
+    options = dict(launch_pdl=True, num_warps=1) if config.dependent else {}  # One warp needs no barriers.
+    return Launch(pack_kernel, programs, arguments, options)
 
 
 @plan_pass.register
@@ -2232,10 +2221,8 @@ if has_gluon():
     def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
         """The weights come `width` columns at a time."""
         tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-        arguments = (
-            constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, 64 * groups)
-        )
-        arguments |= own | tables.named("input_affine")
+        arguments = constants(config, kernel) | finish_arguments(problem) | tables.named("input_affine")
+        arguments |= tile_arguments(problem, 64 * groups) | own
         arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
         arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
         arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))
@@ -2590,7 +2577,7 @@ def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weig
     ready = x.is_contiguous() and dense and strided
 
     def plan(x: torch.Tensor, mask: Mask, weights: Tensors) -> Any:
-        if not ready or x.data_ptr() % 16:
+        if not ready or address_of(x) % 16:
             x, weights = packed_densely(x), [None if w is None else w.contiguous() for w in weights]
             mask = mask if mask is None or strided else mask.expand(x.shape[:-1]).contiguous()
         tensors = [x, mask, *weights]

@@ -13,7 +13,7 @@ from trimul.dispatch.pytorch import in_pytorch
 from trimul.forward.passes import packed_densely
 from trimul.forward.whole import plan_whole
 from trimul.problem.weights import Mask, Weights
-from trimul.runtime.launch import Tensors
+from trimul.runtime.launch import Tensors, address_of
 
 WARNED: set[tuple[str, str]] = set()
 
@@ -50,7 +50,7 @@ def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weig
     ready = x.is_contiguous() and dense and strided
 
     def plan(x: torch.Tensor, mask: Mask, weights: Tensors) -> Any:
-        if not ready or x.data_ptr() % 16:
+        if not ready or address_of(x) % 16:
             x, weights = packed_densely(x), [None if w is None else w.contiguous() for w in weights]
             mask = mask if mask is None or strided else mask.expand(x.shape[:-1]).contiguous()
         tensors = [x, mask, *weights]

@@ -17,7 +17,6 @@ class Config:
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
-    warps: int = 4
     dependent: bool = False  # It starts while the last kernel ends, and lets the next do so.
     prefetch: int = 0  # bytes of x, if it is dependent
 

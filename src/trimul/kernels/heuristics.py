@@ -43,7 +43,7 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
         problem = replace(problem, recompute_gate=gate_last or problem.dim <= 128)
         last = (gate_last_finish if gate_last else gate_first_finish)(problem, support.num_sms)
         last = replace(last, why="computing the output gate from x" if problem.recompute_gate else "")
-    pack = Pack(1, warps=1, dependent=True, prefetch=0 if gate_last else 30 * KIB * KIB)
+    pack = Pack(1, dependent=True, prefetch=0 if gate_last else 30 * KIB * KIB)
     return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
 
 

@@ -94,8 +94,8 @@ def plan_pack(config: Pack, problem: Problem, weights: Weights, strides: Sequenc
     arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * shares
-    options = {"launch_pdl": True} if config.dependent else {}
-    return Launch(pack_kernel, programs, arguments, dict(options, num_warps=config.warps))
+    options = dict(launch_pdl=True, num_warps=1) if config.dependent else {}  # One warp needs no barriers.
+    return Launch(pack_kernel, programs, arguments, options)
 
 
 @plan_pass.register

@@ -22,6 +22,7 @@ from trimul.kernels.common import (
 from trimul.problem.weights import Weights
 
 RUN = constant(1024)  # columns of the mask at a time
+PREFETCH = constant("{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}")
 TO_LOGIT = constant(-1 / math.log(2))
 
 
@@ -113,14 +114,6 @@ def pack_mask(
     return tl.max(amax)
 
 
-@triton.jit
-def prefetch(x: tl.tensor, pages: tl.tensor) -> None:
-    """Bring the first pages of x into L2, since memory is idle while a cold host launches the projection."""
-    text: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
-    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32)
-    tl.inline_asm_elementwise(text, "=r,l,r,r", [x + page * 4096, page, pages], tl.int32, False, 1)
-
-
 UNSPECIALISED = "x", "mask", "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages"
 
 
@@ -144,7 +137,9 @@ def pack_kernel(
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
         follow_last_kernel()
-        prefetch(x.to(tl.int64), pages)
+        # The first pages of x go to L2, since memory is idle while a cold host launches the projection.
+        page, at = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32), x.to(tl.int64)
+        tl.inline_asm_elementwise(PREFETCH, "=r,l,r,r", [at + page * 4096, page, pages], tl.int32, False, 1)
     first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
     if first < INPUT_ROWS:
         gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)

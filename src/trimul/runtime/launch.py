@@ -16,6 +16,7 @@ Arguments = dict[str, Any]
 Sizes = Sequence[int]
 Names = Sequence[str]
 
+address_of = torch.Tensor.data_ptr
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
 ORDINARY_LAUNCH = threading.Lock()
 """Triton's interpreter, and its loading of a new kernel, are not safe from several threads."""
@@ -157,7 +158,7 @@ class LaunchList:
         """It turns the list of inputs into that of the outputs."""
         # The host's caches are often cold. Each C function on the way to a launch then costs 2 to 4 µs.
         tensors += self.blanks
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
         enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
         try:
             hooked = enter.calls or leave.calls  # by a profiler
@@ -167,7 +168,7 @@ class LaunchList:
             fresh, lowered, step, spent = stage
             for slot, allocate in fresh:
                 tensors[slot] = allocate()
-                addresses[slot] = tensors[slot].data_ptr()
+                addresses[slot] = address_of(tensors[slot])
             if lowered and not hooked:
                 start, fixed, flat, known, key, flatten, passed = lowered
                 head, tail = known.get(key(addresses)) or flatten(addresses)

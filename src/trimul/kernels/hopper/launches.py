@@ -88,8 +88,8 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
 def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
     """The weights come `width` columns at a time."""
     tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-    arguments = constants(config, kernel) | finish_arguments(problem) | tile_arguments(problem, 64 * groups)
-    arguments |= own | tables.named("input_affine")
+    arguments = constants(config, kernel) | finish_arguments(problem) | tables.named("input_affine")
+    arguments |= tile_arguments(problem, 64 * groups) | own
     arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
     arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
     arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))

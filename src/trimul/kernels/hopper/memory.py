@@ -40,20 +40,19 @@ def allocate_blocks(like: TMA, COUNT: gl.constexpr) -> gl.shared_memory_descript
 
 @gluon.jit
 def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Places for up to 4 integers each."""
     return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def write_numbers(place: gl.shared_memory_descriptor, numbers: gl.tuple) -> None:
+def write_numbers(place: gl.shared_memory_descriptor, a: gl.tensor, b: gl.tensor, c: gl.tensor = 0) -> None:
     index = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
-    place.store(gl.where(index == 0, numbers[0], gl.where(index == 1, numbers[1], numbers[len(numbers) - 1])))
+    place.store(gl.where(index == 0, a, gl.where(index == 1, b, c)))
 
 
 @gluon.jit
 def read_numbers(place: gl.shared_memory_descriptor) -> gl.tuple:
-    numbers = place.load(gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-    index = gl.arange(0, 4, numbers.type.layout)
+    index = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    numbers = place.load(index.type.layout)
     return [gl.sum(gl.where(index == wanted, numbers, 0), 0) for wanted in (0, 1, 2)]
 
 

@@ -139,7 +139,7 @@ def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
             gl.store(mask_scale + element, scale)
         hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
         keep.store(values * reciprocal(scale))
-        write_numbers(corner, (row, offset))
+        write_numbers(corner, row, offset)
         signal(ready.index(iteration % ready.shape[0]))
 
 
@@ -207,10 +207,9 @@ def multiply_role(
 
 @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
 def project_hopper_kernel(
-    weights: TMA, planes: TMA, x: gl.tensor,
-    input_affine: gl.tensor, bias: gl.tensor, mask: gl.tensor, mask_amax: gl.tensor, mask_scale: gl.tensor,
-    next_tile: gl.tensor, n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32,
-    row_step: gl.int32, shares: gl.int32, eps: gl.float32,
+    weights: TMA, planes: TMA, x: gl.tensor, input_affine: gl.tensor, bias: gl.tensor, mask: gl.tensor,
+    mask_amax: gl.tensor, mask_scale: gl.tensor, next_tile: gl.tensor, n: gl.int32, rows: gl.int32,
+    columns: gl.int32, tiles: gl.int32, row_step: gl.int32, shares: gl.int32, eps: gl.float32,
     CHUNKS: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr, WARPGROUPS: gl.constexpr,
     REGISTERS: gl.constexpr, PIECE_ROWS: gl.constexpr, ROW_THREADS: gl.constexpr,
     X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,

@@ -24,7 +24,7 @@ def push(work: gl.tuple, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.conste
     line, column, _, _ = locate_tile(tile, sizes, WIDTH)
     scale = gl.load(mask_scale + line // sizes[1], tile < sizes[3]).to(gl.int32, bitcast=True)
     stage, ready = await_stage(queue, iteration, False)
-    write_numbers(stage, (line if tile < sizes[3] else -1, column, scale))
+    write_numbers(stage, line if tile < sizes[3] else -1, column, scale)
     signal(ready)
 
 
@@ -52,9 +52,8 @@ def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.const
     """A ring's `use`-th block, as float32 [positions, channels]. Then it frees the last RELEASE blocks."""
     stage = await_stage(ring, use, True)[0]
     block = stage.reshape([stage.shape[1], stage.shape[2]])
-    values = (block.permute((1, 0)) if PLANES else block).load(
-        mma_layout(64 if PLANES else block.shape[1], gl.num_warps())
-    )
+    block = block.permute((1, 0)) if PLANES else block
+    values = block.load(mma_layout(block.shape[1], gl.num_warps()))
     if RELEASE:
         hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
         release(ring, use + 1 - RELEASE, RELEASE)
