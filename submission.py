@@ -985,7 +985,8 @@ if has_gluon():
         sync_warps()  # Each thread copied a part of the tables.
         stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
         while tile[0] >= 0:
-            (line, column, scale), weights = tile, (weight_ring, iteration == 0)
+            line, column, scale = tile
+            weights = (weight_ring, iteration == 0)
             x = ()
             if not STORED:
                 x_tile = read_tile(x_source, iteration * CHUNKS, eps)

@@ -87,7 +87,8 @@ def finish_role(out: gl.tuple, sources: gl.tuple, queue: gl.tuple, inputs: gl.tu
     sync_warps()  # Each thread copied a part of the tables.
     stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
     while tile[0] >= 0:
-        (line, column, scale), weights = tile, (weight_ring, iteration == 0)
+        line, column, scale = tile
+        weights = (weight_ring, iteration == 0)
         x: gl.tuple = ()
         if not STORED:
             x_tile = read_tile(x_source, iteration * CHUNKS, eps)
