@@ -618,7 +618,7 @@ def test_explain_describes_the_backward_pass(pretend, no_launches, n, dtype, pre
     x = torch.zeros((), dtype=dtype, requires_grad=True).expand(n, n, 128)
     lines = explained(x=x, precision=precision)
     kernels, how = lines.pop("backward").split("; ")
-    assert kernels.startswith("portable kernels")
+    assert kernels.startswith("Hopper kernels" if how.startswith("bfloat16") else "portable kernels")
     assert ("cuBLAS" in kernels, how) == (cublas, accuracy)
     assert lines == explained(x=x.detach(), precision=precision)
 

@@ -52,11 +52,12 @@ def test_opcheck_with_a_bound_and_a_strided_x(plain, name):
     opcheck(call["x"].transpose(1, 2), None, op_weights(call), *options, op=op)
 
 
-def test_opcheck_with_gradients(device, fastest_family):
+@pytest.mark.parametrize("name", ["update_saving", "update_saving_2"])
+def test_opcheck_with_gradients(device, fastest_family, name):
     call = arguments(3, device, batch=1, bias=True)
     opcheck(
         *(call["x"].requires_grad_(), call["mask"], *op_weights(call), False, 1e-5, False, F32),
-        op=torch.ops.trimul.update_saving.default,
+        op=getattr(torch.ops.trimul, name).default,
         # The fourth test compares whole results, and what is saved has padding that is never written.
         test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
     )

@@ -273,6 +273,19 @@ SCHEMAS = {
         f"{OPTIONS}) -> (Tensor, Tensor)"
     ),
 }
+SCHEMAS["update_saving_2"] = SCHEMAS["update_saving"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "planes"), [(torch.float32, torch.float16), (torch.bfloat16,) * 2], ids=str
+)
+def test_the_op_in_a_new_graph_saves_what_its_name_stands_for(device, dtype, planes):
+    """Compiled code from a cache checks these. If they must change, give the op a new name."""
+    layer = trimul.TriangleMultiplication(128, 128).to(device, dtype)
+    graph = torch.export.export(layer, (torch.ones(2, 9, 9, 128, dtype=dtype, device=device),))
+    (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.trimul.update_saving_2.default)
+    saved = [(tensor.numel(), tensor.dtype) for tensor in node.meta["val"][1:]]
+    assert saved == [(16 * 2 * 64 * 128, planes), (212992, torch.uint8)]
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

@@ -1,7 +1,5 @@
 """The launches that differentiate a gated layer on Hopper. Importing this needs Gluon."""
 
-from typing import Any
-
 from trimul.backward.context import Context, Layer
 from trimul.kernels.hopper.launches import (
     describe,
@@ -13,7 +11,7 @@ from trimul.kernels.hopper.launches import (
 )
 from trimul.kernels.hopper.layer_backward import operand_backward_hopper_kernel, result_backward_hopper_kernel
 from trimul.problem.gemm import Operand, product_operand
-from trimul.runtime.launch import NOTHING, Descriptor, Launch, Pointer
+from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointer
 
 WIDTH = 128
 
@@ -30,7 +28,7 @@ def hopper_launch(context: Context, layer: Layer, splits: int, partials: Pointer
     def planes(operand: Operand) -> Descriptor:
         return describe_planes(operand, WIDTH, 64, WIDTH)
 
-    arguments: dict[str, Any] = dict(
+    arguments: Arguments = dict(
         {name: value for name, value in tile_arguments(problem, 64).items() if name != "next_tile"},
         normed=by_position(norm.normed),
         weights=describe_weights(context.weights.plus(layer.row * WIDTH), 2 * WIDTH, WIDTH, (WIDTH, WIDTH)),

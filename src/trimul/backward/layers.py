@@ -1,7 +1,7 @@
 """The launches that differentiate a gated layer: one fused kernel, or one for each product."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trimul.backward.context import Context, Layer, Norm
 from trimul.backward.norms import norm_backward
@@ -12,7 +12,7 @@ from trimul.kernels.backward.linear import input_gradient_kernel, weight_gradien
 from trimul.kernels.backward.parameters import add_up_kernel
 from trimul.kernels.launches import loop_count
 from trimul.problem.sizes import ceil_div
-from trimul.runtime.launch import NOTHING, Launch, Pointer
+from trimul.runtime.launch import NOTHING, Arguments, Launch, Pointer
 
 
 class Linear(NamedTuple):
@@ -31,7 +31,7 @@ def layer_backward(context: Context, layer: Layer) -> Iterator[Launch]:
     return fused(context, layer, choice) if isinstance(choice, Fused) else tiled(context, layer, choice)
 
 
-def gate_arguments(context: Context, layer: Layer) -> dict[str, Any]:
+def gate_arguments(context: Context, layer: Layer) -> Arguments:
     return dict(
         context.layout(layer.planes),
         normed=context.norm.normed,

@@ -99,18 +99,12 @@ def plan_saving(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, va
     return plan_forward(decision, x, mask, weights, *SAVED)
 
 
-@torch.library.custom_op(
-    "trimul::update_saving",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor? mask, {WEIGHTS}, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
-)
-def saving_op(*arguments: Any) -> tuple[torch.Tensor, ...]:
+def run_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
     """The result, and then SAVED."""
     x, mask, weights, variant = call = saving_arguments(arguments)
     return tuple(find_plan(("saving", variant), (x, mask, *weights), plan_saving, *call)(x, mask, weights))
 
 
-@saving_op.register_fake
 def describe_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
     x, _, weights, variant = saving_arguments(arguments)
     problem = describe_problem(x, weights, variant)
@@ -170,4 +164,14 @@ def gradients_of_op(ctx: Any, dy: torch.Tensor | None, *_: None) -> tuple[torch.
     return *gradients(training, saved, dy), *[None] * len(options)
 
 
-saving_op.register_autograd(gradients_of_op, setup_context=save_for_op)
+def define_saving_op(name: str) -> Any:
+    schema = f"(Tensor x, Tensor? mask, {WEIGHTS}, {OPTIONS}) -> (Tensor, Tensor, Tensor)"
+    op = torch.library.custom_op(f"trimul::{name}", run_saving, mutates_args=(), schema=schema)
+    op.register_fake(describe_saving)
+    op.register_autograd(gradients_of_op, setup_context=save_for_op)
+    return op
+
+
+# torch.compile's cache on disk knows an op by its name alone, and checks the sizes that it once gave. So the
+# name changes whenever a saved size or dtype does. The earlier ones stay, for exported programs.
+*EARLIER_SAVING_OPS, saving_op = map(define_saving_op, ("update_saving", "update_saving_2"))

@@ -1,1 +1,1 @@
-"""Warp-specialised Gluon forms of the passes, for Hopper GPUs."""
+"""Gluon kernels for Hopper GPUs."""

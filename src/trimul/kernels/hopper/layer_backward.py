@@ -260,7 +260,8 @@ def operand_backward_hopper_kernel(
     request(grads_in, 0, (row, 0, offset), True)
     request(earlier_in, 0, (gl.program_id(0) * 64, 0), True)
     request_by_position(table, 0, vectors, gl.program_id(0), True)
-    shift, units = request_vectors(shifts, 1, 128).index(0), load_outputs(scales)
+    shift = () if rstd is None else request_vectors(shifts, 1, 128).index(0)
+    units = load_outputs(scales)
     stored, shares, sums = open_layer(weights_in, bias, weights)
     hopper.async_copy.wait_group(0)
     sync_warps()  # Each thread copied a part of the tables.
