@@ -457,7 +457,7 @@ if has_gluon():
         return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
     @gluon.jit
-    def write_numbers(place, a, b, c=0) -> None:
+    def write_numbers(place, a, b, c) -> None:
         index = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
         place.store(gl.where(index == 0, a, gl.where(index == 1, b, c)))
 
@@ -677,7 +677,7 @@ if has_gluon():
                 gl.store(mask_scale + element, scale)
             hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
             keep.store(values * reciprocal(scale))
-            write_numbers(corner, row, offset)
+            write_numbers(corner, row, offset, offset)  # With a third value this role would spill.
             signal(ready.index(iteration % ready.shape[0]))
 
     @gluon.jit

@@ -44,7 +44,7 @@ def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def write_numbers(place: gl.shared_memory_descriptor, a: gl.tensor, b: gl.tensor, c: gl.tensor = 0) -> None:
+def write_numbers(place: gl.shared_memory_descriptor, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> None:
     index = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
     place.store(gl.where(index == 0, a, gl.where(index == 1, b, c)))
 

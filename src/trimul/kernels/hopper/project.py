@@ -139,7 +139,7 @@ def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
             gl.store(mask_scale + element, scale)
         hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
         keep.store(values * reciprocal(scale))
-        write_numbers(corner, row, offset)
+        write_numbers(corner, row, offset, offset)  # With a third value this role would spill.
         signal(ready.index(iteration % ready.shape[0]))
 
 
