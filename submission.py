@@ -2183,9 +2183,9 @@ if has_gluon():
         return describe(start, shape, (problem.n * problem.dim, problem.dim, 1), (1, positions, block))
 
     def tile_arguments(problem: Problem, positions: int) -> Arguments:
-        (row_step, stride, _), next_tile = problem.product.strides, lay_out_tables(problem).next_tile
+        row_step, stride, _ = problem.product.strides
         tiles = problem.batch * problem.window.rows * ceil_div(problem.window.columns, positions)
-        return dict(tiles=tiles, next_tile=next_tile, row_step=row_step if row_step < stride else 0)
+        return dict(tiles=tiles, row_step=row_step if row_step < stride else 0)
 
     def persistent(kernel: Any, programs: int, arguments: Arguments, warps: int, registers: int) -> Launch:
         """`registers` is each thread's at the start. The first role gets what the others give up."""
@@ -2196,10 +2196,10 @@ if has_gluon():
     def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
         kernel, operands, gates = project_hopper_kernel, problem.operand_channels, problem.stored_gates
         chunks, steps = problem.dim // 64, ceil_div(2 * operands + gates, 128)
-        projection = window_tables(problem).projection
+        tables = window_tables(problem)
         arguments = constants(config, kernel) | project_arguments(problem) | tile_arguments(problem, 64)
-        arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64)
-        arguments["weights"] = describe_weights(projection, steps * 128, problem.dim, (128, 64))
+        arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64, next_tile=tables.next_tile)
+        arguments["weights"] = describe_weights(tables.projection, steps * 128, problem.dim, (128, 64))
         arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
         arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
         return persistent(kernel, config.num_sms, arguments, 4, 128 if config.warpgroups == 2 else 96)
@@ -2222,8 +2222,8 @@ if has_gluon():
     def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
         """The weights come `width` columns at a time."""
         tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-        arguments = constants(config, kernel) | finish_arguments(problem) | tables.named("input_affine")
-        arguments |= tile_arguments(problem, 64 * groups) | own
+        arguments = constants(config, kernel) | finish_arguments(problem) | own
+        arguments |= tile_arguments(problem, 64 * groups) | tables.named("input_affine", "next_tile")
         arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
         arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
         arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))

@@ -29,7 +29,7 @@ def hopper_launch(context: Context, layer: Layer, splits: int, partials: Pointer
         return describe_planes(operand, WIDTH, 64, WIDTH)
 
     arguments: Arguments = dict(
-        {name: value for name, value in tile_arguments(problem, 64).items() if name != "next_tile"},
+        tile_arguments(problem, 64),
         normed=by_position(norm.normed),
         weights=describe_weights(context.weights.plus(layer.row * WIDTH), 2 * WIDTH, WIDTH, (WIDTH, WIDTH)),
         bias=context.bias.plus(layer.row),

@@ -30,7 +30,7 @@ def renormalise(context: Context, norm: Norm) -> Launch:
         context,
         renormalise_kernel,
         norm,
-        context.choice.renormalise_product if norm.product else context.choice.renormalise,
+        context.choice.renormalise_product if norm.product else context.choice.norm,
         source=norm.source,
         scales=context.tables.product_affine if norm.product else NOTHING,
         **context.tables.named("mask", "mask_scale"),

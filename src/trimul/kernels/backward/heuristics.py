@@ -57,10 +57,9 @@ class Tiled:
 class BackwardChoice:
     dtype: torch.dtype  # of the intermediates. Both have float32's range, so no gradient needs scaling.
     precision: Literal["ieee", "tf32"]  # of products in float32
-    renormalise: NormTiles
+    norm: NormTiles  # both for computing it again and for its gradient
     renormalise_product: NormTiles
-    norm: NormTiles  # for its gradient, unless another kernel sees to that
-    out_norm: NormTiles
+    out_norm: NormTiles  # for its gradient
     layers: Fused | HopperFused | Tiled
     project: Project | HopperProject
     contract: AnyContract
@@ -107,15 +106,15 @@ def choose_backward(problem: Problem, support: Support, of_x: bool) -> BackwardC
     )
 
 
-def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles, NormTiles, NormTiles]:
+def norm_tiles(problem: Problem, support: Support) -> tuple[NormTiles, NormTiles, NormTiles]:
     """In the order of `BackwardChoice`."""
     if support.family == "interpreter":
         whole = NormTiles(TILE, warps=4)
-        return whole, whole, whole, whole
+        return whole, whole, whole
     dim, hidden = span(problem.dim), span(problem.hidden)
     rows = NormTiles(min(8192 // dim, TILE), warps=8)
     # A position's channels lie apart in planes, so a shorter run would waste much of each access.
-    return rows, NormTiles(32, warps=max(hidden // 128, 1)), rows, NormTiles(32, warps=max(hidden // 32, 1))
+    return rows, NormTiles(32, warps=max(hidden // 128, 1)), NormTiles(32, warps=max(hidden // 32, 1))
 
 
 def choose_layers(
