@@ -20,6 +20,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cache, lru_cache, partial, singledispatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,7 +34,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import layer_norm, linear
 
 
-def custom_kernel(data: "Data") -> torch.Tensor:
+def custom_kernel(data: "Data") -> "torch.Tensor":
     """The outgoing triangle multiplicative update of `(x, mask, weights, config)`, as a new float32 tensor.
 
     x is [batch, N, N, dim]. The mask is None or broadcasts to [batch, N, N]. Raises TypeError or ValueError
@@ -55,7 +56,8 @@ def plan_leaderboard(data: "Data") -> "Plan":
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
-    if (decision := decide(x, mask, weights, Variant())).surprising:
+    decision = decide_forward(x, mask, weights, Variant())
+    if decision.surprising:
         warn_once(decision.path, decision.reason, 4)  # at the call of custom_kernel
     return plan_forward(decision, x, mask, weights)
 
@@ -63,7 +65,7 @@ def plan_leaderboard(data: "Data") -> "Plan":
 def passes(schedule: "Schedule", kernels: "Kernels", strides: "Sizes") -> "Steps":
     """The launches of a call, whose mask has these strides. Planes are [row, channel, column]."""
 
-    # Pack: weights, mask -> tables. Folds the norms in, and scales so that float16 cannot overflow.
+    # Pack: weights, mask -> tables. Rounds the weights, in scales at which float16 cannot overflow.
     yield plan_pass(kernels.pack, schedule.problem, strides, schedule.swap)
     yield from schedule.after.get("tables", ())
     for block in schedule.blocks:
@@ -110,10 +112,34 @@ def has_gluon() -> bool:
 # ==== problem/constants.py: The numbers that the kernels and the layouts share.
 TILE = 64
 """Rows of the planes, and their channels, are padded to a multiple of this."""
-MASK_SHARES = 512
-"""The most programs that share the packing of one batch element's mask."""
+MAX_MASK_SPLITS = 512
+"""The most programs among which the packing of one batch element's mask is split."""
 HALF_RANGE = 2.0**15
 """Scaled values stay under this: half of float16's range, which leaves room for rounding."""
+
+
+class InputAffine(IntEnum):
+    """The rows of the table `input_affine`: the first LayerNorm."""
+
+    GAMMA = 0
+    BETA = 1
+
+
+class ProductAffine(IntEnum):
+    """The rows of the table `product_affine`."""
+
+    SCALE = 0  # The stored product times this, and times the mask's scale squared, is the true one.
+    GAMMA = 1  # of the second LayerNorm
+    BETA = 2
+    LEFT_SCALE = 3  # The two factors of SCALE, which only the backward pass reads.
+    RIGHT_SCALE = 4
+
+
+class OutputAffine(IntEnum):
+    """The rows of the table `output_affine`: what follows the product with the packed output weights."""
+
+    SCALE = 0
+    BIAS = 1
 
 
 # ==== problem/weights.py: A layer's parameters, and its mask.
@@ -151,20 +177,47 @@ INPUTS = ("x", "mask", *Weights._fields)
 # Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
 constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
-SHARES = constant(MASK_SHARES)
+MAX_SPLITS = constant(MAX_MASK_SPLITS)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 INTERPRETED = constant(interpreting())
 
+# The rows of the tables
+INPUT_GAMMA = constant(InputAffine.GAMMA.value)
+INPUT_BETA = constant(InputAffine.BETA.value)
+PRODUCT_SCALE = constant(ProductAffine.SCALE.value)
+PRODUCT_GAMMA = constant(ProductAffine.GAMMA.value)
+PRODUCT_BETA = constant(ProductAffine.BETA.value)
+LEFT_SCALE = constant(ProductAffine.LEFT_SCALE.value)
+RIGHT_SCALE = constant(ProductAffine.RIGHT_SCALE.value)
+OUTPUT_SCALE = constant(OutputAffine.SCALE.value)
+OUTPUT_BIAS = constant(OutputAffine.BIAS.value)
+
+
+class Place(NamedTuple):
+    """Where a tile of positions starts."""
+
+    line: tl.tensor  # in x: batch element * rows + row
+    column: tl.tensor
+    plane_row: tl.tensor
+    plane_offset: tl.tensor  # in that row of a channel
+
+
+class RowStats(NamedTuple):
+    """(row - pivot) * rstd + shift is the standardised row. Each is [rows, 1]."""
+
+    rstd: tl.tensor
+    shift: tl.tensor
+
 
 @triton.jit
-def follow_last_kernel() -> None:
+def pdl_wait() -> None:
     """With `launch_pdl` a kernel starts while the last is ending. Wait for that one, and admit the next."""
-    text: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-    tl.inline_asm_elementwise(text, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+    PTX: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+    tl.inline_asm_elementwise(PTX, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def scale_above(magnitude) -> tl.tensor:
+def scale_above(magnitude: tl.tensor) -> tl.tensor:
     """The least power of two that is at least `magnitude`, kept within 2^-100 and 2^100."""
     bits = magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     bits = tl.minimum(tl.maximum(bits, (127 - 100) << 23), (127 + 100) << 23)
@@ -172,13 +225,13 @@ def scale_above(magnitude) -> tl.tensor:
 
 
 @triton.jit
-def reciprocal(scale) -> tl.tensor:
+def reciprocal(scale: tl.tensor) -> tl.tensor:
     """The exact reciprocal of a power of two."""
     return (0x7F000000 - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def rounded(values, dtype: tl.constexpr) -> tl.tensor:
+def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
         nudged = (values.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
         values = tl.where(values == values, nudged, values)
@@ -186,86 +239,120 @@ def rounded(values, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def matmul(a, b, total, PRECISION: tl.constexpr) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED or a.dtype != b.dtype:  # The interpreter cannot multiply in bfloat16.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
 @triton.jit
-def gated(value, logit) -> tl.tensor:
+def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
     """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
     root = tl.rsqrt(1.0 + tl.exp2(logit))  # Squaring this is cheaper than dividing.
     return value * root * root
 
 
 @triton.jit
-def packed_row(channel) -> tl.tensor:
+def packed_row(channel: tl.tensor) -> tl.tensor:
+    """The row of the packed projection that gives an operand's channel. Its gate's row is BLOCK later."""
     return channel + channel // BLOCK * BLOCK
 
 
 @triton.jit
-def padded(columns) -> tl.tensor:
+def padded(columns: tl.tensor) -> tl.tensor:
     return (columns + (BLOCK - 1)) // BLOCK * BLOCK
 
 
 @triton.jit
-def locate(tile, rows, columns, WIDTH: tl.constexpr = BLOCK) -> tl.tuple:
-    """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr = BLOCK) -> Place:
+    """Tiles are WIDTH positions long, and are counted along the rows of each batch element in turn."""
     row_tiles = (columns + (WIDTH - 1)) // WIDTH
     line = tile // row_tiles
     column = (tile - line * row_tiles) * WIDTH
     element = line // rows
-    return line, column, line - element * rows, element * padded(columns) + column
+    return Place(line, column, line - element * rows, element * padded(columns) + column)
 
 
 @triton.jit
-def median(a, b, c) -> tl.tensor:
+def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
 
 
 @triton.jit
-def standardise(total, squares, eps, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift, [rows, 1], that standardise rows with these sums.
+def stats_of_sums(sums: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> RowStats:
+    """From the sums of each row's COUNT values and of their squares.
 
-    The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
-    large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
+    The sums are taken about a *pivot* in the midst of the row. That is exact for a constant row, and a large
+    offset cancels before anything is squared. An outlier as the pivot would cost the variance 7 bits.
     """
-    mean = total * (1.0 / COUNT)
+    mean = sums * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd[:, None], (-mean * rstd)[:, None]
+    return RowStats(rstd=rstd[:, None], shift=(-mean * rstd)[:, None])
 
 
 @triton.jit
-def find_moments(centred, eps, COUNT: tl.constexpr) -> tl.tuple:
-    """`standardise`, for chunks of columns that have had an origin taken off."""
-    total, squares = centred[0], centred[0] * centred[0]
-    for chunk in tl.static_range(1, len(centred)):
-        total, squares = total + centred[chunk], squares + centred[chunk] * centred[chunk]
-    return standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, COUNT)
+def row_stats(centred: tl.tuple, eps: tl.tensor, COUNT: tl.constexpr) -> RowStats:
+    """From blocks of columns that have had a pivot taken off."""
+    sums = centred[0]
+    squares = centred[0] * centred[0]
+    for block in tl.static_range(1, len(centred)):
+        sums += centred[block]
+        squares += centred[block] * centred[block]
+    return stats_of_sums(tl.sum(sums, 1), tl.sum(squares, 1), eps, COUNT)
 
 
 @triton.jit
-def normalise_chunk(centred, moments, gamma, beta) -> tl.tensor:
-    return (centred * moments[0] + moments[1]) * gamma + beta
+def apply_norm(centred: tl.tensor, stats: RowStats, gamma: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    return (centred * stats.rstd + stats.shift) * gamma + beta
 
 
 # ==== kernels/pack.py: Pass 0: scale and round the weights to float16, and lay out the mask.
 #
 # Every scale is a power of two, taken from a bound that holds for any x. docs/accuracy.md has the argument.
-RUN = constant(1024)  # columns of the mask at a time
-PREFETCH = constant("{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}")
+MASK_COLUMNS = constant(1024)  # at a time
 TO_LOGIT = constant(-1 / math.log(2))
 
 
+class FirstNorm(NamedTuple):
+    gamma: tl.tensor
+    beta: tl.tensor
+    scale: tl.tensor  # The projection multiplies the norm's output divided by this.
+    columns: tl.tensor
+
+
+class LinearRows(NamedTuple):
+    """Rows of a linear layer that follows the first norm. Each output lies within `radius` of `centre`."""
+
+    weight: tl.tensor
+    bias: tl.tensor
+    centre: tl.tensor
+    radius: tl.tensor
+
+
+class ProjectionTable(NamedTuple):
+    weights: tl.tensor
+    bias: tl.tensor
+    columns: tl.tensor
+    width: tl.tensor
+
+
+class MaskLayout(NamedTuple):
+    batch_stride: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    height: tl.tensor
+    n: tl.tensor
+
+
 @triton.jit
-def load_rows(matrix, rows, columns, shape) -> tl.tensor:
+def load_rows(matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, shape: tl.tuple) -> tl.tensor:
     inside = (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
     return tl.load(matrix + rows[:, None] * shape[1] + columns[None, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def load_vector(vector, indices, length) -> tl.tensor:
+def load_vector(vector: tl.tensor, indices: tl.tensor, length: tl.tensor) -> tl.tensor:
     if vector is None:
         return tl.zeros(indices.shape, tl.float32)
     else:
@@ -273,147 +360,210 @@ def load_vector(vector, indices, length) -> tl.tensor:
 
 
 @triton.jit
-def load_layer(matrix, bias, norm, rows, shape: tl.tuple) -> tl.tuple:
-    """Rows of a projection of the scaled norm: (weight, bias, centre, reach).
+def load_linear(
+    matrix: tl.tensor, bias: tl.tensor, norm: FirstNorm, rows: tl.tensor, shape: tl.tuple
+) -> LinearRows:
+    """A standardised row is no longer than sqrt(dim), which gives the radius.
 
-    A normalised row is no longer than sqrt(dim), so every output lies within `reach` of `centre`. The 1% and
-    the last term cover rounding both factors to float16.
+    Its extra 1% and its last term cover rounding both factors to float16.
     """
-    gamma, beta, norm_scale, columns = norm
-    weight, offset = load_rows(matrix, rows, columns, shape), load_vector(bias, rows, shape[0])
-    spread, shift = weight * gamma[None, :], weight * beta[None, :]
+    weight = load_rows(matrix, rows, norm.columns, shape)
+    offset = load_vector(bias, rows, shape[0])
+    spread = weight * norm.gamma[None, :]
+    shift = weight * norm.beta[None, :]
     scale = scale_above(tl.max(tl.abs(spread), 1))
     small = spread * reciprocal(scale)[:, None]  # The squares of the weights themselves could overflow.
-    reach = tl.sqrt(1.01 * shape[1] * tl.sum(small * small, 1)) * scale + tl.sum(tl.abs(shift), 1) * 2.0**-9
-    return weight * norm_scale[None, :], offset, offset + tl.sum(shift, 1), reach
+    radius = tl.sqrt(1.01 * shape[1] * tl.sum(small * small, 1)) * scale + tl.sum(tl.abs(shift), 1) * 2.0**-9
+    return LinearRows(weight * norm.scale[None, :], offset, offset + tl.sum(shift, 1), radius)
 
 
 @triton.jit
-def store_rows(tables, rows, layer, factor) -> None:
-    projection, bias, columns, width = tables
-    pointers = projection + rows[:, None] * width + columns[None, :]
-    tl.store(pointers, layer[0] * factor[:, None], (columns < width)[None, :])
-    tl.store(bias + rows, layer[1] * factor)
+def store_rows(table: ProjectionTable, rows: tl.tensor, linear: LinearRows, factor: tl.tensor) -> None:
+    pointers = table.weights + rows[:, None] * table.width + table.columns[None, :]
+    tl.store(pointers, linear.weight * factor[:, None], (table.columns < table.width)[None, :])
+    tl.store(table.bias + rows, linear.bias * factor)
 
 
 @triton.jit
-def store_gate(tables, rows, layer) -> tl.tensor:
-    """Pack a gate, and return the most that it can open.
+def store_gate(table: ProjectionTable, rows: tl.tensor, gate: LinearRows) -> tl.tensor:
+    """Pack a gate, and return the largest value that it can take.
 
     A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
     """
-    weight, _, centre, reach = layer
-    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(weight), 1))) * CEILING, 1.0)
-    store_rows(tables, rows, layer, factor)
-    return gated(1.0, (centre + reach) * factor)
+    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(gate.weight), 1))) * CEILING, 1.0)
+    store_rows(table, rows, gate, factor)
+    return gated(1.0, (gate.centre + gate.radius) * factor)
 
 
 @triton.jit
-def store_operand(tables, rows, value, gate, limit: tl.tensor) -> tl.tensor:
+def store_operand(
+    table: ProjectionTable, rows: tl.tensor, value: LinearRows, gate: LinearRows, limit: tl.tensor
+) -> tl.tensor:
     """Pack left or right so that its planes stay within `limit`, and return the scale that they are in."""
-    weight, _, centre, reach = value
-    most, opening = tl.abs(centre) + reach, store_gate(tables, rows + BLOCK, gate)
+    value_max = tl.abs(value.centre) + value.radius
+    gate_max = store_gate(table, rows + BLOCK, gate)
     # The floor keeps the weights themselves in range when they make up for a gate that is nearly shut.
-    floor = tl.maximum(most, tl.max(tl.abs(weight), 1)) * (1.0 / CEILING)
-    scale = scale_above(tl.maximum(most * opening / limit, floor))
-    store_rows(tables, rows, value, reciprocal(scale))
+    floor = tl.maximum(value_max, tl.max(tl.abs(value.weight), 1)) * (1.0 / CEILING)
+    scale = scale_above(tl.maximum(value_max * gate_max / limit, floor))
+    store_rows(table, rows, value, reciprocal(scale))
     return scale
 
 
 @triton.jit
-def pack_mask(mask, strides, packed, program, sizes: tl.tuple) -> tl.tensor:
-    """Copy every `shares`-th row of one batch element as float32, and return their finite amax."""
-    n, height, shares = sizes
-    element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
-    while row < height:
+def pack_mask(
+    mask: tl.tensor, layout: MaskLayout, packed: tl.tensor, program: tl.tensor, splits: tl.tensor
+) -> tl.tensor:
+    """Copy every `splits`-th row of one batch element as float32, and return their finite amax."""
+    n = layout.n
+    element = (program // splits).to(tl.int64)
+    row = program % splits
+    amax = tl.zeros([MASK_COLUMNS], tl.float32)
+    while row < layout.height:
         start = 0
         while start < n:
-            columns = start + tl.arange(0, RUN)
+            columns = start + tl.arange(0, MASK_COLUMNS)
             values = (columns < n).to(tl.float32)
             if mask is not None:
-                source = mask + element * strides[0] + row * strides[1] + columns * strides[2]
-                values = tl.load(source, columns < n, 0).to(tl.float32)
-            tl.store(packed + (element * height + row) * padded(n) + columns, values, columns < padded(n))
+                source = mask + element * layout.batch_stride + row * layout.row_stride
+                values = tl.load(source + columns * layout.column_stride, columns < n, 0).to(tl.float32)
+            target = packed + (element * layout.height + row) * padded(n) + columns
+            tl.store(target, values, columns < padded(n))
             amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-            start += RUN
-        row += shares
+            start += MASK_COLUMNS
+        row += splits
     return tl.max(amax)
 
 
-NUMBERS = "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages", "swap"
+@triton.jit
+def prefetch_pages(x: tl.tensor, pages: tl.tensor) -> None:
+    """Bring the first pages of x, of 4096 bytes, into L2. Each thread takes one."""
+    PTX: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
+    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32)
+    address = x.to(tl.int64) + page * 4096
+    tl.inline_asm_elementwise(PTX, "=r,l,r,r", [address, page, pages], tl.int32, is_pure=False, pack=1)
 
 
-@triton.jit(do_not_specialize=["x", "mask", *Weights._fields, *NUMBERS])
+PACK_SCALARS = ("batch_stride", "row_stride", "column_stride", "n", "height", "mask_splits", "pages", "swap")
+
+
+@triton.jit(do_not_specialize=["x", "mask", *Weights._fields, *PACK_SCALARS])
 def pack_kernel(
-    x, mask, norm_weight, norm_bias,
-    left, left_gate, right, right_gate, out_gate,
-    out_norm_weight, out_norm_bias, out,
-    left_bias, left_gate_bias, right_bias, right_gate_bias,
-    out_gate_bias, out_bias, input_affine, projection,
-    bias, output, output_affine, product_affine,
-    packed_mask, mask_amax, batch_stride: tl.int64, row_stride: tl.int64,
-    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
-    swap: tl.int32, limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr,
-    SPAN: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
+    # The call's tensors. Those that `Weights` may lack may be None, and so may the mask.
+    x: tl.tensor,
+    mask: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    left: tl.tensor,
+    left_gate: tl.tensor,
+    right: tl.tensor,
+    right_gate: tl.tensor,
+    out_gate: tl.tensor,
+    out_norm_weight: tl.tensor,
+    out_norm_bias: tl.tensor,
+    out: tl.tensor,
+    left_bias: tl.tensor,
+    left_gate_bias: tl.tensor,
+    right_bias: tl.tensor,
+    right_gate_bias: tl.tensor,
+    out_gate_bias: tl.tensor,
+    out_bias: tl.tensor,
+    # The tables that it fills
+    input_affine: tl.tensor,
+    projection: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    output_affine: tl.tensor,
+    product_affine: tl.tensor,
+    packed_mask: tl.tensor,
+    mask_amax: tl.tensor,
+    # The mask's layout
+    batch_stride: tl.int64,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
+    n: tl.int32,
+    height: tl.int32,
+    mask_splits: tl.int32,
+    # Options
+    pages: tl.int32,  # of x to prefetch
+    swap: tl.int32,  # 1 to pack right first, and left second
+    limit: tl.float32,  # of an operand's magnitude in the planes
+    # The layer
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    GATE_LAST: tl.constexpr,
+    # A program's tile, and its launch
+    SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Each program packs ROWS rows of the operands, the output gate or the output, or a split of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
-        follow_last_kernel()
-        # The first pages of x go to L2, since memory is idle while a cold host launches the projection.
-        page, at = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32), x.to(tl.int64)
-        tl.inline_asm_elementwise(PREFETCH, "=r,l,r,r", [at + page * 4096, page, pages], tl.int32, False, 1)
+        pdl_wait()
+        prefetch_pages(x, pages)  # Memory is idle while a cold host launches the projection.
     if right is None:
-        right, right_gate = left + HIDDEN * DIM, left_gate + HIDDEN * DIM
+        right = left + HIDDEN * DIM
+        right_gate = left_gate + HIDDEN * DIM
         right_bias = None if left_bias is None else left_bias + HIDDEN
         right_gate_bias = None if left_gate_bias is None else left_gate_bias + HIDDEN
-    first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
-    if first < INPUT_ROWS:
-        gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
+    first = tl.program_id(0) * ROWS
+    columns = tl.arange(0, SPAN)
+
+    if first < INPUT_ROWS:  # the layers that follow the first norm
+        gamma = load_vector(norm_weight, columns, DIM)
+        beta = load_vector(norm_bias, columns, DIM)
         norm_scale = scale_above(tl.abs(gamma) + tl.abs(beta) * (1.0 / 32))  # The norm then stays under 64.
-        norm, tables = (gamma, beta, norm_scale, columns), (projection, bias, columns, PADDED_DIM)
-        if first < PADDED_HIDDEN:
-            channels, shift = first + tl.arange(0, ROWS), swap * PADDED_HIDDEN
-            a = load_layer(left, left_bias, norm, channels, (HIDDEN, DIM))
-            a_gate = load_layer(left_gate, left_gate_bias, norm, channels, (HIDDEN, DIM))
-            b = load_layer(right, right_bias, norm, channels, (HIDDEN, DIM))
-            b_gate = load_layer(right_gate, right_gate_bias, norm, channels, (HIDDEN, DIM))
-            a_scale = store_operand(tables, packed_row(channels + shift), a, a_gate, limit)
-            b_scale = store_operand(tables, packed_row(channels + PADDED_HIDDEN - shift), b, b_gate, limit)
-            tl.store(product_affine + channels, a_scale * b_scale)
-            tl.store(product_affine + 3 * PADDED_HIDDEN + shift + channels, a_scale)
-            tl.store(product_affine + 4 * PADDED_HIDDEN - shift + channels, b_scale)
-        else:
+        norm = FirstNorm(gamma, beta, norm_scale, columns)
+        table = ProjectionTable(projection, bias, columns, PADDED_DIM)
+        if first < PADDED_HIDDEN:  # left and right
+            channels = first + tl.arange(0, ROWS)
+            shift = swap * PADDED_HIDDEN
+            a = load_linear(left, left_bias, norm, channels, (HIDDEN, DIM))
+            a_gate = load_linear(left_gate, left_gate_bias, norm, channels, (HIDDEN, DIM))
+            b = load_linear(right, right_bias, norm, channels, (HIDDEN, DIM))
+            b_gate = load_linear(right_gate, right_gate_bias, norm, channels, (HIDDEN, DIM))
+            a_scale = store_operand(table, packed_row(channels + shift), a, a_gate, limit)
+            b_scale = store_operand(table, packed_row(channels + PADDED_HIDDEN - shift), b, b_gate, limit)
+            tl.store(product_affine + PRODUCT_SCALE * PADDED_HIDDEN + channels, a_scale * b_scale)
+            tl.store(product_affine + LEFT_SCALE * PADDED_HIDDEN + shift + channels, a_scale)
+            tl.store(product_affine + RIGHT_SCALE * PADDED_HIDDEN - shift + channels, b_scale)
+        else:  # the output gate
             gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
-            gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
-            store_gate(tables, gates + 4 * PADDED_HIDDEN, gate)
+            gate = load_linear(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
+            store_gate(table, gates + 4 * PADDED_HIDDEN, gate)
             if first == PADDED_HIDDEN:
-                inside, factor = columns < PADDED_DIM, reciprocal(norm_scale)
-                tl.store(input_affine + columns, gamma * factor, inside)
-                tl.store(input_affine + PADDED_DIM + columns, beta * factor, inside)
-    elif first < INPUT_ROWS + PADDED_DIM:
-        outputs, inside = first - INPUT_ROWS + tl.arange(0, ROWS), columns < PADDED_HIDDEN
+                inside = columns < PADDED_DIM
+                factor = reciprocal(norm_scale)
+                tl.store(input_affine + INPUT_GAMMA * PADDED_DIM + columns, gamma * factor, inside)
+                tl.store(input_affine + INPUT_BETA * PADDED_DIM + columns, beta * factor, inside)
+
+    elif first < INPUT_ROWS + PADDED_DIM:  # the second norm and the output projection
+        outputs = first - INPUT_ROWS + tl.arange(0, ROWS)
+        inside = columns < PADDED_HIDDEN
         gamma = load_vector(out_norm_weight, columns, HIDDEN)
         beta = load_vector(out_norm_bias, columns, HIDDEN)
         norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
         weight = load_rows(out, outputs, columns, (DIM, HIDDEN)) * norm_scale[None, :]
         offset = load_vector(out_bias, outputs, DIM)
-        # Whatever the output gate multiplies takes back its factor of CEILING.
+        # The output gate is CEILING times too large, so whatever it multiplies is divided by CEILING.
         if first == INPUT_ROWS:
             factor = reciprocal(norm_scale) * (1.0 if GATE_LAST else 1.0 / CEILING)
-            tl.store(product_affine + PADDED_HIDDEN + columns, gamma * factor, inside)
-            tl.store(product_affine + 2 * PADDED_HIDDEN + columns, beta * factor, inside)
+            tl.store(product_affine + PRODUCT_GAMMA * PADDED_HIDDEN + columns, gamma * factor, inside)
+            tl.store(product_affine + PRODUCT_BETA * PADDED_HIDDEN + columns, beta * factor, inside)
         scale = scale_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
         pointers = output + outputs[:, None] * PADDED_HIDDEN + columns[None, :]
         tl.store(pointers, weight * reciprocal(scale)[:, None], inside[None, :])
-        tl.store(output_affine + outputs, scale * (1.0 / CEILING if GATE_LAST else 1.0))
-        tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
-    else:
-        share, strides = (first - INPUT_ROWS - PADDED_DIM) // ROWS, (batch_stride, row_stride, column_stride)
-        tl.store(mask_amax + share, pack_mask(mask, strides, packed_mask, share, (n, height, shares)))
+        scales = output_affine + OUTPUT_SCALE * PADDED_DIM + outputs
+        tl.store(scales, scale * (1.0 / CEILING if GATE_LAST else 1.0))
+        tl.store(output_affine + OUTPUT_BIAS * PADDED_DIM + outputs, offset * (1.0 / CEILING))
+
+    else:  # the mask
+        split = (first - INPUT_ROWS - PADDED_DIM) // ROWS
+        layout = MaskLayout(batch_stride, row_stride, column_stride, height, n)
+        tl.store(mask_amax + split, pack_mask(mask, layout, packed_mask, split, mask_splits))
 
 
 if has_gluon():
@@ -423,498 +573,773 @@ if has_gluon():
     from triton.experimental.gluon.language.nvidia import hopper
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    async_copy, TMA = hopper.async_copy, hopper.tma.tensor_descriptor
+    TMA = hopper.tma.tensor_descriptor
+    Smem = gl.shared_memory_descriptor
+    async_copy = hopper.async_copy
     async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
     sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
     tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
     tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
 
-    # ==== kernels/hopper/memory.py: Blocks on their way through shared memory: barriers and rings.
-    @gluon.jit
-    def locate_tile(tile, sizes, WIDTH: gl.constexpr = 64) -> gl.tuple:
-        """`locate` for descriptors, which see planes that keep each channel whole as one long row."""
-        _, rows, columns, _, row_step = sizes
-        line, column, row, offset = locate(tile, rows, columns, WIDTH)
-        return line, column, row * (row_step == 0), offset + row * row_step
+    # ==== kernels/hopper/memory.py: Blocks on their way through shared memory: barriers, rings of stages, tables and staged stores.
+    class Tiling(NamedTuple):
+        """The window of x that a kernel covers, as tiles of positions."""
+
+        n: gl.tensor
+        rows: gl.tensor
+        columns: gl.tensor
+        tiles: gl.tensor
+        row_step: gl.tensor  # Not 0 if the planes keep each channel whole, as one long row for a descriptor.
+
+    class Ring(NamedTuple):
+        """A pipeline. Its producer and each consumer count its blocks with a *pipeline index*, and miss none."""
+
+        stages: Smem
+        full: Smem  # a barrier for each stage, on which the producer arrives
+        empty: Smem  # and one on which the consumers arrive
+
+    class Stage(NamedTuple):
+        block: Smem
+        done: Smem  # the barrier on which to arrive when done with the block
+
+    class StagedOutput(NamedTuple):
+        descriptor: TMA
+        staging: Smem  # blocks that wait for the TMA to store them
 
     @gluon.jit
-    def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    def locate_tile(tile: gl.tensor, tiling: Tiling, WIDTH: gl.constexpr = 64) -> Place:
+        """`locate`, with the place in the planes as a descriptor sees it."""
+        place = locate(tile, tiling.rows, tiling.columns, WIDTH)
+        return Place(
+            line=place.line,
+            column=place.column,
+            plane_row=place.plane_row * (tiling.row_step == 0),
+            plane_offset=place.plane_offset + place.plane_row * tiling.row_step,
+        )
+
+    @gluon.jit
+    def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Smem:
         barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
         for index in range(COUNT):
             hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
         return barriers
 
     @gluon.jit
-    def begin() -> None:
-        """Once the barriers are made, and before anything that an earlier kernel wrote is touched."""
-        hopper.fence_async_shared()  # The copy engine must see them initialised.
-        follow_last_kernel()
+    def end_prologue() -> None:
+        """Call it once the barriers are made, and before touching anything that an earlier kernel wrote."""
+        hopper.fence_async_shared()  # The TMA must see the barriers initialised.
+        pdl_wait()
 
     @gluon.jit
-    def signal(barrier) -> None:
+    def arrive(barrier: Smem) -> None:
         sync_warps()  # One thread arrives for all of the role's warps.
         hopper.mbarrier.arrive(barrier)
 
     @gluon.jit
-    def allocate_blocks(like, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    def allocate_blocks(like: TMA, COUNT: gl.constexpr) -> Smem:
         return gl.allocate_shared_memory(like.dtype, [COUNT] + like.block_type.shape, like.layout)
 
     @gluon.jit
-    def allocate_numbers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    def allocate_messages(COUNT: gl.constexpr) -> Smem:
+        """A message is three int32 values that one warp hands to other roles."""
         return gl.allocate_shared_memory(gl.int32, [COUNT, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
     @gluon.jit
-    def write_numbers(place, a, b, c) -> None:
+    def write_message(message: Smem, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> None:
         index = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
-        place.store(gl.where(index == 0, a, gl.where(index == 1, b, c)))
+        message.store(gl.where(index == 0, a, gl.where(index == 1, b, c)))
 
     @gluon.jit
-    def read_numbers(place) -> gl.tuple:
+    def read_message(message: Smem) -> gl.tuple:
         index = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-        numbers = place.load(index.type.layout)
+        numbers = message.load(index.type.layout)
         return [gl.sum(gl.where(index == wanted, numbers, 0), 0) for wanted in (0, 1, 2)]
 
     @gluon.jit
-    def make_ring(stages, READERS: gl.constexpr) -> gl.tuple:
-        """(stages, ready, empty). Every reader must wait for every use of the ring, in order."""
-        return stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS)
+    def make_ring(stages: Smem, CONSUMERS: gl.constexpr) -> Ring:
+        return Ring(stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], CONSUMERS))
 
     @gluon.jit
-    def await_stage(ring, use, FULL: gl.constexpr) -> gl.tuple:
-        """The stage of a ring's `use`-th block once it is FULL, or else free; and its other barrier."""
-        stages, ready, empty = ring
-        use &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
-        stage, phase = use % stages.shape[0], use // stages.shape[0] & 1
-        hopper.mbarrier.wait((ready if FULL else empty).index(stage), phase if FULL else phase ^ 1)
-        return stages.index(stage), (empty if FULL else ready).index(stage)
+    def wait_for_stage(ring: Ring, index: gl.tensor, PRODUCER: gl.constexpr) -> Stage:
+        index &= 0x7FFFFFFF  # Dividing is quicker when the compiler can see that it is not negative.
+        stage = index % ring.stages.shape[0]
+        phase = index // ring.stages.shape[0] & 1
+        if PRODUCER:
+            hopper.mbarrier.wait(ring.empty.index(stage), phase ^ 1)
+            return Stage(ring.stages.index(stage), ring.full.index(stage))
+        else:
+            hopper.mbarrier.wait(ring.full.index(stage), phase)
+            return Stage(ring.stages.index(stage), ring.empty.index(stage))
 
     @gluon.jit
-    def release(ring, use, COUNT: gl.constexpr = 1) -> None:
-        stages, _, empty = ring
+    def producer_acquire(ring: Ring, index: gl.tensor) -> Stage:
+        return wait_for_stage(ring, index, PRODUCER=True)
+
+    @gluon.jit
+    def consumer_wait(ring: Ring, index: gl.tensor) -> Stage:
+        return wait_for_stage(ring, index, PRODUCER=False)
+
+    @gluon.jit
+    def consumer_release(ring: Ring, index: gl.tensor, COUNT: gl.constexpr = 1) -> None:
+        """Free COUNT stages, from that of `index` on."""
         sync_warps()  # One thread arrives for all of the role's warps.
         for later in gl.static_range(COUNT):
-            hopper.mbarrier.arrive(empty.index(((use + later) & 0x7FFFFFFF) % stages.shape[0]))
+            hopper.mbarrier.arrive(ring.empty.index(((index + later) & 0x7FFFFFFF) % ring.stages.shape[0]))
 
     @gluon.jit
-    def fill(ring, use, source, corner) -> None:
-        stage, ready = await_stage(ring, use, False)
-        hopper.mbarrier.expect(ready, source.block_type.nbytes)
-        tma_load(source, corner, ready, stage)
+    def produce_block(ring: Ring, index: gl.tensor, source: TMA, corner: gl.tuple) -> None:
+        stage = producer_acquire(ring, index)
+        hopper.mbarrier.expect(stage.done, source.block_type.nbytes)
+        tma_load(source, corner, stage.done, stage.block)
 
     @gluon.jit
-    def request_vectors(source, COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descriptor:
-        """Start copying a float32 [COUNT, LENGTH] table to shared memory."""
-        table = gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    def request_table(source: gl.tensor, ROWS: gl.constexpr, LENGTH: gl.constexpr) -> Smem:
+        """Start copying a float32 [ROWS, LENGTH] table to shared memory, with cp.async."""
+        table = gl.allocate_shared_memory(gl.float32, [ROWS, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         source += gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        for row in range(COUNT):
+        for row in range(ROWS):
             async_load(table.index(row), source + row * LENGTH)
         hopper.async_copy.commit_group()
         return table
 
     @gluon.jit
-    def store_block(out, stored, values, corner, TRANSPOSE: gl.constexpr) -> gl.tensor:
+    def store_block(
+        out: StagedOutput, stored: gl.tensor, values: gl.tensor, corner: gl.tuple, TRANSPOSE: gl.constexpr
+    ) -> gl.tensor:
         """Send a block of values out through the next staging block. `stored` counts them, and is returned."""
-        target, staging = out
-        values, block = values.to(staging.dtype), staging.index(stored % staging.shape[0])
-        hopper.tma.store_wait(staging.shape[0] - 1)
+        STAGING: gl.constexpr = out.staging.shape[0]
+        values = values.to(out.staging.dtype)
+        block = out.staging.index(stored % STAGING)
+        hopper.tma.store_wait(STAGING - 1)
         sync_warps()  # Only the thread that issued the block's last store knows that it has been read.
-        (block.reshape([64, 64]).permute((1, 0)) if TRANSPOSE else block.reshape(values.shape)).store(values)
-        hopper.fence_async_shared()  # The copy engine must see every warp's writes.
+        if TRANSPOSE:
+            block.reshape([64, 64]).permute((1, 0)).store(values)
+        else:
+            block.reshape(values.shape).store(values)
+        hopper.fence_async_shared()  # The TMA must see every warp's writes.
         sync_warps()
-        tma_store(target, corner, block)
+        tma_store(out.descriptor, corner, block)
         return stored + 1
 
     # ==== kernels/hopper/arithmetic.py: The products and the sigmoid of the Hopper kernels.
+    class WeightBlocks(NamedTuple):
+        """The weights of one product: blocks of [outputs, 64], one or two to a stage."""
+
+        ring: Ring
+        first: gl.tensor  # the pipeline index of their first stage
+        arriving: (
+            gl.tensor
+        )  # Resident weights may not have landed yet. That is so for a consumer's first tile.
+
     @gluon.constexpr_function
     def mma_layout(columns: int, warps: int = 4) -> gl.NVMMADistributedLayout:
         """An accumulator, of 16 rows to a warp."""
         return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
     @gluon.jit
-    def halves(values) -> gl.tuple:
+    def halves(values: gl.tensor) -> gl.tuple:
+        """An accumulator's first and second half of the columns. No value leaves its thread."""
         first, second = values.reshape([values.shape[0], 2, values.shape[1] // 2]).permute((0, 2, 1)).split()
         layout: gl.constexpr = mma_layout(first.shape[1], gl.num_warps())
         return gl.convert_layout(first, layout, True), gl.convert_layout(second, layout, True)
 
     @gluon.jit
-    def multiply(
-        operands, weights, first, CYCLING: gl.constexpr, MEANWHILE: gl.constexpr = None, state=None
-    ) -> gl.tuple:
-        """Operands of [positions, 64] by as many blocks of weights, [rows, 64], from the ring's `first` stage on.
-
-        Weights that are not CYCLING stay where they are, and are waited for only while the warps are `fresh`. As
-        each block is multiplied, a function may do other work MEANWHILE. Its `state` follows the product.
-        """
-        ring, fresh = weights
-        stages, ready, _ = ring
-        ROWS: gl.constexpr = stages.shape[1]
-        GROUP: gl.constexpr = stages.shape[2] // 64  # blocks to a stage
-        total = gl.zeros([16 * gl.num_warps(), ROWS], gl.float32, mma_layout(ROWS, gl.num_warps()))
-        if not CYCLING:
-            for later in range((len(operands) + GROUP - 1) // GROUP if fresh else 0):
-                hopper.mbarrier.wait(ready.index(first + later), 0)
-        for chunk in gl.static_range(len(operands)):
-            use = first + chunk // GROUP
-            if chunk % GROUP == 0:
-                stage = await_stage(ring, use, True)[0] if CYCLING else stages.index(use)
-            weight = (stage.slice(chunk % GROUP * 64, 64, dim=1) if GROUP > 1 else stage).permute((1, 0))
-            total = hopper.warpgroup_mma(operands[chunk], weight, total, use_acc=chunk > 0, is_async=True)
-            if CYCLING and chunk > 0 and chunk % GROUP == 0:
-                total = hopper.warpgroup_mma_wait(1, (total,))
-                release(ring, use - 1)
-            if MEANWHILE is not None:
-                state = MEANWHILE(state, chunk, len(operands))
-        total = hopper.warpgroup_mma_wait(0, (total,))
-        if CYCLING:
-            release(ring, use)
-        return (total,) if MEANWHILE is None else (total, state)
+    def quarters(values: gl.tensor) -> gl.tuple:
+        first, second = halves(values)
+        return halves(first) + halves(second)
 
     @gluon.jit
-    def fast_sigmoid(logit, SCALE: gl.constexpr) -> gl.tensor:
+    def multiply_overlapped(
+        operands: gl.tuple,
+        weights: WeightBlocks,
+        RESIDENT: gl.constexpr,
+        OVERLAP: gl.constexpr,
+        state: gl.tuple,
+    ) -> gl.tuple:
+        """`multiply`, which calls `state = OVERLAP(state, block, blocks)` while each block's wgmma is in flight.
+
+        It returns the product and the state.
+        """
+        ring = weights.ring
+        OUTPUTS: gl.constexpr = ring.stages.shape[1]
+        PER_STAGE: gl.constexpr = ring.stages.shape[2] // 64
+        acc = gl.zeros([16 * gl.num_warps(), OUTPUTS], gl.float32, mma_layout(OUTPUTS, gl.num_warps()))
+        if RESIDENT:
+            for later in range((len(operands) + PER_STAGE - 1) // PER_STAGE if weights.arriving else 0):
+                hopper.mbarrier.wait(ring.full.index(weights.first + later), 0)
+        for block in gl.static_range(len(operands)):
+            index = weights.first + block // PER_STAGE
+            if block % PER_STAGE == 0:
+                stage = ring.stages.index(index) if RESIDENT else consumer_wait(ring, index).block
+            weight = stage.slice(block % PER_STAGE * 64, 64, dim=1) if PER_STAGE > 1 else stage
+            acc = hopper.warpgroup_mma(
+                operands[block], weight.permute((1, 0)), acc, use_acc=block > 0, is_async=True
+            )
+            if not RESIDENT and block > 0 and block % PER_STAGE == 0:
+                acc = hopper.warpgroup_mma_wait(1, (acc,))  # The stage before has then been read.
+                consumer_release(ring, index - 1)
+            if OVERLAP is not None:
+                state = OVERLAP(state, block, len(operands))
+        acc = hopper.warpgroup_mma_wait(0, (acc,))
+        if not RESIDENT:
+            consumer_release(ring, index)
+        return acc, state
+
+    @gluon.jit
+    def multiply(operands: gl.tuple, weights: WeightBlocks, RESIDENT: gl.constexpr) -> gl.tensor:
+        """Blocks of [positions, 64] by as many blocks of weights, as float32 [positions, outputs].
+
+        RESIDENT weights were loaded once and stay in their stages. Others pass through the ring for each tile.
+        """
+        acc, _ = multiply_overlapped(operands, weights, RESIDENT, None, ())
+        return acc
+
+    @gluon.jit
+    def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
         """SCALE * sigmoid(v), where logit is -v / ln 2. Unlike tanh.approx, it suits a gate nearly shut."""
         odds = gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [logit], gl.float32, True, 1)
-        total = odds * (1.0 / SCALE) + 1.0 / SCALE
-        return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], gl.float32, True, 1)
+        divisor = odds * (1.0 / SCALE) + 1.0 / SCALE
+        return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [divisor], gl.float32, True, 1)
 
     @gluon.jit
-    def widen(values) -> gl.tensor:
-        if values.dtype == gl.bfloat16:  # The compiler takes three instructions for each pair.
-            text: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
-            return gl.inline_asm_elementwise(text, "=r,=r,r", [values], gl.float32, True, 2)
+    def widen(values: gl.tensor) -> gl.tensor:
+        """To float32."""
+        if (
+            values.dtype == gl.bfloat16
+        ):  # The compiler's own conversion takes three instructions for each pair.
+            PTX: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+            return gl.inline_asm_elementwise(PTX, "=r,=r,r", [values], gl.float32, is_pure=True, pack=2)
         else:
             return values.to(gl.float32)
 
     # ==== kernels/hopper/project.py: Pass 1 on Hopper: a persistent kernel with four roles.
     #
-    #     x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
-    #     mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
-    #     weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
+    #     x -> [subtiles] -> normalise (4 warps) -> [normed] --full, for each--> multiply -> [staging] -> planes
+    #     mask -> scale (1 warp) ----------> [mask, corner] <------empty------ (2 or 3 warpgroups)
+    #     weights -> load (1 warp) ----------> [weight ring] <--full, empty--> all of them
     #
     # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
     # it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
-    @gluon.jit
-    def count_iterations(sizes) -> gl.tensor:
-        _, _, _, tiles, _ = sizes
-        return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+    class SubtileSource(NamedTuple):
+        """x, on its way in through cp.async. A subtile is a run of a tile's positions."""
+
+        x: gl.tensor
+        subtiles: Smem  # [stages * C_BLOCKS, positions, 64]
+        tiling: Tiling
+
+    class Handover(NamedTuple):
+        """One tile, on its way from the normalising and mask roles to a multiplying warpgroup."""
+
+        normed: Smem  # [C_BLOCKS, 64 positions, 64]
+        mask: Smem  # [64 positions]
+        corner: Smem  # a message: the tile's row and offset in the planes
+        full: Smem  # a barrier for each warpgroup, so that it cannot mistake another's phase for its own
+        empty: Smem
+
+    class MaskTables(NamedTuple):
+        mask: gl.tensor
+        amax: gl.tensor
+        scale: gl.tensor
+        splits: gl.tensor
+
+    class MultiplyInputs(NamedTuple):
+        handover: Handover
+        weights: Ring
+        bias: Smem  # [STEPS, 128], or () if the layer has none
+        tiling: Tiling
+        steps: gl.tensor  # until the program's last tile is done
 
     @gluon.jit
-    def first_step(iteration, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
-        """The weights pass by in a cycle, which a tile may join anywhere: the warpgroups join evenly apart."""
+    def count_iterations(tiling: Tiling) -> gl.tensor:
+        """How many tiles this program takes."""
+        return gl.cdiv(tiling.tiles - gl.program_id(0), gl.num_programs(0))
+
+    @gluon.jit
+    def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
+        """The weights pass by in a cycle, which a tile may join at any step. The warpgroups join evenly apart."""
         return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
     @gluon.constexpr_function
-    def piece_layout(bits: int, threads: int) -> gl.BlockedLayout:
+    def subtile_layout(bits: int, threads: int) -> gl.BlockedLayout:
         """So many threads to a row of 64, and up to 16 bytes to a thread."""
         each = min(128 // bits, 64 // threads)
         return gl.BlockedLayout([1, each], [32 // threads, threads], [4, 1], [1, 0])
 
     @gluon.jit
-    def request_piece(source, piece, CHUNKS: gl.constexpr) -> None:
-        """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-        x, pieces, sizes = source
-        n, _, columns, tiles, _ = sizes
-        ROWS: gl.constexpr = pieces.shape[1]
-        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, 8)
-        tile = piece // (64 // ROWS) * gl.num_programs(0) + gl.program_id(0)
-        line, column, _, _ = locate_tile(tile, sizes)
-        run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-        x += (line.to(gl.int64) * n + run) * (64 * CHUNKS)
+    def request_subtile(source: SubtileSource, subtile: gl.tensor, C_BLOCKS: gl.constexpr) -> None:
+        """Start copying the program's `subtile`-th. Past the end of a row or of x, it is zeros."""
+        ROWS: gl.constexpr = source.subtiles.shape[1]
+        PER_TILE: gl.constexpr = 64 // ROWS
+        STAGES: gl.constexpr = source.subtiles.shape[0] // C_BLOCKS
+        layout: gl.constexpr = subtile_layout(source.subtiles.dtype.primitive_bitwidth, 8)
+        tiling = source.tiling
+        tile = subtile // PER_TILE * gl.num_programs(0) + gl.program_id(0)
+        place = locate_tile(tile, tiling)
+        columns = (
+            place.column + subtile % PER_TILE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+        )
+        x = source.x + (place.line.to(gl.int64) * tiling.n + columns) * (64 * C_BLOCKS)
         x += gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
-        for chunk in gl.static_range(CHUNKS):
-            stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)  # [ROWS, 64]
-            async_load(stage, x + chunk * 64, (run < columns) & (tile < tiles))
+        for block in gl.static_range(C_BLOCKS):
+            stage = source.subtiles.index(subtile % STAGES * C_BLOCKS + block)  # [ROWS, 64]
+            async_load(stage, x + block * 64, (columns < tiling.columns) & (tile < tiling.tiles))
         hopper.async_copy.commit_group()
 
     @gluon.jit
-    def normalise_role(source, handover, inputs, THREADS: gl.constexpr) -> None:
-        """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
-        _, pieces, sizes = source
-        affine, eps = inputs
-        normed, _, _, ready, empty = handover
-        CHUNKS: gl.constexpr = normed.shape[0]
-        ROWS: gl.constexpr = pieces.shape[1]
-        AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
-        layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
+    def normalise_role(
+        source: SubtileSource,
+        handover: Handover,
+        affine: gl.tensor,
+        eps: gl.tensor,
+        ROW_THREADS: gl.constexpr,
+    ) -> None:
+        """It copies x ahead of time, and keeps the norm's weight and bias in registers."""
+        subtiles = source.subtiles
+        C_BLOCKS: gl.constexpr = handover.normed.shape[0]
+        ROWS: gl.constexpr = subtiles.shape[1]
+        PER_TILE: gl.constexpr = 64 // ROWS
+        STAGES: gl.constexpr = subtiles.shape[0] // C_BLOCKS
+        RELOAD_GAMMA: gl.constexpr = C_BLOCKS > 4  # The registers could not hold both it and beta.
+        layout: gl.constexpr = subtile_layout(subtiles.dtype.primitive_bitwidth, ROW_THREADS)
         affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
-        norm = ()
-        for row in gl.static_range(2 * CHUNKS):
-            norm = norm + (gl.load(affine + row * 64)[None, :],)
-        for iteration in range(count_iterations(sizes)):
-            for part in gl.static_range(64 // ROWS):
-                piece = iteration * (64 // ROWS) + part
-                hopper.async_copy.wait_group(AHEAD - 1)
+        gammas: gl.tuple = ()
+        for block in gl.static_range(C_BLOCKS):
+            gammas = gammas + (gl.load(affine + (INPUT_GAMMA * C_BLOCKS + block) * 64)[None, :],)
+        betas: gl.tuple = ()
+        for block in gl.static_range(C_BLOCKS):
+            betas = betas + (gl.load(affine + (INPUT_BETA * C_BLOCKS + block) * 64)[None, :],)
+
+        for iteration in range(count_iterations(source.tiling)):
+            for part in gl.static_range(PER_TILE):
+                subtile = iteration * PER_TILE + part
+                hopper.async_copy.wait_group(STAGES - 1)
                 sync_warps()  # A thread reads what others copied.
-                first = piece % AHEAD * CHUNKS
-                samples = [pieces.index(first).slice(column, 1, dim=1) for column in (0, 1, 2)]  # [ROWS, 1]
+                first = subtile % STAGES * C_BLOCKS
+                samples = [subtiles.index(first).slice(column, 1, dim=1) for column in (0, 1, 2)]  # [ROWS, 1]
                 a, b, c = [sample.load(layout).to(gl.float32) for sample in samples]
-                origin = median(a, b, c)
-                chunks = ()
-                for chunk in gl.static_range(CHUNKS):
-                    chunks = chunks + (widen(pieces.index(first + chunk).load(layout)) - origin,)
-                sync_warps()  # They must not copy over what it has yet to read.
-                request_piece(source, piece + AHEAD, CHUNKS)
-                moments = find_moments(chunks, eps, 64 * CHUNKS)
+                pivot = median(a, b, c)
+                centred: gl.tuple = ()
+                for block in gl.static_range(C_BLOCKS):
+                    centred = centred + (widen(subtiles.index(first + block).load(layout)) - pivot,)
+                sync_warps()  # No thread may copy over what another has yet to read.
+                request_subtile(source, subtile + STAGES, C_BLOCKS)
+                stats = row_stats(centred, eps, 64 * C_BLOCKS)
                 if part == 0:
-                    hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
-                for chunk in gl.static_range(CHUNKS):
-                    gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)[None, :]  # No room.
-                    values = normalise_chunk(chunks[chunk], moments, gamma, norm[CHUNKS + chunk])
-                    normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
-            # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
-            signal(ready.index(iteration % ready.shape[0]))
+                    hopper.mbarrier.wait(handover.empty, (iteration & 1) ^ 1)
+                for block in gl.static_range(C_BLOCKS):
+                    gamma = gammas[block]
+                    if RELOAD_GAMMA:
+                        gamma = gl.load(affine + (INPUT_GAMMA * C_BLOCKS + block) * 64)[None, :]
+                    values = apply_norm(centred[block], stats, gamma, betas[block])
+                    handover.normed.index(block).slice(part * ROWS, ROWS).store(values.to(gl.float16))
+            arrive(handover.full.index(iteration % handover.full.shape[0]))
         hopper.async_copy.wait_group(0)
 
     @gluon.jit
-    def mask_role(masks, handover, sizes) -> None:
+    def mask_role(tables: MaskTables, handover: Handover, tiling: Tiling) -> None:
         """It hands over each tile's mask, in the scale of its batch element, and its corner in the planes."""
-        mask, mask_amax, mask_scale, shares = masks
-        _, keep, corner, ready, empty = handover
-        n, rows, _, _, _ = sizes
         lanes: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-        element, scale = -1, 1.0
-        for iteration in range(count_iterations(sizes)):
-            line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
-            values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
-            if line // rows != element:
-                element, scale = line // rows, 0.0
-                for first in range(0, shares, 256):
-                    share = first + gl.arange(0, 256, lanes)
-                    amax = gl.load(mask_amax + element * shares + share, share < shares, 0.0)
+        element = -1
+        scale = 1.0
+        for iteration in range(count_iterations(tiling)):
+            place = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), tiling)
+            values = gl.load(
+                tables.mask + (place.line * padded(tiling.n) + place.column + gl.arange(0, 64, lanes))
+            )
+            if place.line // tiling.rows != element:
+                element = place.line // tiling.rows
+                scale = 0.0
+                for first in range(0, tables.splits, 256):
+                    split = first + gl.arange(0, 256, lanes)
+                    amax = gl.load(tables.amax + element * tables.splits + split, split < tables.splits, 0.0)
                     scale = gl.maximum(scale, scale_above(gl.max(amax, 0)))
-                gl.store(mask_scale + element, scale)
-            hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
-            keep.store(values * reciprocal(scale))
-            write_numbers(corner, row, offset, offset)  # With a third value this role would spill.
-            signal(ready.index(iteration % ready.shape[0]))
+                gl.store(tables.scale + element, scale)
+            hopper.mbarrier.wait(handover.empty, (iteration & 1) ^ 1)
+            handover.mask.store(values * reciprocal(scale))
+            # The offset fills the unused third place too: with one more live value, this role would spill.
+            write_message(handover.corner, place.plane_row, place.plane_offset, place.plane_offset)
+            arrive(handover.full.index(iteration % handover.full.shape[0]))
 
     @gluon.jit
-    def load_weights_role(weights, ring, steps, CHUNKS: gl.constexpr, STEPS: gl.constexpr) -> None:
-        """Weights that fit are loaded once. Otherwise they cycle through the ring, for all warpgroups at once."""
-        for use in range(STEPS * CHUNKS if ring[0].shape[0] == STEPS * CHUNKS else steps * CHUNKS):
-            fill(ring, use, weights, (use // CHUNKS % STEPS * 128, use % CHUNKS * 64))
+    def load_weights_role(
+        weights: TMA, ring: Ring, steps: gl.tensor, C_BLOCKS: gl.constexpr, STEPS: gl.constexpr
+    ) -> None:
+        """Resident weights are loaded once. Others cycle through the ring, for all the warpgroups at once."""
+        RESIDENT: gl.constexpr = ring.stages.shape[0] == STEPS * C_BLOCKS
+        for index in range(STEPS * C_BLOCKS if RESIDENT else steps * C_BLOCKS):
+            produce_block(ring, index, weights, (index // C_BLOCKS % STEPS * 128, index % C_BLOCKS * 64))
 
     @gluon.jit
-    def skip_weights(ring, first, last) -> None:
-        """Let stages go by that only other warpgroups need."""
-        for use in range(first, last):
-            signal(await_stage(ring, use, True)[1])
+    def skip_weights(ring: Ring, first: gl.tensor, last: gl.tensor) -> None:
+        """Release stages that only other warpgroups need."""
+        for index in range(first, last):
+            arrive(consumer_wait(ring, index).done)
 
     @gluon.jit
-    def multiply_role(out, inputs, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr) -> None:
-        handover, ring, biases, sizes, steps = inputs
-        normed, mask, corner, ready, empty = handover
-        CHUNKS: gl.constexpr = normed.shape[0]
-        WARPGROUPS: gl.constexpr = ready.shape[0]
-        STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-        CYCLING: gl.constexpr = ring[0].shape[0] < STEPS * CHUNKS
+    def multiply_role(
+        out: StagedOutput,
+        inputs: MultiplyInputs,
+        WARPGROUP: gl.constexpr,
+        OPERAND_BLOCKS: gl.constexpr,
+        GATE_BLOCKS: gl.constexpr,
+        BIASED: gl.constexpr,
+    ) -> None:
+        """A step gives a block of left or right, from its values and gates, or two blocks of the output gate."""
+        handover = inputs.handover
+        C_BLOCKS: gl.constexpr = handover.normed.shape[0]
+        WARPGROUPS: gl.constexpr = handover.full.shape[0]
+        STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
+        RESIDENT: gl.constexpr = inputs.weights.stages.shape[0] == STEPS * C_BLOCKS
 
-        reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
-        if CYCLING:
-            skip_weights(ring, 0, reached * CHUNKS)
+        next_step = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), inputs.steps)
+        if not RESIDENT:
+            skip_weights(inputs.weights, 0, next_step * C_BLOCKS)
         stored = 0
-        for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
-            hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
-            row, offset, _ = read_numbers(corner)
-            keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
-            operands = ()
-            for chunk in gl.static_range(CHUNKS):
-                operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
-            signal(empty)
+        for iteration in range(WARPGROUP, count_iterations(inputs.tiling), WARPGROUPS):
+            hopper.mbarrier.wait(handover.full.index(WARPGROUP), iteration // WARPGROUPS & 1)
+            row, offset, _ = read_message(handover.corner)
+            mask = handover.mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
+            normed: gl.tuple = ()
+            for c_block in gl.static_range(C_BLOCKS):
+                normed = normed + (
+                    handover.normed.index(c_block).load(gl.DotOperandLayout(0, mma_layout(128), 2)),
+                )
+            arrive(handover.empty)
 
-            for step in range(reached, reached + STEPS):
+            for step in range(next_step, next_step + STEPS):
                 block = step % STEPS
-                use = (step if CYCLING else block) * CHUNKS
-                total = multiply(operands, (ring, iteration == WARPGROUP), use, CYCLING)[0]
-                if len(biases) > 0:
-                    total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
-                first, second = halves(total)  # [64 positions, 64 channels]
-                if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
-                    values = first * keep * fast_sigmoid(second, 1.0)
-                    stored = store_block(out, stored, values, (row, block * 64, offset), True)
-                else:  # output gates
-                    channel, gates = (2 * block - PAIRS) * 64, fast_sigmoid(first, CEILING)
-                    stored = store_block(out, stored, gates, (row, channel, offset), True)
-                    if GATES % 2 == 0 or block < STEPS - 1:
+                index = (block if RESIDENT else step) * C_BLOCKS
+                acc = multiply(normed, WeightBlocks(inputs.weights, index, iteration == WARPGROUP), RESIDENT)
+                if BIASED:
+                    acc += inputs.bias.index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
+                first, second = halves(acc)  # [64 positions, 64 channels]
+                if GATE_BLOCKS == 0 or block < OPERAND_BLOCKS:
+                    values = first * mask * fast_sigmoid(second, 1.0)
+                    stored = store_block(out, stored, values, (row, block * 64, offset), TRANSPOSE=True)
+                else:
+                    channel = (2 * block - OPERAND_BLOCKS) * 64
+                    gates = fast_sigmoid(first, CEILING)
+                    stored = store_block(out, stored, gates, (row, channel, offset), TRANSPOSE=True)
+                    if GATE_BLOCKS % 2 == 0 or block < STEPS - 1:
                         gates = fast_sigmoid(second, CEILING)
-                        stored = store_block(out, stored, gates, (row, channel + 64, offset), True)
-            reached += STEPS
-        if CYCLING:
-            skip_weights(ring, reached * CHUNKS, steps * CHUNKS)
+                        stored = store_block(out, stored, gates, (row, channel + 64, offset), TRANSPOSE=True)
+            next_step += STEPS
+        if not RESIDENT:
+            skip_weights(inputs.weights, next_step * C_BLOCKS, inputs.steps * C_BLOCKS)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
-    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
+    @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "mask_splits"])
     def project_hopper_kernel(
-        weights, planes, x, input_affine, bias, mask,
-        mask_amax, mask_scale, next_tile, n: gl.int32, rows: gl.int32,
-        columns: gl.int32, tiles: gl.int32, row_step: gl.int32, shares: gl.int32, eps: gl.float32,
-        CHUNKS: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr, WARPGROUPS: gl.constexpr,
-        REGISTERS: gl.constexpr, PIECE_ROWS: gl.constexpr, ROW_THREADS: gl.constexpr,
-        X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
-    ) -> None:  # fmt: skip
-        """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
-        STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-        sizes = (n, rows, columns, tiles, row_step)
+        weights: TMA,
+        planes: TMA,
+        x: gl.tensor,
+        # Tables
+        input_affine: gl.tensor,
+        bias: gl.tensor,  # or None
+        mask: gl.tensor,
+        mask_amax: gl.tensor,
+        mask_scale: gl.tensor,  # written here
+        next_tile: gl.tensor,  # reset here, for the finish
+        # Tiling
+        n: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
+        tiles: gl.int32,
+        row_step: gl.int32,
+        mask_splits: gl.int32,
+        # The layer, in blocks of 64 channels
+        eps: gl.float32,
+        C_BLOCKS: gl.constexpr,  # of x
+        OPERAND_BLOCKS: gl.constexpr,  # of left and right together
+        GATE_BLOCKS: gl.constexpr,  # of the output gate to store
+        # HopperProject
+        WARPGROUPS: gl.constexpr,
+        REGISTERS: gl.constexpr,
+        SUBTILE_ROWS: gl.constexpr,
+        ROW_THREADS: gl.constexpr,
+        X_STAGES: gl.constexpr,
+        WEIGHT_STAGES: gl.constexpr,
+        STAGING: gl.constexpr,
+    ) -> None:
+        STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
+        tiling = Tiling(n, rows, columns, tiles, row_step)
         plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-        pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
-        for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
-            request_piece((x, pieces, sizes), piece, CHUNKS)
-        normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
-        keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        ready, empty = make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0)
-        handover = (normed, keep, allocate_numbers(1).index(0), ready, empty)
-        ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
-        outs = ()
+        subtiles = gl.allocate_shared_memory(
+            x.dtype.element_ty, [X_STAGES * C_BLOCKS, SUBTILE_ROWS, 64], plain
+        )
+        source = SubtileSource(x, subtiles, tiling)
+        # These come before the PDL wait, since they take longest to arrive. The last kernel does not write these
+        # positions of x, and has itself waited for any that do.
+        for subtile in range(X_STAGES):
+            request_subtile(source, subtile, C_BLOCKS)
+
+        normed = gl.allocate_shared_memory(gl.float16, [C_BLOCKS, 64, 64], weights.layout)
+        tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        full = make_barriers(WARPGROUPS, ARRIVALS=2)
+        empty = make_barriers(1, ARRIVALS=1).index(0)
+        handover = Handover(normed, tile_mask, allocate_messages(1).index(0), full, empty)
+        ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), CONSUMERS=WARPGROUPS)  # [128, 64]
+        stagings: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
-            outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
-        begin()  # The last kernel does not write these positions of x, and has itself waited for any that do.
+            stagings = stagings + (allocate_blocks(planes, STAGING),)
+        outs = [StagedOutput(planes, staging) for staging in stagings]
+        end_prologue()
         gl.store(next_tile, 0, gl.program_id(0) == 0)
 
-        steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
-        biases = ()
-        if bias is not None:
-            biases = (request_vectors(bias, STEPS, 128),)
+        steps = first_step(count_iterations(tiling) - 1, WARPGROUPS, STEPS) + STEPS
+        BIASED: gl.constexpr = bias is not None
+        biases: Smem = ()
+        if BIASED:
+            biases = request_table(bias, STEPS, 128)
             hopper.async_copy.wait_group(0)
-        inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
+        inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
+        mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
         if WARPGROUPS == 2:
-            gl.warp_specialize([
-                (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
-                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-                (mask_role, (masks, handover, sizes)),
-            ], [4, 4, 1, 1], [REGISTERS, REGISTERS, 24, 24])  # fmt: skip
+            gl.warp_specialize(
+                [
+                    (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                    (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
+                    (mask_role, (mask_tables, handover, tiling)),
+                ],
+                worker_num_warps=[4, 4, 1, 1],
+                worker_num_regs=[REGISTERS, REGISTERS, 24, 24],
+            )
         else:
-            gl.warp_specialize([
-                (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
-                (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-                (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-                (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
-                (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-                (mask_role, (masks, handover, sizes)),
-            ], [4, 4, 4, 1, 1], [REGISTERS, REGISTERS, REGISTERS, 24, 24])  # fmt: skip
+            gl.warp_specialize(
+                [
+                    (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                    (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (outs[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
+                    (mask_role, (mask_tables, handover, tiling)),
+                ],
+                worker_num_warps=[4, 4, 4, 1, 1],
+                worker_num_regs=[REGISTERS, REGISTERS, REGISTERS, 24, 24],
+            )
 
     # ==== kernels/hopper/contract.py: Pass 2 on Hopper: persistent, with tiles of 128 by 256 by 64.
     #
-    #     left, right -> load (1 warp) -> [ring of 4] <--ready, empty--> multiply -> [staging] -> product
-    #                                                                    (2 warpgroups, of 64 rows each)
+    #     left, right -> producer (1 warp) -> [ring of 4] <--full, empty--> consumers -> [staging] -> product
+    #                                                                       (2 warpgroups, of 64 rows each)
     #
     # A stage is two blocks of left, [64, 64], and one of right, [256, 64] or if transposed [64, 256]. A descriptor
     # sees a row of every matrix as one row, and gives zeros beyond the last.
-    @gluon.jit
-    def place_tile(tile, sizes) -> gl.tuple:
-        """A tile's matrix, and its corner in that."""
-        _, rows, columns, _ = sizes
-        down, across = gl.cdiv(rows, 128), gl.cdiv(columns, 256)
-        return tile // (down * across), tile // across % down * 128, tile % across * 256
+    CONTRACT_STAGES = gl.constexpr(4)  # a power of two
+
+    class GemmSizes(NamedTuple):
+        tiles: gl.tensor  # of all the matrices
+        rows: gl.tensor
+        columns: gl.tensor
+        depth: gl.tensor
+
+    class GemmTile(NamedTuple):
+        matrix: gl.tensor
+        row: gl.tensor
+        column: gl.tensor
+
+    class GemmPipeline(NamedTuple):
+        ring: Ring  # of right. Its barriers serve left too.
+        lefts: Smem  # a block for each stage and consumer
+        sizes: GemmSizes
+
+    class GemmSources(NamedTuple):
+        left: TMA
+        right: TMA
+        left_step: gl.tensor  # columns to the next matrix
+        right_step: gl.tensor
 
     @gluon.jit
-    def load_operands_role(inputs, sources, LEFT_TRANSPOSED: gl.constexpr) -> None:
-        ring, lefts, sizes = inputs
-        left, right, left_step, right_step = sources
-        tiles, _, _, depth = sizes
-        use = 0
-        for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-            matrix, i, j = place_tile(tile, sizes)
-            a, b = matrix * left_step, matrix * right_step
-            for k in range(0, depth, 64):
-                stage, ready = await_stage(ring, use, False)
-                hopper.mbarrier.expect(ready, 2 * left.block_type.nbytes + right.block_type.nbytes)
-                tma_load(right, (k, b + j) if stage.shape[0] == 64 else (j, b + k), ready, stage)
+    def find_gemm_tile(tile: gl.tensor, sizes: GemmSizes) -> GemmTile:
+        down = gl.cdiv(sizes.rows, 128)
+        across = gl.cdiv(sizes.columns, 256)
+        return GemmTile(
+            matrix=tile // (down * across), row=tile // across % down * 128, column=tile % across * 256
+        )
+
+    @gluon.jit
+    def left_block(pipeline: GemmPipeline, index: gl.tensor, HALF: gl.constexpr) -> Smem:
+        return pipeline.lefts.index((index & (CONTRACT_STAGES - 1)) * 2 + HALF)
+
+    @gluon.jit
+    def contract_producer(
+        pipeline: GemmPipeline, sources: GemmSources, LEFT_TRANSPOSED: gl.constexpr
+    ) -> None:
+        RIGHT_TRANSPOSED: gl.constexpr = pipeline.ring.stages.shape[1] == 64
+        STAGE_BYTES: gl.constexpr = 2 * sources.left.block_type.nbytes + sources.right.block_type.nbytes
+        index = 0
+        for number in range(gl.program_id(0), pipeline.sizes.tiles, gl.num_programs(0)):
+            tile = find_gemm_tile(number, pipeline.sizes)
+            left_start = tile.matrix * sources.left_step
+            right_start = tile.matrix * sources.right_step
+            for k in range(0, pipeline.sizes.depth, 64):
+                stage = producer_acquire(pipeline.ring, index)
+                hopper.mbarrier.expect(stage.done, STAGE_BYTES)
+                corner = (
+                    (k, right_start + tile.column) if RIGHT_TRANSPOSED else (tile.column, right_start + k)
+                )
+                tma_load(sources.right, corner, stage.done, stage.block)
                 for half in gl.static_range(2):
-                    corner = (k, a + i + half * 64) if LEFT_TRANSPOSED else (i + half * 64, a + k)
-                    tma_load(left, corner, ready, lefts.index((use & 3) * 2 + half))
-                use += 1
+                    if LEFT_TRANSPOSED:
+                        corner = (k, left_start + tile.row + half * 64)
+                    else:
+                        corner = (tile.row + half * 64, left_start + k)
+                    tma_load(sources.left, corner, stage.done, left_block(pipeline, index, half))
+                index += 1
 
     @gluon.jit
-    def contract_role(inputs, out, HALF: gl.constexpr, LEFT_TRANSPOSED: gl.constexpr) -> None:
-        ring, lefts, sizes = inputs
-        tiles, _, columns, depth = sizes
-        target, staging, step = out
-        use, stored = 0, 0
-        for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-            total = gl.zeros([64, 256], gl.float32, mma_layout(256))
-            for k in range(0, depth, 64):
-                a, b = lefts.index((use & 3) * 2 + HALF), await_stage(ring, use, True)[0]
+    def contract_consumer(
+        pipeline: GemmPipeline,
+        out: StagedOutput,
+        out_step: gl.tensor,
+        HALF: gl.constexpr,
+        LEFT_TRANSPOSED: gl.constexpr,
+    ) -> None:
+        """It takes the upper or the lower HALF of each tile's rows."""
+        RIGHT_TRANSPOSED: gl.constexpr = pipeline.ring.stages.shape[1] == 64
+        index = 0
+        stored = 0
+        for number in range(gl.program_id(0), pipeline.sizes.tiles, gl.num_programs(0)):
+            acc = gl.zeros([64, 256], gl.float32, mma_layout(256))
+            for k in range(0, pipeline.sizes.depth, 64):
+                a = left_block(pipeline, index, HALF)
+                b = consumer_wait(pipeline.ring, index).block
                 left = a.permute((1, 0)) if LEFT_TRANSPOSED else a
-                right = b if b.shape[0] == 64 else b.permute((1, 0))
-                total = hopper.warpgroup_mma(left, right, total, is_async=True)
-                total = hopper.warpgroup_mma_wait(1, (total,))
+                right = b if RIGHT_TRANSPOSED else b.permute((1, 0))
+                acc = hopper.warpgroup_mma(left, right, acc, is_async=True)
+                acc = hopper.warpgroup_mma_wait(1, (acc,))  # The stage before has then been read.
                 if k > 0:
-                    release(ring, use - 1)
-                use += 1
-            total = hopper.warpgroup_mma_wait(0, (total,))
-            release(ring, use - 1)
-            first, second = halves(total.to(staging.dtype))
-            blocks = halves(first) + halves(second)
-            matrix, i, j = place_tile(tile, sizes)
+                    consumer_release(pipeline.ring, index - 1)
+                index += 1
+            acc = hopper.warpgroup_mma_wait(0, (acc,))
+            consumer_release(pipeline.ring, index - 1)
+
+            blocks = quarters(acc.to(out.staging.dtype))
+            tile = find_gemm_tile(number, pipeline.sizes)
             for block in gl.static_range(4):
-                if j + block * 64 < columns:  # Beyond that lies the next matrix.
-                    corner = (i + HALF * 64, matrix * step + j + block * 64)
-                    stored = store_block((target, staging), stored, blocks[block], corner, False)
+                if tile.column + block * 64 < pipeline.sizes.columns:  # Beyond that lies the next matrix.
+                    corner = (tile.row + HALF * 64, tile.matrix * out_step + tile.column + block * 64)
+                    stored = store_block(out, stored, blocks[block], corner, TRANSPOSE=False)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
     @gluon.jit(do_not_specialize=["tiles", "rows", "columns", "depth"])
     def contract_hopper_kernel(
-        left, right, out, tiles: gl.int32, rows: gl.int32, columns: gl.int32, depth: gl.int32,
-        left_step: gl.int32, right_step: gl.int32, out_step: gl.int32, LEFT_TRANSPOSED: gl.constexpr,
-    ) -> None:  # fmt: skip
-        sizes = (tiles, rows, columns, depth)
-        inputs = (make_ring(allocate_blocks(right, 4), 2), allocate_blocks(left, 8), sizes)
-        upper, lower = (out, allocate_blocks(out, 2), out_step), (out, allocate_blocks(out, 2), out_step)
-        begin()
-        gl.warp_specialize([
-            (contract_role, (inputs, upper, 0, LEFT_TRANSPOSED)),
-            (contract_role, (inputs, lower, 1, LEFT_TRANSPOSED)),
-            (load_operands_role, (inputs, (left, right, left_step, right_step), LEFT_TRANSPOSED)),
-        ], [4, 1], [232, 40])  # fmt: skip
+        left: TMA,
+        right: TMA,
+        out: TMA,
+        # GemmSizes
+        tiles: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
+        depth: gl.int32,
+        # Each array's step to the next matrix
+        left_step: gl.int32,
+        right_step: gl.int32,
+        out_step: gl.int32,
+        LEFT_TRANSPOSED: gl.constexpr,
+    ) -> None:
+        pipeline = GemmPipeline(
+            ring=make_ring(allocate_blocks(right, CONTRACT_STAGES), CONSUMERS=2),
+            lefts=allocate_blocks(left, 2 * CONTRACT_STAGES),
+            sizes=GemmSizes(tiles, rows, columns, depth),
+        )
+        upper = StagedOutput(out, allocate_blocks(out, 2))
+        lower = StagedOutput(out, allocate_blocks(out, 2))
+        end_prologue()
+        gl.warp_specialize(
+            [
+                (contract_consumer, (pipeline, upper, out_step, 0, LEFT_TRANSPOSED)),
+                (contract_consumer, (pipeline, lower, out_step, 1, LEFT_TRANSPOSED)),
+                (
+                    contract_producer,
+                    (pipeline, GemmSources(left, right, left_step, right_step), LEFT_TRANSPOSED),
+                ),
+            ],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[232, 40],
+        )
 
-    # ==== kernels/hopper/tiles.py: What both finishes share: the queue of tiles, and reading their blocks.
+    # ==== kernels/hopper/tiles.py: What both finishes share: the queue of tiles, and the loading and reading of their blocks.
     #
     # Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
     # through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
-    @gluon.jit
-    def push(work, iteration, tile, WIDTH: gl.constexpr) -> None:
-        """Queue a tile's line, which is -1 past the last, its column and its mask's scale."""
-        queue, sizes, mask_scale = work
-        line, column, _, _ = locate_tile(tile, sizes, WIDTH)
-        scale = gl.load(mask_scale + line // sizes[1], tile < sizes[3]).to(gl.int32, bitcast=True)
-        stage, ready = await_stage(queue, iteration, False)
-        write_numbers(stage, line if tile < sizes[3] else -1, column, scale)
-        signal(ready)
+    class Source(NamedTuple):
+        """An array in global memory, and the ring into which its blocks are loaded."""
+
+        descriptor: TMA
+        ring: Ring
+
+    class Scheduler(NamedTuple):
+        """What the producer needs to describe a tile to the consumers."""
+
+        queue: Ring  # of messages, each a QueuedTile
+        tiling: Tiling
+        mask_scale: gl.tensor
+
+    class QueuedTile(NamedTuple):
+        line: gl.tensor  # -1 once there are no more tiles
+        column: gl.tensor
+        mask_scale: gl.tensor
 
     @gluon.jit
-    def pop(queue, iteration) -> gl.tuple:
-        stage, empty = await_stage(queue, iteration, True)
-        line, column, scale = read_numbers(stage)
-        signal(empty)
-        return line, column, scale.to(gl.float32, bitcast=True)
+    def push_tile(scheduler: Scheduler, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.constexpr) -> None:
+        tiling = scheduler.tiling
+        place = locate_tile(tile, tiling, WIDTH)
+        scale = gl.load(scheduler.mask_scale + place.line // tiling.rows, tile < tiling.tiles)
+        scale_bits = scale.to(gl.int32, bitcast=True)
+        stage = producer_acquire(scheduler.queue, iteration)
+        write_message(stage.block, place.line if tile < tiling.tiles else -1, place.column, scale_bits)
+        arrive(stage.done)
 
     @gluon.jit
-    def feed(source, use, corner, AXIS: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-        """Load COUNT times 64 along an axis, from a descriptor into its ring."""
-        for first in range(corner[AXIS], corner[AXIS] + 64 * COUNT, source[0].block_type.shape[AXIS]):
-            fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS + 1 :])
-            use += 1
-        return use
+    def pop_tile(queue: Ring, iteration: gl.tensor) -> QueuedTile:
+        stage = consumer_wait(queue, iteration)
+        line, column, scale_bits = read_message(stage.block)
+        arrive(stage.done)
+        return QueuedTile(line, column, scale_bits.to(gl.float32, bitcast=True))
 
     @gluon.jit
-    def take(ring, use, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-        """A ring's `use`-th block, as float32 [positions, channels]. Then it frees the last RELEASE blocks."""
-        stage = await_stage(ring, use, True)[0]
+    def draw_tile(next_tile: gl.tensor) -> gl.tensor:
+        """A program's first tile is its own number, so the counter deals out those from the last program's on."""
+        return gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
+
+    @gluon.jit
+    def produce_blocks(
+        source: Source, index: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, BLOCKS: gl.constexpr
+    ) -> gl.tensor:
+        """Load BLOCKS times 64 along an axis. It returns the next pipeline index."""
+        STEP: gl.constexpr = source.descriptor.block_type.shape[AXIS]
+        for first in range(corner[AXIS], corner[AXIS] + 64 * BLOCKS, STEP):
+            produce_block(
+                source.ring, index, source.descriptor, corner[:AXIS] + (first,) + corner[AXIS + 1 :]
+            )
+            index += 1
+        return index
+
+    @gluon.jit
+    def consume_block(
+        ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1
+    ) -> gl.tensor:
+        """A block, as float32 [positions, channels]. Then it frees the RELEASE stages that end with this one."""
+        stage = consumer_wait(ring, index).block
         block = stage.reshape([stage.shape[1], stage.shape[2]])
-        block = block.permute((1, 0)) if PLANES else block
+        if PLANES:
+            block = block.permute((1, 0))
         values = block.load(mma_layout(block.shape[1], gl.num_warps()))
         if RELEASE:
-            hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
-            release(ring, use + 1 - RELEASE, RELEASE)
+            hopper.fence_async_shared()  # Otherwise the TMA can refill a stage before a slow read of it.
+            consumer_release(ring, index + 1 - RELEASE, RELEASE)
         return widen(values)
 
     @gluon.jit
-    def across(table, row) -> gl.tensor:
+    def channel_row(table: Smem, row: gl.tensor) -> gl.tensor:
+        """64 values of a table, as [1, channels]."""
         return table.index(row).load(gl.SliceLayout(0, mma_layout(64, gl.num_warps())))[None, :]
 
     @gluon.jit
-    def find_origin(block) -> gl.tensor:
+    def find_pivot(block: gl.tensor) -> gl.tensor:
         """Each row's mean, [positions, 1]. Summed in pairs, equal values have an exact one."""
         sums = block
         for _ in gl.static_range(3):
@@ -923,280 +1348,493 @@ if has_gluon():
         return gl.convert_layout(gl.sum(sums, 1)[:, None] * (1.0 / 64), block.type.layout, True)
 
     @gluon.jit
-    def as_operand(block) -> gl.tensor:
+    def as_operand(block: gl.tensor) -> gl.tensor:
+        """As the left operand of a wgmma, in registers."""
         return gl.convert_layout(block.to(gl.float16), gl.DotOperandLayout(0, block.type.layout, 2), True)
 
-    # ==== kernels/hopper/finish.py: Pass 3 on Hopper, gate first: a persistent kernel with three roles.
+    # ==== kernels/hopper/finish.py: Pass 3 on Hopper, with the gate before the output projection: a persistent kernel with three roles.
     #
-    # counter -> load tiles (1 warp) -> [tile queue] <--ready, empty--> both other roles
-    # product, then any stored gate --> [plane ring] <--ready, empty--> finish -> [staging] -> y
-    # or x, to compute the gate ----------> [x ring] <--ready, empty--> (1 or 2 warpgroups)
-    # weights -> load (1 warp) ------> [weight ring] <--ready, empty-->
-    @gluon.jit
-    def load_tiles_role(sources, work, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
-        """CHUNKS is 0 if the gate is stored."""
-        product, gate_source, next_tile = sources
-        iteration, plane_use, tile = 0, 0, gl.program_id(0)
-        while tile < work[1][3]:
-            push(work, iteration, tile, product[0].block_type.shape[2])
-            line, column, row, offset = locate_tile(tile, work[1], product[0].block_type.shape[2])
-            if CHUNKS:
-                feed(gate_source, iteration * CHUNKS, (line, column, 0), 2, CHUNKS)
-            plane_use = feed(product, plane_use, (row, 0, offset), 1, BLOCKS)
-            plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, 0, offset), 1, BLOCKS)
-            iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
-        push(work, iteration, tile, 64)  # This tells the others to stop.
+    #     counter -> load tiles (1 warp) -> [tile queue] <--full, empty--> both other roles
+    #     product, then any stored gate --> [plane ring] <--full, empty--> finish -> [staging] -> y
+    #     or x, to compute the gate ----------> [x ring] <--full, empty--> (1 or 2 warpgroups)
+    #     weights -> load (1 warp) ------> [weight ring] <--full, empty-->
+    #
+    # The gate is either GATE_FROM_X, or was stored by the projection.
+    class GateFirstRings(NamedTuple):
+        queue: Ring
+        planes: Ring
+        x: Ring
+        weights: Ring
+
+    class GateFirstTables(NamedTuple):
+        """In shared memory, as [rows * blocks, 64]."""
+
+        input_affine: Smem  # or () if the gate is stored
+        product_affine: Smem
+        output_affine: Smem
+
+    class CentredTile(NamedTuple):
+        blocks: gl.tuple  # each [positions, 64], less the pivot
+        stats: RowStats
 
     @gluon.jit
-    def cycle_weights_role(sources, queue, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
-        """Any gate's, and then the output projection's: once if they fit, and otherwise for each tile."""
-        iteration, use = 0, 0
-        while pop(queue, iteration)[0] >= 0:
-            if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
-                for block in range(BLOCKS if len(sources) > 1 else 0):
-                    use = feed(sources[0], use, (block * 64, 0), 1, CHUNKS)
-                for chunk in range(CHUNKS):
-                    use = feed(sources[len(sources) - 1], use, (chunk * 64, 0), 1, BLOCKS)
+    def load_tiles_role(
+        product: Source,
+        gate_source: Source,
+        next_tile: gl.tensor,
+        scheduler: Scheduler,
+        C_BLOCKS: gl.constexpr,
+        H_BLOCKS: gl.constexpr,
+        GATE_FROM_X: gl.constexpr,
+    ) -> None:
+        WIDTH: gl.constexpr = product.descriptor.block_type.shape[2]
+        iteration = 0
+        index = 0  # in the plane ring
+        tile = gl.program_id(0)
+        while tile < scheduler.tiling.tiles:
+            push_tile(scheduler, iteration, tile, WIDTH)
+            place = locate_tile(tile, scheduler.tiling, WIDTH)
+            if GATE_FROM_X:
+                produce_blocks(gate_source, iteration * C_BLOCKS, (place.line, place.column, 0), 2, C_BLOCKS)
+            index = produce_blocks(product, index, (place.plane_row, 0, place.plane_offset), 1, H_BLOCKS)
+            if not GATE_FROM_X:
+                index = produce_blocks(
+                    gate_source, index, (place.plane_row, 0, place.plane_offset), 1, H_BLOCKS
+                )
+            iteration += 1
+            tile = draw_tile(next_tile)
+        push_tile(scheduler, iteration, tile, 64)  # This tells the others to stop.
+
+    @gluon.jit
+    def load_finish_weights_role(
+        gate_weights: Source,  # or () if the gate is stored
+        output_weights: Source,
+        queue: Ring,
+        C_BLOCKS: gl.constexpr,
+        H_BLOCKS: gl.constexpr,
+        GATE_FROM_X: gl.constexpr,
+        RESIDENT: gl.constexpr,
+    ) -> None:
+        """Resident weights are loaded once, and others for each tile."""
+        iteration = 0
+        index = 0
+        while pop_tile(queue, iteration).line >= 0:
+            if iteration == 0 or not RESIDENT:
+                if GATE_FROM_X:
+                    for h_block in range(H_BLOCKS):
+                        index = produce_blocks(gate_weights, index, (h_block * 64, 0), 1, C_BLOCKS)
+                for c_block in range(C_BLOCKS):
+                    index = produce_blocks(output_weights, index, (c_block * 64, 0), 1, H_BLOCKS)
             iteration += 1
 
-    @gluon.jit
-    def read_tile(source, use, eps, scale=None) -> gl.tuple:
-        """Blocks of x, or with the mask's scale squared, of the product, less an origin; and their moments."""
-        ring, table = source
-        PLANES: gl.constexpr = scale is not None
-        COUNT: gl.constexpr = table.shape[0] // (2 + PLANES)
-        SHORT: gl.constexpr = ring[0].shape[0] < COUNT
-        blocks = ()
-        for block in gl.static_range(COUNT):
-            values = take(ring, use + block, PLANES, 1 if SHORT else COUNT * (block == COUNT - 1))
-            blocks = blocks + (values * (across(table, block) * scale) if PLANES else values,)
-        origin = find_origin(blocks[0])
-        blocks = [values - origin for values in blocks]  # each [positions, 64]
-        return blocks, find_moments(blocks, eps, 64 * COUNT)
+    @gluon.constexpr_function
+    def stages_to_release(block: int, blocks: int, stages: int) -> int:
+        """One release for the whole tile takes fewer barriers. It needs a ring that holds the whole tile."""
+        if stages < blocks:
+            return 1
+        return blocks if block == blocks - 1 else 0
 
     @gluon.jit
-    def normalise_at(tile, table, BLOCK: gl.constexpr) -> gl.tensor:
-        """The norm's weight and bias end the table."""
-        row: gl.constexpr = table.shape[0] - len(tile[0]) + BLOCK
-        return normalise_chunk(tile[0][BLOCK], tile[1], across(table, row - len(tile[0])), across(table, row))
+    def centre(blocks: gl.tuple, eps: gl.tensor) -> CentredTile:
+        pivot = find_pivot(blocks[0])
+        centred = [values - pivot for values in blocks]
+        return CentredTile(centred, row_stats(centred, eps, 64 * len(blocks)))
 
     @gluon.jit
-    def finish_role(out, sources, queue, inputs) -> None:
-        x_source, product, weight_ring = sources
-        output_affine, eps = inputs
-        CHUNKS: gl.constexpr = output_affine.shape[0]
-        BLOCKS: gl.constexpr = product[1].shape[0] // 3
-        STORED: gl.constexpr = len(x_source) == 0
-        CYCLING: gl.constexpr = weight_ring[0].shape[0] < (2 - STORED) * CHUNKS * BLOCKS
+    def read_x(ring: Ring, index: gl.tensor, C_BLOCKS: gl.constexpr) -> gl.tuple:
+        blocks: gl.tuple = ()
+        for block in gl.static_range(C_BLOCKS):
+            values = consume_block(
+                ring, index + block, False, stages_to_release(block, C_BLOCKS, ring.stages.shape[0])
+            )
+            blocks = blocks + (values,)
+        return blocks
+
+    @gluon.jit
+    def read_product(
+        ring: Ring, index: gl.tensor, affine: Smem, scale: gl.tensor, H_BLOCKS: gl.constexpr
+    ) -> gl.tuple:
+        """In its true scale. `scale` is the square of the mask's."""
+        blocks: gl.tuple = ()
+        for block in gl.static_range(H_BLOCKS):
+            values = consume_block(
+                ring, index + block, True, stages_to_release(block, H_BLOCKS, ring.stages.shape[0])
+            )
+            blocks = blocks + (values * (channel_row(affine, PRODUCT_SCALE * H_BLOCKS + block) * scale),)
+        return blocks
+
+    @gluon.jit
+    def normalise_centred(
+        tile: CentredTile, affine: Smem, BLOCK: gl.constexpr, GAMMA: gl.constexpr, BETA: gl.constexpr
+    ) -> gl.tensor:
+        gamma = channel_row(affine, GAMMA * len(tile.blocks) + BLOCK)
+        beta = channel_row(affine, BETA * len(tile.blocks) + BLOCK)
+        return apply_norm(tile.blocks[BLOCK], tile.stats, gamma, beta)
+
+    @gluon.jit
+    def gate_first_role(
+        out: StagedOutput,
+        rings: GateFirstRings,
+        tables: GateFirstTables,
+        eps: gl.tensor,
+        C_BLOCKS: gl.constexpr,
+        H_BLOCKS: gl.constexpr,
+        GATE_FROM_X: gl.constexpr,
+        RESIDENT: gl.constexpr,
+    ) -> None:
+        PLANE_BLOCKS: gl.constexpr = H_BLOCKS if GATE_FROM_X else 2 * H_BLOCKS  # of each tile
         hopper.async_copy.wait_group(0)
         sync_warps()  # Each thread copied a part of the tables.
-        stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
-        while tile[0] >= 0:
-            line, column, scale = tile
-            weights = (weight_ring, iteration == 0)
-            x = ()
-            if not STORED:
-                x_tile = read_tile(x_source, iteration * CHUNKS, eps)
-                for chunk in gl.static_range(CHUNKS):
-                    x = x + (as_operand(normalise_at(x_tile, x_source[1], chunk)),)
+        stored = 0
+        iteration = 0
+        index = 0  # in the weight ring
+        tile = pop_tile(rings.queue, 0)
+        while tile.line >= 0:
+            arriving = iteration == 0
+            x: gl.tuple = ()
+            if GATE_FROM_X:
+                x_tile = centre(read_x(rings.x, iteration * C_BLOCKS, C_BLOCKS), eps)
+                for block in gl.static_range(C_BLOCKS):
+                    normed = normalise_centred(x_tile, tables.input_affine, block, INPUT_GAMMA, INPUT_BETA)
+                    x = x + (as_operand(normed),)
+
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-            product_tile = read_tile(product, iteration * (1 + STORED) * BLOCKS, eps, scale * scale)
-            z = ()
-            for block in gl.static_range(BLOCKS):
-                if STORED:
-                    gate = take(product[0], (2 * iteration + 1) * BLOCKS + block, True)
+            first = iteration * PLANE_BLOCKS
+            scale = tile.mask_scale * tile.mask_scale
+            product = centre(read_product(rings.planes, first, tables.product_affine, scale, H_BLOCKS), eps)
+            z: gl.tuple = ()
+            for block in gl.static_range(H_BLOCKS):
+                if GATE_FROM_X:
+                    logit = multiply(x, WeightBlocks(rings.weights, index, arriving), RESIDENT)
+                    gate = fast_sigmoid(logit, CEILING)
+                    index += C_BLOCKS
                 else:
-                    gate, use = fast_sigmoid(multiply(x, weights, use, CYCLING)[0], CEILING), use + CHUNKS
-                z = z + (as_operand(normalise_at(product_tile, product[1], block) * gate),)
-            for chunk in range(CHUNKS):
-                update = multiply(z, weights, use + chunk * BLOCKS, CYCLING)[0] * across(output_affine, chunk)
-                stored = store_block(out, stored, update, (line, column, chunk * 64), False)
-            iteration, use, tile = iteration + 1, (use + CHUNKS * BLOCKS) * CYCLING, pop(queue, iteration + 1)
+                    gate = consume_block(rings.planes, (2 * iteration + 1) * H_BLOCKS + block, True)
+                normed = normalise_centred(product, tables.product_affine, block, PRODUCT_GAMMA, PRODUCT_BETA)
+                z = z + (as_operand(normed * gate),)
+
+            for c_block in range(C_BLOCKS):
+                update = multiply(
+                    z, WeightBlocks(rings.weights, index + c_block * H_BLOCKS, arriving), RESIDENT
+                )
+                update *= channel_row(tables.output_affine, OUTPUT_SCALE * C_BLOCKS + c_block)
+                stored = store_block(
+                    out, stored, update, (tile.line, tile.column, c_block * 64), TRANSPOSE=False
+                )
+            iteration += 1
+            index = 0 if RESIDENT else index + C_BLOCKS * H_BLOCKS
+            tile = pop_tile(rings.queue, iteration)
         hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
     @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
     def finish_hopper_kernel(
-        product, gate_source, gate_weights, weights, y, input_affine,
-        product_affine, output_affine, mask_scale, next_tile,
-        n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32, row_step: gl.int32, eps: gl.float32,
-        CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr,
+        product: TMA,
+        gate_source: TMA,  # x if there are X_STAGES, and otherwise the stored gate
+        gate_weights: TMA,
+        weights: TMA,
+        y: TMA,
+        # Tables
+        input_affine: gl.tensor,
+        product_affine: gl.tensor,
+        output_affine: gl.tensor,
+        mask_scale: gl.tensor,
+        next_tile: gl.tensor,
+        # Tiling
+        n: gl.int32,
+        rows: gl.int32,
+        columns: gl.int32,
+        tiles: gl.int32,
+        row_step: gl.int32,
+        # The layer, in blocks of 64 channels
+        eps: gl.float32,
+        C_BLOCKS: gl.constexpr,  # of x
+        H_BLOCKS: gl.constexpr,  # of the product
+        # GateFirstFinish
+        X_STAGES: gl.constexpr,
+        WEIGHT_STAGES: gl.constexpr,
         STAGING: gl.constexpr,
-    ) -> None:  # fmt: skip
-        """CHUNKS and BLOCKS count 64s across x and the product. The gate's source is x if there are X_STAGES."""
-        work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step), mask_scale)
-        weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), 1)  # [64, 64]
-        plane_ring = make_ring(allocate_blocks(product, 2), 1)  # [64 channels, positions]
-        x_ring = make_ring(allocate_blocks(gate_source, X_STAGES), 1) if X_STAGES else plane_ring
-        begin()
-        x_source = (x_ring, request_vectors(input_affine, 2 * CHUNKS, 64)) if X_STAGES else ()
-        sources = (x_source, (plane_ring, request_vectors(product_affine, 3 * BLOCKS, 64)), weight_ring)
-        inputs = (request_vectors(output_affine, CHUNKS, 64), eps)
-        arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
-        matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
-        gl.warp_specialize([
-            (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work[0], inputs)),
-            (load_tiles_role, (arrays, work, CHUNKS if X_STAGES else 0, BLOCKS)),
-            (cycle_weights_role, (matrices, work[0], CHUNKS, BLOCKS)),
-        ], [1, 1], [24, 24])  # fmt: skip
+    ) -> None:
+        GATE_FROM_X: gl.constexpr = X_STAGES > 0
+        RESIDENT: gl.constexpr = (2 if GATE_FROM_X else 1) * C_BLOCKS * H_BLOCKS <= WEIGHT_STAGES
+        queue = make_ring(allocate_messages(2), CONSUMERS=2)
+        weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), CONSUMERS=1)  # [64, 64]
+        plane_ring = make_ring(allocate_blocks(product, 2), CONSUMERS=1)  # [64 channels, positions]
+        gate_ring = (
+            make_ring(allocate_blocks(gate_source, X_STAGES), CONSUMERS=1) if GATE_FROM_X else plane_ring
+        )
+        end_prologue()
+
+        tables = GateFirstTables(
+            input_affine=request_table(input_affine, (INPUT_BETA + 1) * C_BLOCKS, 64) if GATE_FROM_X else (),
+            product_affine=request_table(product_affine, (PRODUCT_BETA + 1) * H_BLOCKS, 64),
+            output_affine=request_table(output_affine, (OUTPUT_SCALE + 1) * C_BLOCKS, 64),
+        )
+        out = StagedOutput(y, allocate_blocks(y, STAGING))
+        rings = GateFirstRings(queue=queue, planes=plane_ring, x=gate_ring, weights=weight_ring)
+        scheduler = Scheduler(queue, Tiling(n, rows, columns, tiles, row_step), mask_scale)
+        products = Source(product, plane_ring)
+        gates = Source(gate_source, gate_ring)
+        for_gate = Source(gate_weights, weight_ring) if GATE_FROM_X else ()
+        for_output = Source(weights, weight_ring)
+        gl.warp_specialize(
+            [
+                (gate_first_role, (out, rings, tables, eps, C_BLOCKS, H_BLOCKS, GATE_FROM_X, RESIDENT)),
+                (load_tiles_role, (products, gates, next_tile, scheduler, C_BLOCKS, H_BLOCKS, GATE_FROM_X)),
+                (
+                    load_finish_weights_role,
+                    (for_gate, for_output, queue, C_BLOCKS, H_BLOCKS, GATE_FROM_X, RESIDENT),
+                ),
+            ],
+            worker_num_warps=[1, 1],
+            worker_num_regs=[24, 24],
+        )
 
 
 # ==== kernels/project.py: Pass 1: LayerNorm, five projections, gates and mask, from x to planes.
 @triton.jit
-def normalise(x, real, norm, dtype: tl.constexpr, DIM: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
-    """LayerNorm of the rows at pointers `x`, as a tuple of [rows, CHUNK] pieces."""
-    affine, eps = norm
-    CHUNKS: tl.constexpr = (DIM + CHUNK - 1) // CHUNK
-    a, b, c = tl.load(x, real, 0.0), tl.load(x + 1 % DIM, real, 0.0), tl.load(x + 2 % DIM, real, 0.0)
-    origin = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
-    columns = tl.arange(0, CHUNK)[None, :]
-    pieces = ()
-    for first in tl.static_range(0, DIM, CHUNK):
+def normalise(
+    x: tl.tensor,
+    real: tl.tensor,
+    affine: tl.tensor,
+    eps: tl.tensor,
+    dtype: tl.constexpr,
+    DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """LayerNorm of the rows at pointers `x`, as a tuple of [rows, DEPTH] blocks."""
+    BLOCKS: tl.constexpr = (DIM + DEPTH - 1) // DEPTH
+    a = tl.load(x, real, 0.0)
+    b = tl.load(x + 1 % DIM, real, 0.0)
+    c = tl.load(x + 2 % DIM, real, 0.0)
+    pivot = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
+    columns = tl.arange(0, DEPTH)[None, :]
+    centred: tl.tuple = ()
+    for first in tl.static_range(0, DIM, DEPTH):
         used = columns < DIM - first
-        piece = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - origin
-        pieces = pieces + (tl.where(used, piece, 0.0) if first + CHUNK > DIM else piece,)
-    moments = find_moments(pieces, eps, DIM)
-    normed = ()
-    for chunk in tl.static_range(CHUNKS):
-        gamma = tl.load(affine + chunk * CHUNK + columns)
-        beta = tl.load(affine + (CHUNKS + chunk) * CHUNK + columns)
-        normed = normed + (normalise_chunk(pieces[chunk], moments, gamma, beta).to(dtype),)
+        values = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - pivot
+        if first + DEPTH > DIM:
+            values = tl.where(used, values, 0.0)
+        centred = centred + (values,)
+    stats = row_stats(centred, eps, DIM)
+    normed: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        gamma = tl.load(affine + (INPUT_GAMMA * BLOCKS + block) * DEPTH + columns)
+        beta = tl.load(affine + (INPUT_BETA * BLOCKS + block) * DEPTH + columns)
+        normed = normed + (apply_norm(centred[block], stats, gamma, beta).to(dtype),)
     return normed
 
 
 @triton.jit
-def project_rows(inputs, rows, PRECISION: tl.constexpr) -> tl.tensor:
-    """[rows, positions]: rows of the packed projection, from (chunks of normalised x, weights, any bias)."""
-    normed, weights = inputs[0], inputs[1]
-    CHUNK: tl.constexpr = normed[0].shape[1]
-    total = tl.zeros([rows.shape[0], normed[0].shape[0]], tl.float32)
-    for chunk in tl.static_range(len(normed)):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK)
-        weight = tl.load(weights + rows[:, None] * (len(normed) * CHUNK) + columns[None, :])
-        total = matmul(weight, tl.trans(normed[chunk]), total, PRECISION)
-    return total + tl.load(inputs[2] + rows)[:, None] if len(inputs) > 2 else total
+def project_rows(
+    normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """[rows, positions]: these rows of the packed projection, of the blocks of normalised x."""
+    POSITIONS: tl.constexpr = normed[0].shape[0]
+    DEPTH: tl.constexpr = normed[0].shape[1]
+    acc = tl.zeros([rows.shape[0], POSITIONS], tl.float32)
+    for block in tl.static_range(len(normed)):
+        columns = block * DEPTH + tl.arange(0, DEPTH)
+        weight = tl.load(weights + rows[:, None] * (len(normed) * DEPTH) + columns[None, :])
+        acc = matmul(weight, tl.trans(normed[block]), acc, PRECISION)
+    if bias is not None:
+        acc += tl.load(bias + rows)[:, None]
+    return acc
 
 
-@triton.jit(do_not_specialize=["n", "rows", "columns", "shares"])
+@triton.jit(do_not_specialize=["n", "rows", "columns", "mask_splits"])
 def project_kernel(
-    x, planes, input_affine, weights, bias,
-    mask, mask_amax, mask_scale, n: tl.int32, rows: tl.int32,
-    columns: tl.int32, row_stride: tl.int64, channel_stride: tl.int64, shares: tl.int32, eps: tl.float32,
-    DIM: tl.constexpr, OPERANDS: tl.constexpr, GATES: tl.constexpr,
-    CHUNK: tl.constexpr, POSITIONS: tl.constexpr, CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    planes: tl.tensor,
+    # Tables
+    input_affine: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,  # or None
+    mask: tl.tensor,
+    mask_amax: tl.tensor,
+    mask_scale: tl.tensor,  # written here
+    # The window of x, and the strides of the planes
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    row_stride: tl.int64,
+    channel_stride: tl.int64,
+    mask_splits: tl.int32,
+    # The layer
+    eps: tl.float32,
+    DIM: tl.constexpr,
+    OPERANDS: tl.constexpr,  # channels of left and right together
+    GATES: tl.constexpr,  # channels of the output gate to store
+    # One product's tile
+    DEPTH: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     """A program takes POSITIONS positions of one batch element."""
     positions = rows * padded(columns)
     programs = tl.cdiv(positions, POSITIONS)
-    element, start = tl.program_id(0) // programs, tl.program_id(0) % programs * POSITIONS
-    steps = start + tl.arange(0, POSITIONS)
-    line, column, row, offset = locate((element * positions + steps) // BLOCK, rows, columns)
-    column, live = column + steps % BLOCK, steps < positions
-    x += (line.to(tl.int64) * n + column) * DIM
+    element = tl.program_id(0) // programs
+    start = tl.program_id(0) % programs * POSITIONS
+    position = start + tl.arange(0, POSITIONS)
+    place = locate((element * positions + position) // BLOCK, rows, columns)
+    column = place.column + position % BLOCK
+    live = position < positions  # in the planes, if only as padding
+    x += (place.line.to(tl.int64) * n + column) * DIM
     real = live & (column < columns)
-    normed = normalise(x, real, (input_affine, eps), weights.dtype.element_ty, DIM, CHUNK)
-    share = tl.arange(0, SHARES)
-    scale = scale_above(tl.max(tl.load(mask_amax + element * shares + share, share < shares, 0.0)))
-    tl.store(mask_scale + element, scale, start == 0)
-    keep = tl.load(mask + line * padded(n) + column, live, 0.0) * reciprocal(scale)
-    planes += (row.to(tl.int64) * row_stride + offset + steps % BLOCK)[None, :]
-    inputs = (normed, weights) if bias is None else (normed, weights, bias)
+    normed = normalise(x, real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
 
+    split = tl.arange(0, MAX_SPLITS)
+    amax = tl.load(mask_amax + element * mask_splits + split, split < mask_splits, 0.0)
+    scale = scale_above(tl.max(amax))
+    tl.store(mask_scale + element, scale, start == 0)
+    scaled_mask = tl.load(mask + place.line * padded(n) + column, live, 0.0) * reciprocal(scale)
+
+    planes += (place.plane_row.to(tl.int64) * row_stride + place.plane_offset + position % BLOCK)[None, :]
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(inputs, packed_row(channels), PRECISION) * keep[None, :]
-        value = gated(value, project_rows(inputs, packed_row(channels) + BLOCK, PRECISION))
+        value = project_rows(normed, weights, bias, packed_row(channels), PRECISION) * scaled_mask[None, :]
+        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK, PRECISION))
         targets = planes + channels.to(tl.int64)[:, None] * channel_stride
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        value = gated(CEILING, project_rows(inputs, channels + OPERANDS, PRECISION))
+        value = gated(CEILING, project_rows(normed, weights, bias, channels + OPERANDS, PRECISION))
         targets = planes + channels.to(tl.int64)[:, None] * channel_stride
         tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
 
 
 # ==== kernels/contract.py: Pass 2: one matrix product for each channel and batch element.
 @triton.jit
-def load_lines(matrix, stride, lines, k, sizes, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    count, depth = sizes
+def load_operand(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    lines: tl.tensor,
+    k: tl.tensor,
+    line_count: tl.tensor,
+    depth: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """A matrix's rows are padded with zeros, so the bound along them is a multiple of the tile."""
     if TRANSPOSED:
-        return tl.load(matrix + k.to(tl.int64) * stride + lines, (k < depth) & (lines < padded(count)), 0.0)
+        pointers = matrix + k.to(tl.int64) * stride + lines
+        return tl.load(pointers, (k < depth) & (lines < padded(line_count)), 0.0)
     else:
-        return tl.load(matrix + lines.to(tl.int64) * stride + k, lines < count, 0.0)
+        return tl.load(matrix + lines.to(tl.int64) * stride + k, lines < line_count, 0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "steps"])
 def contract_kernel(
-    left, right, out, rows: tl.int32, columns: tl.int32,
-    depth: tl.int32, steps: tl.int32, left_step: tl.int64, left_stride: tl.int64, right_step: tl.int64,
-    right_stride: tl.int64, out_step: tl.int64, out_stride: tl.int64,
-    LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    # One product's sizes
+    rows: tl.int32,
+    columns: tl.int32,
+    depth: tl.int32,
+    steps: tl.int32,  # of DEPTH
+    # Each array's step to the next matrix, and stride to the next row
+    left_step: tl.int64,
+    left_stride: tl.int64,
+    right_step: tl.int64,
+    right_stride: tl.int64,
+    out_step: tl.int64,
+    out_stride: tl.int64,
+    LEFT_TRANSPOSED: tl.constexpr,
+    RIGHT_TRANSPOSED: tl.constexpr,
+    # A program's tile
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    down = tl.cdiv(rows, ROWS)
+    across = tl.cdiv(columns, COLUMNS)
     matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
     left += matrix * left_step
     right += matrix * right_step
     i = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
     j = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(steps):
         k = step * DEPTH + tl.arange(0, DEPTH)
-        a = load_lines(left, left_stride, i, k[None, :], (rows, depth), LEFT_TRANSPOSED)
-        b = load_lines(right, right_stride, j, k[:, None], (columns, depth), RIGHT_TRANSPOSED)
-        total = matmul(a, b, total, PRECISION)
+        a = load_operand(left, left_stride, i, k[None, :], rows, depth, LEFT_TRANSPOSED)
+        b = load_operand(right, right_stride, j, k[:, None], columns, depth, RIGHT_TRANSPOSED)
+        acc = matmul(a, b, acc, PRECISION)
     out += matrix * out_step + i.to(tl.int64) * out_stride + j
-    tl.store(out, rounded(total, out.dtype.element_ty), (i < rows) & (j < padded(columns)))
+    tl.store(out, rounded(acc, out.dtype.element_ty), (i < rows) & (j < padded(columns)))
 
 
 # ==== kernels/finish.py: Pass 3: LayerNorm over the channels, output gate and output projection.
 @triton.jit(do_not_specialize=["n", "rows", "columns"])
 def finish_kernel(
-    product, gate, y, weights, output_affine,
-    product_affine, mask_scale, n: tl.int32, rows: tl.int32, columns: tl.int32,
-    product_stride: tl.int64, product_channel_stride: tl.int64, gate_stride: tl.int64,
-    gate_channel_stride: tl.int64, eps: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr,
-    HIDDEN_SPAN: tl.constexpr, GATE_LAST: tl.constexpr, ADD: tl.constexpr,
-    POSITIONS: tl.constexpr, OUTPUTS: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    product: tl.tensor,
+    gate: tl.tensor,
+    y: tl.tensor,
+    # Tables
+    weights: tl.tensor,
+    output_affine: tl.tensor,
+    product_affine: tl.tensor,
+    mask_scale: tl.tensor,
+    # The window of y, and the strides of the planes
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    product_stride: tl.int64,
+    product_channel_stride: tl.int64,
+    gate_stride: tl.int64,
+    gate_channel_stride: tl.int64,
+    # The layer
+    eps: tl.float32,
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    HIDDEN_SPAN: tl.constexpr,
+    GATE_LAST: tl.constexpr,
+    RESIDUAL: tl.constexpr,  # y is x, and the update is added to it.
+    # One product's tile
+    POSITIONS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
-    line, column, row, offset = locate(start // BLOCK, rows, columns)
-    steps = start % BLOCK + tl.arange(0, POSITIONS)
-    product += row.to(tl.int64) * product_stride + offset + steps[:, None]
-    gate += row.to(tl.int64) * gate_stride + offset + steps[:, None]
+    place = locate(start // BLOCK, rows, columns)
+    position = start % BLOCK + tl.arange(0, POSITIONS)
+    product += place.plane_row.to(tl.int64) * product_stride + place.plane_offset + position[:, None]
+    gate += place.plane_row.to(tl.int64) * gate_stride + place.plane_offset + position[:, None]
     hidden = tl.arange(0, HIDDEN_SPAN)
     used = hidden < HIDDEN
     channels = hidden.to(tl.int64)[None, :]
 
-    # Positions in the padding may hold anything. Each row of the tile keeps to itself, and is not stored.
+    # Positions in the padding may hold anything. No row of the tile affects another, and they are not stored.
     z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
     if not GATE_LAST:
-        opening = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
-    scale = tl.load(mask_scale + line // rows)
-    z *= (tl.load(product_affine + hidden, used, 0.0) * scale * scale)[None, :]
+        gates = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
+    scale = tl.load(mask_scale + place.line // rows)
+    channel_scales = tl.load(product_affine + PRODUCT_SCALE * PADDED_HIDDEN + hidden, used, 0.0)
+    z *= (channel_scales * scale * scale)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if HIDDEN < HIDDEN_SPAN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    z *= tl.load(product_affine + PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-    z += tl.load(product_affine + 2 * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    z *= tl.load(product_affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    z += tl.load(product_affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
     if not GATE_LAST:
-        z *= opening.to(tl.float32)
+        z *= gates.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
-    y += (line.to(tl.int64) * n + column + steps[:, None]) * DIM
+    y += (place.line.to(tl.int64) * n + place.column + position[:, None]) * DIM
     for first in range(0, DIM, OUTPUTS):
         outputs = first + tl.arange(0, OUTPUTS)
-        places = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
-        weight = tl.load(weights + places, (hidden < PADDED_HIDDEN)[:, None], 0.0)
+        offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
+        weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
         update = matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32), PRECISION)
-        update *= tl.load(output_affine + outputs)[None, :]
+        update *= tl.load(output_affine + OUTPUT_SCALE * PADDED_DIM + outputs)[None, :]
         if GATE_LAST:
-            update += tl.load(output_affine + PADDED_DIM + outputs)[None, :]
+            update += tl.load(output_affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
-        real = (column + steps < columns)[:, None] & (outputs < DIM)[None, :]
-        if ADD:
+        real = (place.column + position < columns)[:, None] & (outputs < DIM)[None, :]
+        if RESIDUAL:
             update += tl.load(y + outputs[None, :], real).to(tl.float32)
             tl.debug_barrier()  # Several threads may read an element that one of them writes.
         tl.store(y + outputs[None, :], rounded(update, y.dtype.element_ty), real)
@@ -1319,7 +1957,9 @@ def launches_directly() -> bool:
 def with_queue(function: Callable[..., None], device: torch.device) -> tuple[Callable[[Any], None], Any]:
     """A way to call `function(_, queue, argument)`, and Triton's settings that hold any launch hooks.
 
-    Triton's own runner makes the call, and so says where all the function's launches go.
+    A *queue* is CUDA's ordered list of launches. The leaderboard forbids work on any but the current one, and
+    refuses a file that has their usual name. So we never pick one: Triton's own runner finds the current one
+    and calls `function` with it. All the function's launches then go where Triton's would, for one lookup.
     """
     if device.type != "cuda" or not launches_directly():  # Each launch enters the runner for itself.
         return partial(function, None, 0), SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None)
@@ -1370,7 +2010,6 @@ Tensors = Sequence[torch.Tensor | None]
 Arguments = dict[str, Any]
 Sizes = Sequence[int]
 Names = Sequence[str]
-Flat = tuple[Any, ...]
 
 address_of = torch.Tensor.data_ptr
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
@@ -1427,6 +2066,16 @@ class HostStep(NamedTuple):
         self.function(*[tensors[slots[name]] for name in self.tensors])
 
 
+class Lowered(NamedTuple):
+    """A launch at known addresses, as the arguments of Triton's C launcher."""
+
+    start: Callable[..., None]
+    flat: bool  # as in Launcher
+    fixed: tuple[Any, ...]  # the grid, the queue and the kernel
+    head: tuple[Any, ...]  # the encoded descriptors
+    tail: tuple[Any, ...]  # the pointers, and then the scalars
+
+
 @dataclass
 class Launch:
     """A kernel whose parameters are descriptors, then pointers, then scalars."""
@@ -1460,17 +2109,42 @@ class Launch:
         self.launcher = self.launcher or (binary and make_launcher(binary, self.programs, descriptors))
         return self.launcher
 
-    def lower(self, queue: int, *addresses: int) -> Flat:
-        """For `tensors` at these addresses. Descriptors make the head, and pointers and scalars the tail."""
+    def lower(self, queue: int, *addresses: int) -> Lowered:
+        """For `tensors` at these addresses."""
         launcher = cast(Launcher, self.launcher)
         at = [address + place.offset for address, place in zip(addresses, self.places, strict=True)]
-        head = tuple(part for index, encode in enumerate(launcher.encoders) for part in encode(at[index]))
-        fixed = self.programs, 1, 1, queue, *launcher.fixed
-        return launcher.start, launcher.flat, fixed, head, (*at[len(self.descriptors) :], *self.scalars)
+        return Lowered(
+            launcher.start,
+            launcher.flat,
+            fixed=(self.programs, 1, 1, queue, *launcher.fixed),
+            head=tuple(part for index, encode in enumerate(launcher.encoders) for part in encode(at[index])),
+            tail=(*at[len(self.descriptors) :], *self.scalars),
+        )
 
 
 Step = Launch | HostStep
 Steps = Iterable[Step]
+
+
+class ListedStep(NamedTuple):
+    """A step of a launch list. Tensors are known by their slots."""
+
+    fresh: dict[int, Callable[[], torch.Tensor]]  # the buffers to allocate before it
+    step: Step
+    pick: Callable[[list[int]], tuple[int, ...]]  # from every address to the queue and the step's own
+    spent: list[int]  # the buffers to free after it
+
+
+class FastStart(NamedTuple):
+    """A schedule's word that it begins with pack and project, which write these two buffers.
+
+    The GPU idles until the projection is launched, and on a cold host each Python object that is touched by
+    then costs a cache miss. So these two launches take one lookup and no loop. For that, pack's leading
+    pointers must be all the inputs, and project's the first input. Neither may use an input otherwise.
+    """
+
+    tables: str
+    planes: str
 
 
 class LaunchList:
@@ -1479,84 +2153,106 @@ class LaunchList:
     A buffer is allocated for its first step, and freed after its last unless it is an output. Every call must
     bring tensors of the same dtypes and on the current device, aligned to 16 bytes unless a kernel lists them
     in `do_not_specialize`. A None must stay None.
-
-    The GPU idles until the second launch, and on a cold host each object touched by then costs a cache miss.
-    So two launches like pack and project are an *opening*, which allocates for both and runs with no loop.
     """
 
     def __init__(
-        self, steps: Steps, inputs: Names, buffers: dict[str, Buffer], outputs: Names, device: torch.device
+        self,
+        steps: Steps,
+        inputs: Names,
+        buffers: dict[str, Buffer],
+        outputs: Names,
+        device: torch.device,
+        fast_start: FastStart | None = None,
     ) -> None:
-        self.steps, self.inputs = list(steps), inputs
-        self.slots = {name: slot for slot, name in enumerate((*inputs, *buffers, NOTHING.tensor))}
+        self.steps = list(steps)
+        self.inputs = inputs
+        names = dict.fromkeys((*inputs, *(fast_start or ()), *buffers, NOTHING.tensor))
+        self.slots = {name: slot for slot, name in enumerate(names)}
         last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
         if unknown := sorted({*last, *outputs} - self.slots.keys()):
             raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
         self.outputs = [self.slots[name] for name in outputs]
-        self.opening: Flat = ()
-        self.stages: list[Flat] = []
+
+        self.stages: list[ListedStep] = []
         waiting = dict(buffers)
         for index, step in enumerate(self.steps):
             due = [name for name in waiting if name in step.tensors or name not in last]
             fresh = {self.slots[name]: allocator(*waiting.pop(name), device) for name in due}
             pick = operator.itemgetter(-1, *[self.slots[name] for name in step.tensors])  # The queue is last.
             spent = [self.slots[name] for name in buffers if last.get(name) == index and name not in outputs]
-            self.stages.append((fresh, step, pick, spent))
+            self.stages.append(ListedStep(fresh, step, pick, spent))
+
+        self.fast_start = fast_start
+        self.starts_fast = False  # It does once both launches have run, and have a launcher.
+        if fast_start:
+            self.new_tables = self.check_fast_launch(self.stages[0], fast_start.tables, inputs)
+            self.new_planes = self.check_fast_launch(self.stages[1], fast_start.planes, inputs[:1])
+            self.known_starts: dict[tuple[int, int, int], tuple[Lowered, Lowered]] = {}
         self.enter, self.hooks = with_queue(self.run, device)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         self.enter(tensors := list(inputs))
         return tensors
 
-    def find_opening(self) -> Flat:
-        """Two launches that each add the next buffer. Of the inputs, one leads with all and one with x."""
-        count, opening = len(self.inputs), []
-        for index, (fresh, step, _, spent) in enumerate(self.stages[:2]):
-            places = enumerate(step.places, -len(step.descriptors)) if step.launcher and not spent else ()
-            passed = [(at, self.slots[p.tensor], p.offset) for at, p in places if p.tensor in self.inputs]
-            if passed == [(at, at, 0) for at in range(1 if index else count)] and [*fresh] == [count + index]:
-                opening += fresh.values()
-        return (*opening, {}) if len(opening) == 2 else ()
+    def check_fast_launch(self, stage: ListedStep, buffer: str, leading: Names) -> Callable[[], torch.Tensor]:
+        """It returns the allocator of the buffer."""
+        launch = stage.step
+        if not (
+            isinstance(launch, Launch)
+            and [(p.tensor, p.offset) for p in launch.pointers[: len(leading)]] == [(n, 0) for n in leading]
+            and [name for name in launch.tensors if name in self.inputs] == list(leading)
+        ):
+            raise TypeError(
+                f"a fast start's launch must lead with {', '.join(leading)}, and take no other input"
+            )
+        if list(stage.fresh) != [self.slots[buffer]] or stage.spent:
+            raise TypeError(f"a fast start's launch must allocate {buffer} alone, and free nothing")
+        return stage.fresh[self.slots[buffer]]
 
-    def lower_opening(self, known: dict[Flat, Flat], key: Flat) -> Flat:
-        """The key is the two buffers' addresses, and the queue. The inputs are left out of the tails."""
-        addresses = [0] * len(self.inputs) + [*key[:2]] + [0] * len(self.slots) + [key[2]]
-        (*pack, tail), (*project, rest) = (s.lower(*pick(addresses)) for _, s, pick, _ in self.stages[:2])
-        if len(known) >= KNOWN_ADDRESSES:
-            known.clear()
-        return known.setdefault(key, ((*pack, tail[len(self.inputs) :]), (*project, rest[1:])))
+    def lower_fast_start(self, tables: int, planes: int, queue: int) -> tuple[Lowered, Lowered]:
+        """For buffers at these addresses. The inputs are left out of the tails."""
+        addresses = [0] * len(self.inputs) + [tables, planes]
+        addresses += [0] * (len(self.slots) - len(addresses)) + [queue]
+        pack, project = (cast(Launch, stage.step).lower(*stage.pick(addresses)) for stage in self.stages[:2])
+        if len(self.known_starts) >= KNOWN_ADDRESSES:
+            self.known_starts.clear()
+        both = pack._replace(tail=pack.tail[len(self.inputs) :]), project._replace(tail=project.tail[1:])
+        return self.known_starts.setdefault((tables, planes, queue), both)
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
         addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
-        enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
+        enter = self.hooks.launch_enter_hook
+        leave = self.hooks.launch_exit_hook
         try:
             hooked = enter.calls or leave.calls  # by a profiler
         except AttributeError:  # A chain of hooks was replaced by a function, or by None.
             hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        if opening := not hooked and self.opening:
-            new_tables, new_planes, known = opening
-            tables, planes = new_tables(), new_planes()
+
+        if fast := self.starts_fast and not hooked:
+            tables = self.new_tables()
+            planes = self.new_planes()
             key = address_of(tables), address_of(planes), queue
-            pack, project = known.get(key) or self.lower_opening(known, key)
+            pack, project = self.known_starts.get(key) or self.lower_fast_start(*key)
             start, flat, fixed, head, tail = pack
             start(*fixed, *head, *addresses, *tail) if flat else start(*fixed, (*head, *addresses, *tail))
             start, flat, fixed, head, tail = project
             start(*fixed, *head, addresses[0], *tail) if flat else start(*fixed, (*head, addresses[0], *tail))
             tensors += tables, planes
             addresses += key[:2]
-            del tables, planes
+            del tables, planes  # Only `tensors` may keep them alive.
+
         addresses += [0] * (len(self.slots) - len(tensors)) + [queue]
         tensors += [None] * (len(self.slots) - len(tensors))
-        for fresh, step, pick, spent in self.stages[2 if opening else 0 :]:
+        for fresh, step, pick, spent in self.stages[2 if fast else 0 :]:
             for slot, allocate in fresh.items():
                 tensors[slot] = allocate()
                 addresses[slot] = address_of(tensors[slot])
             if step.launcher and not hooked:
                 start, flat, fixed, head, tail = step.lowered(*pick(addresses))
                 start(*fixed, *head, *tail) if flat else start(*fixed, head + tail)
-            elif step.run(self.slots, tensors):
-                self.opening = self.opening or self.find_opening()
+            elif step.run(self.slots, tensors) and self.fast_start:
+                self.starts_fast = all(launch.launcher for launch in self.steps[:2])
             for slot in spent:
                 tensors[slot] = None
         tensors[:] = [tensors[slot] for slot in self.outputs]
@@ -1584,12 +2280,13 @@ class Variant(NamedTuple):
     eps: float = 1e-5
     ieee: bool = False  # float32 throughout, instead of float16 operands
     output: torch.dtype = torch.float32
-    add: bool = False  # The result is x plus the update.
+    residual: bool = False  # The result is x plus the update.
+    in_place: bool = False  # The result is written over x.
 
     @property
     def target(self) -> str:
         """The name of the tensor that takes the result."""
-        return "x" if self.add else "y"
+        return "x" if self.in_place else "y"
 
 
 class Planes(NamedTuple):
@@ -1641,6 +2338,10 @@ class Problem:
         return torch.bfloat16 if ranged else self.operand
 
     @property
+    def tables_tensor(self) -> str:
+        return "tables" if self.tables_apart else "product"
+
+    @property
     def height(self) -> int:
         return self.n if self.shard_rows is None else self.shard_rows
 
@@ -1663,7 +2364,7 @@ class Problem:
 
     @property
     def gates(self) -> int:
-        return self.dim if self.variant.gate_last else self.hidden
+        return self.hidden
 
     @property
     def stored_gates(self) -> int:
@@ -1677,6 +2378,11 @@ class Problem:
     def projection_rows(self) -> int:
         """Rows of the packed projection: left and right with their gates, then the output gate."""
         return 4 * self.padded_hidden + round_up(self.gates, 2 * TILE)
+
+    @property
+    def projection_steps(self) -> int:
+        """Runs of 128 packed rows that these sides take."""
+        return ceil_div(2 * self.operand_channels + self.stored_gates, 2 * TILE)
 
     @property
     def planes(self) -> Planes:
@@ -1707,17 +2413,16 @@ class Problem:
 class Tables(NamedTuple):
     """Where each table lies in their buffer."""
 
-    input_affine: Pointer  # [2, padded_dim]: the first LayerNorm's weight and bias
+    input_affine: Pointer  # [InputAffine, padded_dim]
     # [projection_rows, padded_dim]. Runs of TILE value rows and their TILE gate rows, for left and then for
     # right; after them the output gate.
     projection: Pointer
     bias: Pointer  # [projection_rows]
     output: Pointer  # [padded_dim, padded_hidden]: the output projection
-    output_affine: Pointer  # [2, padded_dim]: the scales of its rows, and its bias
-    # [5, padded_hidden]: the product's scales; the second norm's weight and bias; left's and right's scales
-    product_affine: Pointer
+    output_affine: Pointer  # [OutputAffine, padded_dim]
+    product_affine: Pointer  # [ProductAffine, padded_hidden]
     mask: Pointer  # [batch, rows, padded columns]
-    mask_amax: Pointer  # [batch, mask_shares]: the largest magnitude in each program's share of the mask
+    mask_amax: Pointer  # [batch, mask_splits]: the largest magnitude in each split of the mask
     mask_scale: Pointer  # [batch]. The projection writes this and the next.
     next_tile: Pointer  # [1]: the counter from which the Hopper finish deals out its tiles
     end: Pointer
@@ -1726,29 +2431,29 @@ class Tables(NamedTuple):
         return {name: getattr(self, name) for name in names}
 
 
-def mask_shares(problem: Problem) -> int:
-    return torch.sym_min(problem.height, MASK_SHARES)
+def mask_splits(problem: Problem) -> int:
+    return torch.sym_min(problem.height, MAX_MASK_SPLITS)
 
 
 def lay_out_tables(problem: Problem) -> Tables:
     rows, dim, hidden = problem.projection_rows, problem.padded_dim, problem.padded_hidden
     contents = {
-        "input_affine": (2 * dim, torch.float32),
+        "input_affine": (len(InputAffine) * dim, torch.float32),
         "projection": (rows * dim, problem.operand),
         "bias": (rows, torch.float32),
         "output": (dim * hidden, problem.operand),
-        "output_affine": (2 * dim, torch.float32),
-        "product_affine": (5 * hidden, torch.float32),
+        "output_affine": (len(OutputAffine) * dim, torch.float32),
+        "product_affine": (len(ProductAffine) * hidden, torch.float32),
         "mask": (problem.batch * problem.height * round_up(problem.n, TILE), torch.float32),
-        "mask_amax": (problem.batch * mask_shares(problem), torch.float32),
+        "mask_amax": (problem.batch * mask_splits(problem), torch.float32),
         "mask_scale": (problem.batch, torch.float32),
         "next_tile": (1, torch.int32),
         "end": (0, torch.uint8),
     }
-    tensor, pointers = "tables" if problem.tables_apart else "product", {}
+    pointers = {}
     offset = 0 if problem.tables_apart else problem.product.elements * problem.plane_dtype.itemsize
     for name, (count, dtype) in contents.items():
-        pointers[name] = Pointer(tensor, offset, dtype)
+        pointers[name] = Pointer(problem.tables_tensor, offset, dtype)
         offset = offset + round_up(count * dtype.itemsize, 1024)
     return Tables(**pointers)
 
@@ -1825,6 +2530,7 @@ class Config:
     pass_name: ClassVar[str]
     label: ClassVar[str] = "portable kernel"
     why: str = field(default="", kw_only=True, compare=False)  # what `explain` says after the label
+    fallback: str = field(default="", kw_only=True, compare=False)  # why the pass has no Hopper kernel
 
 
 @dataclass(frozen=True)
@@ -1840,7 +2546,7 @@ class Project(Config):
     pass_name = "project"
     positions: int
     channels: int
-    chunk: int  # columns of x in one product
+    depth: int  # channels of x in one product
     warps: int
     stages: int = 1
     precision: Precision = "ieee"
@@ -1848,13 +2554,14 @@ class Project(Config):
 
 @dataclass(frozen=True)
 class HopperProject(Config):
-    pass_name, label = "project", "Hopper kernel"
+    pass_name = "project"
+    label = "Hopper kernel"
     num_sms: int
     warpgroups: int  # that multiply
     registers: int  # for each of their threads
-    piece_rows: int  # positions in a piece of x
+    subtile_rows: int  # positions of x in one cp.async group
     row_threads: int  # that normalise one position
-    x_stages: int  # pieces
+    x_stages: int  # subtiles
     weight_stages: int  # of 128 rows by 64 columns
     staging: int  # blocks on their way out, for each warpgroup
 
@@ -1872,13 +2579,15 @@ class Contract(Config):
 
 @dataclass(frozen=True)
 class HopperContract(Config):
-    pass_name, label = "contract", "Hopper kernel"
+    pass_name = "contract"
+    label = "Hopper kernel"
     num_sms: int
 
 
 @dataclass(frozen=True)
 class CublasContract(Config):
-    pass_name, label = "contract", "cuBLAS"
+    pass_name = "contract"
+    label = "cuBLAS"
     otherwise: Contract  # once the user has told cuBLAS to accumulate in float16
 
 
@@ -1896,7 +2605,8 @@ class Finish(Config):
 class HopperFinish(Config):
     """Counts are of blocks that are 64 wide."""
 
-    pass_name, label = "finish", "Hopper kernel"
+    pass_name = "finish"
+    label = "Hopper kernel"
     num_sms: int
     warpgroups: int  # 2, or else 1 in each of two programs that share an SM
     staging: int
@@ -1918,29 +2628,17 @@ class Kernels(NamedTuple):
     finish: Finish | HopperFinish
 
 
-# ==== kernels/heuristics.py: Each pass's kernel and tiles: rules measured on an H100, with no tuning.
+# ==== kernels/rules/portable.py: The rules for the portable kernels, on which the other families fall back.
 KIB = 1024
-BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
-HOPPER_SMEM = 226 * KIB  # less barriers and the like
 
 
-def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` decided."""
-    contract, gate_last = choose_contract(problem, support, problem.plane_dtype), problem.variant.gate_last
-    if support.family != "hopper" or hopper_obstacle(problem):
-        why = f"because {support.reason or hopper_obstacle(problem)}"
-        pack = Pack(TILE if support.family == "interpreter" else 4)
-        project, finish = portable_project(problem, support), portable_finish(problem, support, why)
-        return problem, Kernels(pack, replace(project, why=why), contract, finish)
-    last: Finish | HopperFinish
-    if problem.hidden % 64 or problem.hidden > (384 if gate_last else 256):
-        last = portable_finish(problem, support, "because the Hopper kernel has no room for these widths")
-    else:  # Reading x again costs no more than storing the gate, unless x is wider than the gate.
-        problem = replace(problem, recompute_gate=gate_last or problem.dim <= 128)
-        last = HOPPER_FINISHES[gate_last](problem, support.num_sms)
-        last = replace(last, why="computing the output gate from x" if problem.recompute_gate else "")
-    pack = Pack(1, dependent=True, prefetch=0 if gate_last else 30 * KIB * KIB)
-    return problem, Kernels(pack, hopper_project(problem, support.num_sms), contract, last)
+def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    return problem, Kernels(
+        pack=Pack(rows=4),
+        project=replace(portable_project(problem, support), fallback=support.reason),
+        contract=portable_contract(problem, support, problem.plane_dtype, longest=128),
+        finish=replace(portable_finish(problem, support), fallback=support.reason),
+    )
 
 
 def full_precision(support: Support) -> Precision:
@@ -1948,8 +2646,79 @@ def full_precision(support: Support) -> Precision:
     return "tf32x3" if support.tf32 else "ieee"
 
 
+def portable_project(problem: Problem, support: Support) -> Project:
+    dim = problem.padded_dim
+    depth = 64 if dim % 128 else 128
+    roomy = support.smem_bytes >= 160 * KIB
+    if problem.variant.ieee:
+        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
+        return Project(positions, max(32, positions), depth=64, warps=4, precision=full_precision(support))
+    if dim <= 128:
+        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2 if roomy else 1)
+    if dim <= 768 and roomy:
+        return Project(positions=64, channels=128, depth=depth, warps=4 if dim <= 384 else 8)
+    return Project(positions=32 if dim <= 512 or roomy else 16, channels=64, depth=depth, warps=4)
+
+
+def portable_contract(
+    problem: Problem, support: Support, dtype: torch.dtype, longest: int
+) -> Contract | CublasContract:
+    """For planes of this dtype, in either pass. cuBLAS takes an N above `longest`."""
+    if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
+        why = "because cuBLAS might use TF32"
+        return Contract(64, 64, depth=32, warps=4, stages=2, precision=full_precision(support), why=why)
+    side = 64 if problem.n <= 128 else 128
+    ours = Contract(side, side, depth=64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
+    return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
+
+
+def portable_finish(problem: Problem, support: Support) -> Finish:
+    row_bytes = problem.padded_hidden * problem.operand.itemsize
+    most = 512 if support.smem_bytes >= 160 * KIB else 256
+    side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
+    if problem.variant.ieee:
+        return Finish(side, side, warps=4, precision=full_precision(support))
+    return Finish(side, side, warps=4, stages=3 if problem.dim > 128 and row_bytes <= 256 else 1)
+
+
+# ==== kernels/rules/interpreter.py: The rules for the portable kernels in Triton's interpreter, whose time goes by the number of tiles.
+def interpreter_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    problem, kernels = portable_forward(problem, support)
+    contract = interpreter_contract(kernels.contract, support)
+    return problem, kernels._replace(pack=Pack(rows=TILE), contract=contract)
+
+
+def interpreter_contract(config: AnyContract, support: Support) -> AnyContract:
+    """Our own kernel at every N."""
+    ours = config.otherwise if isinstance(config, CublasContract) else config
+    return replace(ours, why=f"because {support.reason}")
+
+
+# ==== kernels/rules/hopper.py: The rules for the Hopper kernels: what each serves, and how it divides an SM's shared memory.
+BLOCK_BYTES = 8 * KIB  # 64 by 64 in 16 bits
+HOPPER_SMEM = 226 * KIB  # less barriers and the like
+
+
+def hopper_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    contract = hopper_contract(problem, support, problem.plane_dtype)
+    if obstacle := hopper_obstacle(problem):
+        problem, kernels = portable_forward(problem, replace(support, reason=obstacle))
+        return problem, kernels._replace(contract=contract)
+    pack = Pack(rows=1, dependent=True, prefetch=(30 * KIB * KIB))
+    if obstacle := finish_obstacle(problem):
+        portable = replace(portable_finish(problem, support), fallback=obstacle)
+        return problem, Kernels(pack, hopper_project(problem, support), contract, portable)
+
+    # Reading x again costs no more than storing the gate, unless x is wider than the gate.
+    problem = replace(problem, recompute_gate=problem.variant.gate_last or problem.dim <= 128)
+    finish = gate_first_finish(problem, support)
+    if problem.recompute_gate:
+        finish = replace(finish, why="computing the output gate from x")
+    return problem, Kernels(pack, hopper_project(problem, support), contract, finish)
+
+
 def hopper_obstacle(problem: Problem) -> str:
-    """Why the Hopper kernels cannot serve a problem, if they cannot."""
+    """Why neither the projection nor the finish can serve a problem, if they cannot."""
     if problem.variant.ieee:
         return "the Hopper kernels have no full float32 mode"
     if torch.float64 in (problem.dtype, problem.variant.output):
@@ -1959,74 +2728,79 @@ def hopper_obstacle(problem: Problem) -> str:
     return ""
 
 
-def hopper_project(problem: Problem, num_sms: int) -> HopperProject:
-    chunks, row_bytes = problem.dim // 64, problem.dim * problem.dtype.itemsize
-    steps = ceil_div(2 * problem.operand_channels + problem.stored_gates, 128)
-    warpgroups, registers = (3, 128) if chunks <= 2 else (2, 176 if chunks <= 4 else 192)
-    piece_rows = 64 if chunks == 1 else 16
-    pieces = max(2, min(8, 32 * KIB // (piece_rows * row_bytes)))
-    free = HOPPER_SMEM - steps * 512 * problem.biased - pieces * piece_rows * row_bytes
-    free -= (chunks + warpgroups) * BLOCK_BYTES
-    stages = min(steps * chunks, free // (2 * BLOCK_BYTES))  # A deep ring matters most.
-    staging = 1 + (free - stages * 2 * BLOCK_BYTES >= warpgroups * BLOCK_BYTES)
-    threads = 8 if chunks <= 4 else 16
-    return HopperProject(num_sms, warpgroups, registers, piece_rows, threads, pieces, stages, staging)
+def finish_obstacle(problem: Problem) -> str:
+    widest = 256
+    if problem.hidden % 64 or problem.hidden > widest:
+        expected = f"a hidden width that is a multiple of 64 up to {widest}"
+        return f"the Hopper finish needs {expected}, not {problem.hidden}"
+    return ""
+
+
+def hopper_project(problem: Problem, support: Support) -> HopperProject:
+    c_blocks = problem.dim // 64
+    warpgroups = 3 if c_blocks <= 2 else 2
+    subtile_rows = 64 if c_blocks == 1 else 16
+    subtile_bytes = subtile_rows * problem.dim * problem.dtype.itemsize
+    x_stages = max(2, min(8, 32 * KIB // subtile_bytes))
+
+    free = HOPPER_SMEM - x_stages * subtile_bytes
+    free -= (c_blocks + warpgroups) * BLOCK_BYTES  # the normalised tile, and a staging block for each
+    if problem.biased:
+        free -= problem.projection_steps * 128 * torch.float32.itemsize
+    weight_stages = min(problem.projection_steps * c_blocks, free // (2 * BLOCK_BYTES))  # These matter most.
+    free -= weight_stages * 2 * BLOCK_BYTES
+    return HopperProject(
+        num_sms=support.num_sms,
+        warpgroups=warpgroups,
+        registers=128 if warpgroups == 3 else 176 if c_blocks <= 4 else 192,
+        subtile_rows=subtile_rows,
+        row_threads=8 if c_blocks <= 4 else 16,
+        x_stages=x_stages,
+        weight_stages=weight_stages,
+        staging=2 if free >= warpgroups * BLOCK_BYTES else 1,
+    )
+
+
+def hopper_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
+    # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
+    config = portable_contract(problem, support, dtype, longest=(512))
+    if isinstance(config, Contract) and dtype != torch.float32:
+        return HopperContract(support.num_sms, why=config.why)
+    return config
 
 
 def finish_room(problem: Problem, warpgroups: int) -> int:
-    """Blocks of shared memory for a program, beside its tables."""
-    return (warpgroups * HOPPER_SMEM // 2 - 20 * problem.dim - 12 * problem.hidden - 512) // BLOCK_BYTES
+    """Blocks of shared memory for a program, beside its tables. Two programs of one warpgroup share an SM."""
+    tables = (5 * problem.dim + 3 * problem.hidden) * torch.float32.itemsize
+    return (warpgroups * HOPPER_SMEM // 2 - tables - 512) // BLOCK_BYTES
 
 
-def gate_first_finish(problem: Problem, num_sms: int) -> HopperFinish:
+def gate_first_finish(problem: Problem, support: Support) -> GateFirstFinish:
     """Two programs to an SM overlap better than the two warpgroups of one, but each needs all the weights."""
-    x, matrices = (2, 2) if problem.recompute_gate else (0, 1)
-    weights = matrices * problem.dim * problem.hidden // 64**2
-    for groups, staging in [(1, 2), (1, 1)] * (weights <= 8) + [(2, 2), (2, 1)]:
-        rings = 2 + (x * problem.dtype.itemsize + staging * problem.variant.output.itemsize) // 2
-        if (room := finish_room(problem, groups) - groups * rings) >= min(weights, 8):
+    x_stages = 2 if problem.recompute_gate else 0
+    matrices = 2 if problem.recompute_gate else 1
+    weight_blocks = matrices * problem.dim * problem.hidden // 64**2
+    choices = [(2, 2), (2, 1)]  # of warpgroups and staging blocks, best first
+    if weight_blocks <= 8:
+        choices = [(1, 2), (1, 1), *choices]
+    for warpgroups, staging in choices:
+        x_blocks = x_stages * problem.dtype.itemsize // 2
+        y_blocks = staging * problem.variant.output.itemsize // 2
+        room = finish_room(problem, warpgroups) - warpgroups * (2 + x_blocks + y_blocks)  # 2 for the planes
+        if room >= min(weight_blocks, 8):
             break
-    return GateFirstFinish(num_sms, groups, staging, x, min(weights, room))
+    return GateFirstFinish(
+        support.num_sms, warpgroups, staging, x_stages, weight_stages=min(weight_blocks, room)
+    )
 
 
-HOPPER_FINISHES = {False: gate_first_finish}  # by `gate_last`; gate_last.py adds the models' rule
+# ==== kernels/rules/choose.py: From a device's family to its rules.
+FORWARD_RULES = {"hopper": hopper_forward, "portable": portable_forward, "interpreter": interpreter_forward}
 
 
-def portable_project(problem: Problem, support: Support) -> Project:
-    dim = problem.padded_dim
-    chunk = 64 if dim % 128 else 128
-    roomy = support.smem_bytes >= 160 * KIB
-    if problem.variant.ieee:
-        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
-        return Project(positions, max(32, positions), 64, warps=4, precision=full_precision(support))
-    if dim <= 128:
-        return Project(128, 64, chunk, warps=8, stages=1 + roomy)
-    if dim <= 768 and roomy:
-        return Project(64, 128, chunk, warps=4 if dim <= 384 else 8)
-    return Project(32 if dim <= 512 or roomy else 16, 64, chunk, warps=4)
-
-
-def choose_contract(problem: Problem, support: Support, dtype: torch.dtype) -> AnyContract:
-    """For planes of this dtype, in either pass."""
-    if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
-        return Contract(64, 64, 32, 4, 2, full_precision(support), why="because cuBLAS might use TF32")
-    # The leaderboard's host is cold, and so cuBLAS's slow launch counts for longer than in a model.
-    longest = 128 if support.family != "hopper" else 256 if problem.variant.gate_last else 512
-    side, why = 64 if problem.n <= 128 else 128, f"which is faster up to N = {longest}"
-    ours = Contract(side, side, 64, warps=4, stages=3, why=why)
-    if support.family == "interpreter":
-        return replace(ours, why=f"because {support.reason}")
-    if problem.n > longest:
-        return CublasContract(ours, why=f"which is faster above N = {longest}")
-    return HopperContract(support.num_sms, why=why) if support.family == "hopper" else ours
-
-
-def portable_finish(problem: Problem, support: Support, why: str) -> Finish:
-    row_bytes = problem.padded_hidden * problem.operand.itemsize
-    most = 512 if support.smem_bytes >= 160 * KIB else 256
-    side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
-    stages = 3 if problem.dim > 128 and row_bytes <= 256 and not problem.variant.ieee else 1
-    return Finish(side, side, 4, stages, full_precision(support) if problem.variant.ieee else "ieee", why=why)
+def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    """The kernels, and the problem with `recompute_gate` decided."""
+    return FORWARD_RULES[support.family](problem, support)
 
 
 # ==== kernels/launches.py: From a configuration to its launch: the portable kernels and cuBLAS.
@@ -2057,43 +2831,63 @@ def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, argum
 
 def window_arguments(problem: Problem, *tables: str) -> Arguments:
     """What every project and finish takes, and these tables."""
-    named, window = window_tables(problem).named("mask_scale", *tables), problem.window
+    named = window_tables(problem).named("mask_scale", *tables)
+    window = problem.window
     return dict(named, n=problem.n, rows=window.rows, columns=window.columns, eps=problem.variant.eps)
 
 
 def project_arguments(problem: Problem) -> Arguments:
     named = window_arguments(problem, "input_affine", "mask", "mask_amax")
     bias = window_tables(problem).bias if problem.biased else NOTHING
-    return dict(named, x=window_corner(problem), bias=bias, shares=mask_shares(problem))
+    return dict(named, x=window_corner(problem), bias=bias, mask_splits=mask_splits(problem))
 
 
 @plan_pass.register
 def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool) -> Launch:
     """For a mask with these strides, or None. With `swap`, left and right change places."""
-    tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
-    arguments = constants(config, pack_kernel) | {name: Pointer(name) for name in INPUTS}
-    arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
-    arguments |= tables.named("product_affine") | dict(swap=int(swap))
-    arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
-    arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
-    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
-    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
-    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
-    arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
-    arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
+    tables = lay_out_tables(problem)
+    batch_stride, row_stride, column_stride = strides
+    x_bytes = problem.batch * problem.height * problem.n * problem.dim * problem.dtype.itemsize
+    arguments: Arguments = dict(
+        **{name: Pointer(name) for name in INPUTS},
+        **tables.named("input_affine", "projection", "bias", "output", "output_affine", "product_affine"),
+        packed_mask=tables.mask,
+        mask_amax=tables.mask_amax,
+        n=problem.n,
+        height=problem.height,
+        batch_stride=batch_stride,
+        row_stride=row_stride,
+        column_stride=column_stride,
+        mask_splits=mask_splits(problem),
+        pages=min(config.prefetch, x_bytes) // 4096,
+        swap=int(swap),
+        limit=math.sqrt(HALF_RANGE / problem.n),  # N products of two such values still fit.
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        SPAN=power_of_two(max(problem.padded_dim, problem.padded_hidden)),
+        GATE_LAST=problem.variant.gate_last,
+        **constants(config, pack_kernel),
+    )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    programs = weight_rows // config.rows + problem.batch * shares
+    programs = weight_rows // config.rows + problem.batch * mask_splits(problem)
     options = dict(launch_pdl=True, num_warps=1) if config.dependent else {}  # One warp needs no barriers.
     return Launch(pack_kernel, programs, arguments, options)
 
 
 @plan_pass.register
 def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
-    arguments, operands, gates = project_arguments(problem), problem.operand_channels, problem.stored_gates
-    arguments |= dict(planes=operand_in(planes, problem).start, weights=window_tables(problem).projection)
-    arguments |= dict(row_stride=problem.planes.strides[0], channel_stride=problem.planes.strides[1])
-    arguments |= dict(DIM=problem.dim, OPERANDS=operands, GATES=gates)
-    arguments["CHANNELS"] = math.gcd(config.channels, operands, gates)
+    row_stride, channel_stride, _ = problem.planes.strides
+    arguments = dict(
+        project_arguments(problem),
+        planes=operand_in(planes, problem).start,
+        weights=window_tables(problem).projection,
+        row_stride=row_stride,
+        channel_stride=channel_stride,
+        DIM=problem.dim,
+        OPERANDS=problem.operand_channels,
+        GATES=problem.stored_gates,
+        CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
+    )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
     return tiled(project_kernel, programs, config, arguments)
 
@@ -2105,9 +2899,14 @@ def loop_count(count: int) -> object:
 
 @plan_pass.register
 def plan_contract(config: Contract, gemm: Gemm) -> Launch:
-    arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
-    arguments |= dict(LEFT_TRANSPOSED=gemm.left.transposed, RIGHT_TRANSPOSED=gemm.right.transposed)
-    arguments["steps"] = loop_count(ceil_div(gemm.depth, config.depth))
+    arguments: Arguments = dict(
+        rows=gemm.rows,
+        columns=gemm.columns,
+        depth=gemm.depth,
+        steps=loop_count(ceil_div(gemm.depth, config.depth)),
+        LEFT_TRANSPOSED=gemm.left.transposed,
+        RIGHT_TRANSPOSED=gemm.right.transposed,
+    )
     for name, operand in gemm.operands.items():
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
@@ -2118,7 +2917,9 @@ def plan_contract(config: Contract, gemm: Gemm) -> Launch:
 @plan_pass.register
 def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     """Each buffer must begin its storage."""
-    count, rows, columns = gemm.channels * gemm.batch, round_up(gemm.rows, 8), round_up(gemm.columns, 8)
+    count = gemm.channels * gemm.batch
+    rows = round_up(gemm.rows, 8)
+    columns = round_up(gemm.columns, 8)
     # A sum down both operands must stop short of the spare rows.
     depth = gemm.depth if gemm.left.transposed and gemm.right.transposed else round_up(gemm.depth, 8)
 
@@ -2130,7 +2931,8 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     a = view(gemm.left, rows, depth, gemm.left.transposed)
     b = view(gemm.right, depth, columns, not gemm.right.transposed)
     c = view(gemm.out, rows, columns, False)
-    names, settings = [operand.start.tensor for operand in gemm.operands.values()], torch.backends.cuda.matmul
+    names = [operand.start.tensor for operand in gemm.operands.values()]
+    settings = torch.backends.cuda.matmul
     ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
@@ -2144,14 +2946,27 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 
 @plan_pass.register
 def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
-    arguments, variant = window_arguments(problem, "output_affine", "product_affine"), problem.variant
-    arguments |= dict(y=window_corner(problem, result=True), weights=lay_out_tables(problem).output)
+    product = product_operand(problem)
+    product_stride, product_channel_stride, _ = product.planes.strides
     gate = operand_in(planes, problem, problem.operand_channels)
-    for name, (start, (_, strides), _) in dict(product=product_operand(problem), gate=gate).items():
-        arguments |= {name: start, f"{name}_stride": strides[0], f"{name}_channel_stride": strides[1]}
-    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, HIDDEN_SPAN=power_of_two(problem.padded_hidden))
-    arguments |= dict(GATE_LAST=variant.gate_last, ADD=variant.add)
-    arguments["OUTPUTS"] = math.gcd(config.outputs, problem.padded_dim)
+    gate_stride, gate_channel_stride, _ = gate.planes.strides
+    arguments = dict(
+        window_arguments(problem, "output_affine", "product_affine"),
+        product=product.start,
+        gate=gate.start,
+        y=window_corner(problem, result=True),
+        weights=lay_out_tables(problem).output,
+        product_stride=product_stride,
+        product_channel_stride=product_channel_stride,
+        gate_stride=gate_stride,
+        gate_channel_stride=gate_channel_stride,
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+        GATE_LAST=problem.variant.gate_last,
+        RESIDUAL=problem.variant.residual,
+        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+    )
     return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
 
 
@@ -2171,10 +2986,12 @@ if has_gluon():
 
     def describe_planes(operand: Operand, channels: int, positions: int = 64, block: int = 64) -> Descriptor:
         """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
-        start, ((rows, _, width), (row_stride, stride, _)), _ = operand
+        rows, _, width = operand.planes.shape
+        row_stride, stride, _ = operand.planes.strides
+        box = (1, block, positions)
         if stride != width:
-            rows, width, row_stride = 1, rows * width, channels * stride
-        return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, block, positions))
+            return describe(operand.start, (1, channels, rows * width), (channels * stride, stride, 1), box)
+        return describe(operand.start, (rows, channels, width), (row_stride, stride, 1), box)
 
     def describe_pairs(start: Pointer, problem: Problem, positions: int, block: int = 64) -> Descriptor:
         """The window of x or of the result."""
@@ -2193,15 +3010,25 @@ if has_gluon():
 
     @plan_pass.register
     def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
-        kernel, operands, gates = project_hopper_kernel, problem.operand_channels, problem.stored_gates
-        chunks, steps = problem.dim // 64, ceil_div(2 * operands + gates, 128)
         tables = window_tables(problem)
-        arguments = constants(config, kernel) | project_arguments(problem) | tile_arguments(problem, 64)
-        arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64, next_tile=tables.next_tile)
-        arguments["weights"] = describe_weights(tables.projection, steps * 128, problem.dim, (128, 64))
-        arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
-        arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
-        return persistent(kernel, config.num_sms, arguments, 4, 128 if config.warpgroups == 2 else 96)
+        channels = problem.operand_channels + problem.stored_gates
+        arguments = dict(
+            constants(config, project_hopper_kernel)
+            | project_arguments(problem)
+            | tile_arguments(problem, 64),
+            weights=describe_weights(
+                tables.projection, problem.projection_steps * 128, problem.dim, (128, 64)
+            ),
+            planes=describe_planes(operand_in(planes, problem), channels),
+            next_tile=tables.next_tile,
+            C_BLOCKS=problem.dim // 64,
+            OPERAND_BLOCKS=problem.operand_channels // 64,
+            GATE_BLOCKS=problem.stored_gates // 64,
+            # A schedule that projects one side at a time has fewer weights than the configuration allows for.
+            WEIGHT_STAGES=min(config.weight_stages, problem.projection_steps * problem.dim // 64),
+        )
+        registers = 128 if config.warpgroups == 2 else 96
+        return persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
 
     @plan_pass.register
     def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
@@ -2210,34 +3037,51 @@ if has_gluon():
         arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
         for name, operand in gemm.operands.items():
             step, stride = gemm.strides(operand)
-            lines, block = (gemm.columns, 256) if name == "right" else (gemm.rows, 64)
-            rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
+            lines = gemm.columns if name == "right" else gemm.rows
+            block = 256 if name == "right" else 64
+            rows = gemm.depth if operand.transposed else lines
+            box = (64, block) if operand.transposed else (block, 64)
             arguments[name] = describe(operand.start, (rows, matrices * step), (stride, 1), box)
             arguments[f"{name}_step"] = step
         tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
         arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
-        return persistent(contract_hopper_kernel, config.num_sms, arguments, 4, 168)
+        return persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
 
     def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
         """The weights come `width` columns at a time."""
-        tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-        arguments = constants(config, kernel) | tile_arguments(problem, 64 * groups) | own
-        arguments |= window_arguments(problem, "input_affine", "product_affine", "output_affine", "next_tile")
-        arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
-        arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
-        arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))
-        gate = tables.projection.plus(4 * hidden * dim)
-        arguments["gate_weights"] = describe_weights(gate, problem.gates, dim, (64, width))
-        programs, registers = (config.num_sms, 168) if groups > 1 else (2 * config.num_sms, 128)
-        return persistent(kernel, programs, arguments, 4 * groups, registers)
+        tables = lay_out_tables(problem)
+        positions = 64 * config.warpgroups
+        gate_weights = tables.projection.plus(4 * problem.hidden * problem.dim)
+        arguments = dict(
+            constants(config, kernel) | tile_arguments(problem, positions) | own,
+            **window_arguments(problem, "input_affine", "product_affine", "output_affine", "next_tile"),
+            product=describe_planes(product_operand(problem), problem.hidden, positions),
+            gate_weights=describe_weights(gate_weights, problem.gates, problem.dim, (64, width)),
+            weights=describe_weights(tables.output, problem.dim, problem.hidden, (64, width)),
+            y=describe_pairs(window_corner(problem, result=True), problem, positions),
+        )
+        if config.warpgroups == 1:
+            return persistent(kernel, 2 * config.num_sms, arguments, warps=4, registers=128)
+        return persistent(kernel, config.num_sms, arguments, warps=8, registers=168)
 
     @plan_pass.register
     def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Launch:
-        positions, stored = 64 * config.warpgroups, operand_in(planes, problem, problem.operand_channels)
-        source = describe_pairs(window_corner(problem), problem, positions)
-        source = source if problem.recompute_gate else describe_planes(stored, problem.gates, positions)
-        own = dict(gate_source=source, CHUNKS=problem.dim // 64, BLOCKS=problem.hidden // 64)
-        return launch_finish(finish_hopper_kernel, config, problem, 64, **own)
+        positions = 64 * config.warpgroups
+        if problem.recompute_gate:
+            source = describe_pairs(window_corner(problem), problem, positions)
+        else:
+            source = describe_planes(
+                operand_in(planes, problem, problem.operand_channels), problem.gates, positions
+            )
+        return launch_finish(
+            finish_hopper_kernel,
+            config,
+            problem,
+            width=64,
+            gate_source=source,
+            C_BLOCKS=problem.dim // 64,
+            H_BLOCKS=problem.hidden // 64,
+        )
 
 
 # ==== forward/passes.py: The passes, in order, for the whole, chunked and sharded schedules.
@@ -2257,14 +3101,15 @@ class Schedule(NamedTuple):
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    planes, product = (Buffer((p.elements,), problem.plane_dtype) for p in (problem.planes, problem.product))
+    planes = Buffer((problem.planes.elements,), problem.plane_dtype)
+    product = Buffer((problem.product.elements,), problem.plane_dtype)
     if not problem.tables_apart:
         return dict(product=tables_buffer(problem), planes=planes)
     return dict(tables=tables_buffer(problem), planes=planes, product=product)
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:
-    return {} if problem.variant.add else {"y": Buffer(tuple(x.shape), problem.variant.output)}
+    return {} if problem.variant.in_place else {"y": Buffer(tuple(x.shape), problem.variant.output)}
 
 
 def is_dense(x: torch.Tensor) -> bool:
@@ -2290,7 +3135,8 @@ def plan_whole(
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device)
+    fast_start = FastStart(tables=problem.tables_tensor, planes="planes")
+    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device, fast_start)
 
 
 # ==== naive.py: The formula in plain PyTorch: read this first. It also serves where kernels cannot.
@@ -2307,13 +3153,13 @@ def weights_as(weights: Weights, dtype: torch.dtype) -> Weights:
 
 def naive_project(x: torch.Tensor, mask: Mask, w: Weights, variant: Variant) -> tuple[torch.Tensor, ...]:
     """Normalised x, left and right."""
-    keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
+    factor = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
     normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)
-    left = linear(normed, w.left, w.left_bias) * keep
+    left = linear(normed, w.left, w.left_bias) * factor
     left = left * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
     if w.right is None or w.right_gate is None:
         return normed, *left.chunk(2, -1)
-    right = linear(normed, w.right, w.right_bias) * keep
+    right = linear(normed, w.right, w.right_bias) * factor
     return normed, left, right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
 
 
@@ -2346,7 +3192,7 @@ def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
 def in_pytorch(variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors) -> torch.Tensor:
     with without_autocast(x):
         update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
-        return (update + x if variant.add else update).to(variant.output).contiguous()
+        return (update + x if variant.residual else update).to(variant.output).contiguous()
 
 
 # ==== dispatch/checks.py: What is refused, before anything is launched.
@@ -2420,33 +3266,47 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
 
 
 # ==== dispatch/decision.py: The one decision: a checked call's path, its kernels, and why.
-PATHS = {"hopper": "its Hopper kernels", "portable": "its portable kernels"}
-PATHS |= {"interpreter": "Triton's interpreter", "pytorch": "plain PyTorch"}
+PLAIN_PYTORCH = "plain PyTorch"
 
 
 class Decision(NamedTuple):
-    path: Family
-    reason: str  # why it is not the fastest path
+    """What the plans follow, and what `explain`, the warning and `trimul run` report."""
+
+    path: str  # in words
+    reason: str  # why some forward pass is not on the fastest path
     surprising: bool  # The caller did not ask for that, and is warned.
     problem: Problem
     support: Support
-    kernels: Kernels | None  # None for plain PyTorch
-    gradients: bool
+    kernels: Kernels | None = None  # None for plain PyTorch
+    backward: object | None = None  # if the kernels are to give gradients
 
 
-def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Decision:
-    """It depends on the tensors' signatures, the machine and TRIMUL_KERNELS, and changes nothing."""
-    tensors = (x, mask, *weights)
-    problem, support = describe_problem(x, weights, variant), allowed_support(x.device)
-    gradients, empty = wants_gradients(tensors), not problem.batch * problem.n
-    reason = formula_obstacle(x, mask, weights, variant) or ("x is empty" if empty else "")
-    if reason := reason or (support.reason if support.family == "pytorch" else memory_obstacle(tensors)):
-        return Decision("pytorch", reason, not empty, problem, support, None, gradients)
+def decide_forward(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> Decision:
+    problem = describe_problem(x, weights, variant)
+    support = allowed_support(x.device)
+    empty = not problem.batch * problem.n
+    obstacle = (
+        formula_obstacle(x, mask, weights, variant)
+        or ("x is empty" if empty else "")
+        or (support.reason if support.family == "pytorch" else "")
+        or memory_obstacle((x, mask, *weights))
+    )
+    if obstacle:
+        return Decision(PLAIN_PYTORCH, obstacle, not empty, problem, support)
     problem, kernels = choose_kernels(problem, support)
-    reason = support.reason or hopper_obstacle(problem)
-    path = "portable" if reason and support.family == "hopper" else support.family
-    surprising = bool(support.reason or (reason and not variant.ieee))
-    return Decision(path, reason, surprising, problem, support, kernels, gradients)
+    reason = kernels.project.fallback or kernels.finish.fallback
+    asked = variant.ieee and not support.reason
+    return Decision(
+        describe_path(kernels, support), reason, bool(reason) and not asked, problem, support, kernels
+    )
+
+
+def describe_path(kernels: Kernels, support: Support) -> str:
+    if support.family == "interpreter":
+        return "Triton's interpreter"
+    if kernels.project.fallback:
+        return "its portable kernels"
+    return "its Hopper kernels with a portable finish" if kernels.finish.fallback else "its Hopper kernels"
 
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:
@@ -2549,7 +3409,7 @@ WARNED: set[tuple[str, str]] = set()
 def warn_once(path: str, reason: str, level: int) -> None:
     """`level` is the caller's own `stacklevel`."""
     if (path, reason) not in WARNED:
-        warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, level + 1)
+        warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, level + 1)
         WARNED.add((path, reason))
 
 
@@ -2579,7 +3439,8 @@ def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weig
 
     def plan(x: torch.Tensor, mask: Mask, weights: Tensors) -> Any:
         if not ready or address_of(x) % 16:
-            x, weights = packed_densely(x), [None if w is None else w.contiguous() for w in weights]
+            x = packed_densely(x)
+            weights = [None if w is None else w.contiguous() for w in weights]
             mask = mask if mask is None or strided else mask.expand(x.shape[:-1]).contiguous()
         run(tensors := [x, mask, *weights])
         return tensors if len(tensors) > 1 else tensors[0]
@@ -2605,11 +3466,17 @@ def plan_forward(decision: Decision, x: torch.Tensor, mask: Mask, weights: Weigh
 Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
 
 KEYS = {
-    "norm_weight": "norm.weight", "norm_bias": "norm.bias", "left": "left_proj.weight",
-    "left_gate": "left_gate.weight", "right": "right_proj.weight", "right_gate": "right_gate.weight",
-    "out_gate": "out_gate.weight", "out_norm_weight": "to_out_norm.weight",
-    "out_norm_bias": "to_out_norm.bias", "out": "to_out.weight",
-}  # fmt: skip
+    "norm_weight": "norm.weight",
+    "norm_bias": "norm.bias",
+    "left": "left_proj.weight",
+    "left_gate": "left_gate.weight",
+    "right": "right_proj.weight",
+    "right_gate": "right_gate.weight",
+    "out_gate": "out_gate.weight",
+    "out_norm_weight": "to_out_norm.weight",
+    "out_norm_bias": "to_out_norm.bias",
+    "out": "to_out.weight",
+}
 """What the leaderboard calls each field of `Weights`. It has no linear biases."""
 SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(KEYS.values(), ("hidden_dim", "dim"))
 SHAPES |= {"norm.weight": ("dim",), "norm.bias": ("dim",), "to_out.weight": ("dim", "hidden_dim")}

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,21 +19,47 @@ SUBMISSION = ROOT / "submission.py"
 BANNED = "stream"
 """The leaderboard refuses a file that has these letters anywhere."""
 
-OPENING = ("custom_kernel", "plan_leaderboard", "passes")
-"""These come first, so they quote their annotations. Whatever they never reach is left out."""
+FRONT = ("custom_kernel", "plan_leaderboard", "passes")
+"""These come first. Whatever they never reach is left out."""
 MODULES = (
-    "runtime/release", "problem/constants", "problem/weights", "kernels/common", "kernels/pack",
-    "kernels/hopper/gluon", "kernels/hopper/memory", "kernels/hopper/arithmetic", "kernels/hopper/project",
-    "kernels/hopper/contract", "kernels/hopper/tiles", "kernels/hopper/finish",
-    "kernels/project", "kernels/contract", "kernels/finish",
-    "runtime/support", "runtime/compat", "runtime/launch", "problem/sizes", "problem/tables", "problem/gemm",
-    "kernels/configs", "kernels/heuristics", "kernels/launches", "kernels/hopper/launches",
-    "forward/passes", "forward/whole", "naive", "dispatch/pytorch", "dispatch/checks", "dispatch/decision",
-    "dispatch/cache", "dispatch/plans", "leaderboard",
-)  # fmt: skip
-FOR_MYPY = re.compile(r"(?<=\w): (?:[tg]l\.(?:tensor|tuple|shared_memory_descriptor)|TMA)(?=[,)]| =)")
-"""Annotations in kernels that Triton ignores. The upload reads better without them."""
-COLLAPSE = "format.skip-magic-trailing-comma = true"
+    "runtime/release",
+    "problem/constants",
+    "problem/weights",
+    "kernels/common",
+    "kernels/pack",
+    "kernels/hopper/gluon",
+    "kernels/hopper/memory",
+    "kernels/hopper/arithmetic",
+    "kernels/hopper/project",
+    "kernels/hopper/contract",
+    "kernels/hopper/tiles",
+    "kernels/hopper/finish",
+    "kernels/project",
+    "kernels/contract",
+    "kernels/finish",
+    "runtime/support",
+    "runtime/compat",
+    "runtime/launch",
+    "problem/sizes",
+    "problem/tables",
+    "problem/gemm",
+    "kernels/configs",
+    "kernels/rules/portable",
+    "kernels/rules/interpreter",
+    "kernels/rules/hopper",
+    "kernels/rules/choose",
+    "kernels/launches",
+    "kernels/hopper/launches",
+    "forward/passes",
+    "forward/whole",
+    "naive",
+    "dispatch/pytorch",
+    "dispatch/checks",
+    "dispatch/decision",
+    "dispatch/cache",
+    "dispatch/plans",
+    "leaderboard",
+)
 HEADER = '''\
 #!POPCORN leaderboard trimul
 #!POPCORN gpu H100
@@ -60,20 +87,63 @@ def defined_name(node: ast.stmt) -> str:
     return ""
 
 
-def reached_names(nodes: Sequence[ast.stmt]) -> set[str]:
-    """From the opening on. A function that registers itself with another is reached with that one."""
+def annotations_in(root: ast.AST) -> list[ast.expr]:
+    found = (getattr(node, field, None) for node in ast.walk(root) for field in ("annotation", "returns"))
+    return [annotation for annotation in found if annotation]
 
-    def names_in(*roots: ast.AST) -> set[str]:
-        return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
 
-    reached, count = set(OPENING), 0
-    while count < (count := len(reached)):
+def names_in(*roots: ast.AST) -> list[ast.Name]:
+    return [node for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)]
+
+
+def rewrite(source: str, changes: Iterable[tuple[ast.expr, str]]) -> str:
+    """Replace some expressions, of which none is inside another."""
+    text = source.encode()  # ast counts columns in bytes.
+    starts = [0, *accumulate(map(len, text.splitlines(True)))]
+    for node, new in sorted(
+        changes, key=lambda change: (change[0].lineno, change[0].col_offset), reverse=True
+    ):
+        assert node.end_lineno and node.end_col_offset
+        before = text[: starts[node.lineno - 1] + node.col_offset]
+        text = before + new.encode() + text[starts[node.end_lineno - 1] + node.end_col_offset :]
+    return text.decode()
+
+
+def gating_first(source: str) -> str:
+    """The leaderboard never gates last, so `a if variant.gate_last else b` is b."""
+    choices = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.IfExp)]
+    settled = [node for node in choices if re.fullmatch(r"[\w.]+\.gate_last", ast.unparse(node.test))]
+    return rewrite(source, [(node, f"({ast.unparse(node.orelse)})") for node in settled])
+
+
+def reached_names(nodes: Sequence[ast.stmt], classes: Collection[str]) -> set[str]:
+    """From the front on. An annotation reaches no class, and a class reaches what is registered for it."""
+    reached = set(FRONT)
+    count = 0
+    while count < len(reached):
+        count = len(reached)
         for node in nodes:
-            decorators = getattr(node, "decorator_list", ())
-            registries = names_in(*(d for d in decorators if ast.unparse(d).endswith(".register")))
-            if reached & {defined_name(node), *registries}:
-                reached |= {defined_name(node), *names_in(node)}
+            if reached & {defined_name(node), registered_for(node)}:
+                hints = [name for name in names_in(*annotations_in(node)) if name.id in classes]
+                reached |= {defined_name(node), *(name.id for name in names_in(node) if name not in hints)}
     return reached
+
+
+def registered_for(node: ast.stmt) -> str | None:
+    """The class for which a function is an implementation under `singledispatch`."""
+    if isinstance(node, ast.FunctionDef) and any(
+        ast.unparse(d).endswith(".register") for d in node.decorator_list
+    ):
+        return ast.unparse(annotations_in(node.args.args[0])[0])
+    return None
+
+
+def with_valid_annotations(text: str, absent: Collection[str], front: bool) -> str:
+    """A class that is left out becomes `object`. At the front nothing is defined yet, so all are quoted."""
+    annotations = annotations_in(ast.parse(text))
+    if front:
+        return rewrite(text, [(node, repr(ast.unparse(node))) for node in annotations])
+    return rewrite(text, [(name, "object") for name in names_in(*annotations) if name.id in absent])
 
 
 def statements(source: str) -> list[tuple[ast.stmt, str]]:
@@ -97,41 +167,50 @@ def ruff(text: str, *arguments: str) -> str:
     return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT).stdout
 
 
-def bundle(sources: dict[str, str]) -> str:
-    modules = {name: statements(source) for name, source in sources.items()}
+def bundle(sources: dict[str, str], known: Iterable[str] = ()) -> str:
+    """`known` is the source of other modules, whose classes these may name in annotations."""
+    modules = {name: statements(gating_first(source)) for name, source in sources.items()}
     nodes = [node for module in modules.values() for node, _ in module]
-    if clashes := sorted(
-        name for name, count in Counter(map(defined_name, nodes)).items() if name and count > 1
-    ):
+    counts = Counter(filter(None, map(defined_name, nodes)))
+    if clashes := sorted(name for name, count in counts.items() if count > 1):
         raise ValueError(f"defined in more than one module: {', '.join(clashes)}")
     if offenders := [name for name, source in sources.items() if BANNED in source.lower()]:
         raise ValueError(f"the leaderboard refuses {BANNED!r}, which is in: {', '.join(offenders)}")
+    others = [node for source in known for node in ast.parse(source).body]
+    classes = {node.name for node in nodes + others if isinstance(node, ast.ClassDef)}
+    reached = reached_names(nodes, classes)
 
-    imports, opening, rest, reached = set(), {}, "", reached_names(nodes)
+    imports = set()
+    front = {}
+    rest = ""
     guarded = False
     for name, module in modules.items():
         body = ""
         for node, text in module:
             if is_import(node) and not is_import(node, "triton.experimental"):
                 imports.add(text.strip() + "\n")
-            elif defined_name(node) in OPENING:
-                opening[defined_name(node)] = text
+            elif defined_name(node) in FRONT:
+                front[defined_name(node)] = with_valid_annotations(text, classes - reached, front=True)
             elif not defined_name(node) or defined_name(node) in reached:
-                body += FOR_MYPY.sub("", text)
+                body += with_valid_annotations(text, classes - reached, front=False)
         about = f"==== {name}.py: {ast.get_docstring(ast.parse(sources[name]))}"
         section = textwrap.indent(about, "# ", lambda line: True) + "\n" + body.lstrip()
-        if hopper := name.startswith("kernels/hopper/"):  # Gluon exists only in some Triton releases.
-            section = "if has_gluon():\n" * (not guarded) + textwrap.indent(section, "    ")
-        rest, guarded = f"{rest}\n\n{section}", hopper
-    text = "\n".join([HEADER, "".join(sorted(imports)), *map(opening.__getitem__, OPENING), rest])
-    return ruff(ruff(text, "check", "--select", "I,F401", "--fix"), "format", "--config", COLLAPSE)
+        hopper = name.startswith("kernels/hopper/")
+        if hopper:  # Gluon exists only in some Triton releases.
+            section = ("" if guarded else "if has_gluon():\n") + textwrap.indent(section, "    ")
+        rest += f"\n\n{section}"
+        guarded = hopper
+    text = "\n".join([HEADER, "".join(sorted(imports)), *(front[name] for name in FRONT), rest])
+    return ruff(ruff(text, "check", "--select", "I,F401,UP034", "--fix"), "format")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if it is out of date")
     checking = parser.parse_args().check
-    text = bundle({name: (ROOT / "src" / "trimul" / f"{name}.py").read_text("utf-8") for name in MODULES})
+    package = ROOT / "src" / "trimul"
+    sources = {name: (package / f"{name}.py").read_text("utf-8") for name in MODULES}
+    text = bundle(sources, known=[path.read_text("utf-8") for path in package.rglob("*.py")])
     if not checking:
         SUBMISSION.write_text(text, "utf-8")
     elif not SUBMISSION.exists() or SUBMISSION.read_text("utf-8") != text:

@@ -20,7 +20,7 @@ from trimul.functional import (
     triangle_multiplicative_update,
 )
 from trimul.hosts.survey import explain_model
-from trimul.kernels.backward.heuristics import HopperFused, choose_backward
+from trimul.kernels.backward.configs import BackwardChoice, HopperFused
 from trimul.kernels.configs import Config, CublasContract
 from trimul.problem.sizes import Problem
 from trimul.problem.weights import Weights
@@ -61,8 +61,8 @@ def explain(*args: Any, **kwargs: Any) -> str:
 
     decision = decide(x, mask, weights, variant)
     lines = kernel_lines(decision)
-    if decision.kernels and decision.gradients:
-        lines["backward"] = backward_kernels(decision, x.requires_grad)
+    if decision.backward:
+        lines["backward"] = backward_kernels(decision.backward, decision)
     if bound is not None and x.numel():
         lines["memory"] = schedule(decision, x, mask, weights, bound)
     if add and decision.kernels:
@@ -78,9 +78,9 @@ def explain(*args: Any, **kwargs: Any) -> str:
 
 
 def describe_kernel(config: Config, decision: Decision) -> str:
-    return ", ".join(
-        filter(None, (config.label, "interpreted" * (decision.path == "interpreter"), config.why))
-    )
+    interpreted = "interpreted" if decision.support.family == "interpreter" else ""
+    why = f"because {config.fallback}" if config.fallback else config.why
+    return ", ".join(filter(None, (config.label, interpreted, why)))
 
 
 def kernel_lines(decision: Decision) -> dict[str, str]:
@@ -92,8 +92,7 @@ def kernel_lines(decision: Decision) -> dict[str, str]:
     return lines
 
 
-def backward_kernels(decision: Decision, of_x: bool) -> str:
-    choice = choose_backward(decision.problem, decision.support, of_x)
+def backward_kernels(choice: BackwardChoice, decision: Decision) -> str:
     if choice.dtype != torch.float32:
         accuracy = f"{str(choice.dtype).removeprefix('torch.')} operands summed in float32"
     elif choice.precision == "ieee":
@@ -101,11 +100,14 @@ def backward_kernels(decision: Decision, of_x: bool) -> str:
     else:
         accuracy = "TF32 operands summed in float32"
     kind = "Hopper kernels" if isinstance(choice.layers, HopperFused) else "portable kernels"
-    kind += ", interpreted," * (decision.path == "interpreter")
+    if decision.support.family == "interpreter":
+        kind += ", interpreted,"
+    text = f"{kind} for the gradients"
+    if choice.fallback:
+        text += f" ({choice.fallback})"
     if isinstance(choice.contract, CublasContract):
-        contraction = describe_kernel(choice.contract, decision)
-        return f"{kind} for the gradients, contracting with {contraction}; {accuracy}"
-    return f"{kind} for the gradients; {accuracy}"
+        text += f", contracting with {describe_kernel(choice.contract, decision)}"
+    return f"{text}; {accuracy}"
 
 
 def in_blocks(lines: int, problem: Problem) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from trimul.dispatch.cache import MALFORMED, Plan, find_plan
 from trimul.dispatch.checks import check_fit, check_floats, check_mask, check_sizes, check_weight
-from trimul.dispatch.decision import decide
+from trimul.dispatch.decision import decide_forward
 from trimul.dispatch.plans import plan_forward, warn_once
 from trimul.naive import naive_update
 from trimul.problem.sizes import Variant
@@ -17,11 +17,17 @@ from trimul.problem.weights import Weights
 Data = tuple[torch.Tensor, torch.Tensor | None, Mapping[str, torch.Tensor], Mapping[str, int]]
 
 KEYS = {
-    "norm_weight": "norm.weight", "norm_bias": "norm.bias", "left": "left_proj.weight",
-    "left_gate": "left_gate.weight", "right": "right_proj.weight", "right_gate": "right_gate.weight",
-    "out_gate": "out_gate.weight", "out_norm_weight": "to_out_norm.weight",
-    "out_norm_bias": "to_out_norm.bias", "out": "to_out.weight",
-}  # fmt: skip
+    "norm_weight": "norm.weight",
+    "norm_bias": "norm.bias",
+    "left": "left_proj.weight",
+    "left_gate": "left_gate.weight",
+    "right": "right_proj.weight",
+    "right_gate": "right_gate.weight",
+    "out_gate": "out_gate.weight",
+    "out_norm_weight": "to_out_norm.weight",
+    "out_norm_bias": "to_out_norm.bias",
+    "out": "to_out.weight",
+}
 """What the leaderboard calls each field of `Weights`. It has no linear biases."""
 SHAPES: dict[str, tuple[str, ...]] = dict.fromkeys(KEYS.values(), ("hidden_dim", "dim"))
 SHAPES |= {"norm.weight": ("dim",), "norm.bias": ("dim",), "to_out.weight": ("dim", "hidden_dim")}
@@ -30,7 +36,7 @@ NO_BIASES = tuple(Weights._field_defaults.values())
 in_order = operator.itemgetter(*(KEYS[field] for field in Weights._fields if field in KEYS))
 
 
-def custom_kernel(data: "Data") -> torch.Tensor:
+def custom_kernel(data: Data) -> torch.Tensor:
     """The outgoing triangle multiplicative update of `(x, mask, weights, config)`, as a new float32 tensor.
 
     x is [batch, N, N, dim]. The mask is None or broadcasts to [batch, N, N]. Raises TypeError or ValueError
@@ -47,12 +53,13 @@ def custom_kernel(data: "Data") -> torch.Tensor:
     return plan(x, mask, weights + NO_BIASES)
 
 
-def plan_leaderboard(data: "Data") -> "Plan":
+def plan_leaderboard(data: Data) -> Plan:
     """Run once for each signature of the tensors: check, decide which kernels, and list their launches."""
     check_data(data)
     x, mask, named, _ = data
     weights = Weights(*in_order(named))
-    if (decision := decide(x, mask, weights, Variant())).surprising:
+    decision = decide_forward(x, mask, weights, Variant())
+    if decision.surprising:
         warn_once(decision.path, decision.reason, 4)  # at the call of custom_kernel
     return plan_forward(decision, x, mask, weights)
 

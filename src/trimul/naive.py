@@ -20,13 +20,13 @@ def weights_as(weights: Weights, dtype: torch.dtype) -> Weights:
 
 def naive_project(x: torch.Tensor, mask: Mask, w: Weights, variant: Variant) -> tuple[torch.Tensor, ...]:
     """Normalised x, left and right."""
-    keep = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
+    factor = 1.0 if mask is None else mask.to(x.dtype).unsqueeze(-1)
     normed = layer_norm(x, w.norm_weight.shape, w.norm_weight, w.norm_bias, variant.eps)
-    left = linear(normed, w.left, w.left_bias) * keep
+    left = linear(normed, w.left, w.left_bias) * factor
     left = left * linear(normed, w.left_gate, w.left_gate_bias).sigmoid()
     if w.right is None or w.right_gate is None:
         return normed, *left.chunk(2, -1)
-    right = linear(normed, w.right, w.right_bias) * keep
+    right = linear(normed, w.right, w.right_bias) * factor
     return normed, left, right * linear(normed, w.right_gate, w.right_gate_bias).sigmoid()
 
 

@@ -34,7 +34,7 @@ pytest.importorskip("triton")
 import trimul.kernels.backward
 from trimul.backward import steps
 from trimul.backward.context import Context
-from trimul.kernels.backward.heuristics import choose_backward
+from trimul.kernels.rules.choose import choose_backward
 
 F32, BF16 = torch.float32, torch.bfloat16
 EXACT = 2**-16  # for what is computed and kept in float32
@@ -63,9 +63,9 @@ CASES = pick(
         "tiled-wide-padded": Case(136, 130, F32, ieee=True, centred=False),
     },
     interpreter={
-        # Real values in both runs of a tile, and enough positions for two shares.
+        # Real values in both runs of a tile, and enough positions for two splits.
         "fused": Case(24, 17, BF16, n=33),
-        # Two shares again, and half of the last run lies beyond the positions.
+        # Two splits again, and half of the last run lies beyond the positions.
         "tiled": Case(40, 24, F32, batch=3, n=11, incoming=True),
         "tiled-wide-padded": Case(72, 67, F32, n=2, ieee=True, centred=False),
     },
@@ -223,7 +223,11 @@ def renormalise_twin(walk, before, norm):
     variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
     rstd = (variance + problem.variant.eps).rsqrt() * walk.by_position(torch.ones_like(walk.x[..., :1]))
     twins = {norm.normed.tensor: (rows - mean) * rstd + shift_of(before, norm), norm.rstd.tensor: rstd}
-    return twins if norm.product else twins | {"keep": walk.by_position(walk.mask[..., None] * mask_scale)}
+    return (
+        twins
+        if norm.product
+        else twins | {"scaled mask": walk.by_position(walk.mask[..., None] * mask_scale)}
+    )
 
 
 def normed_of(before, norm):
@@ -254,7 +258,7 @@ def gate_twin(walk, before, layer):
         grad = walk.by_position(before["dy"])
     else:
         grad = walk.by_position(walk.planes(before[layer.grads.tensor], layer.planes, layer.grads.element))
-        grad = grad * before["keep"][:, None] * layer.scales.view(before["tables"])[: layer.outputs]
+        grad = grad * before["scaled mask"][:, None] * layer.scales.view(before["tables"])[: layer.outputs]
     logit, value = (linear(*each).requires_grad_() for each in linears_of(walk, before, layer))
     return torch.cat(torch.autograd.grad(value * logit.sigmoid(), (logit, value), grad), 1)
 

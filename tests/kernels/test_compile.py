@@ -14,7 +14,7 @@ from trimul.kernels.configs import (
     HopperFinish,
     HopperProject,
 )
-from trimul.kernels.heuristics import choose_kernels
+from trimul.kernels.rules.choose import choose_kernels
 from trimul.runtime.release import triton_release
 
 pytest.importorskip("triton")
@@ -23,7 +23,7 @@ TENSOR_MEMORY = 512  # columns
 LONG = Call(n=200, cublas=False)  # the largest tiles of the contraction
 EVERY_OPTION = Call(dtype=torch.bfloat16, model=True, incoming=True, biases=True, mask=None)
 
-# The widths of real models: two programs to an SM; again; cycling weights; part of the product parked.
+# The widths of real models: two programs to an SM; again; weights through the ring; smem blocks.
 SQUARE = [
     EVERY_OPTION._replace(dim=64, hidden=64, add=True),
     *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256, 384)),
@@ -34,7 +34,7 @@ SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few
 CALLS = {
     "hopper": [
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
-        Call(384, mask=torch.int64),  # two warpgroups, with cycling weights; the gate is stored
+        Call(384, mask=torch.int64),  # two warpgroups, with weights that are not resident; the gate is stored
         *SQUARE,
         Call(384, 384, model=True, add=True),  # x does not fit the ring
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
@@ -131,22 +131,22 @@ def test_a_backward_pass_compiles_and_fits(build, target, call, layers):
 
 
 def rules(target, call):
-    """What the heuristics decide for a call, apart from the counts that merely follow its sizes."""
+    """What the rules decide for a call, apart from the counts that merely follow its sizes."""
     problem, kernels = choose_kernels(call.problem, TARGETS[target].support)
     project, finish = kernels.project, kernels.finish
     yield kernels.contract.otherwise if isinstance(kernels.contract, CublasContract) else kernels.contract
     if isinstance(project, HopperProject):
-        yield from ((name, getattr(project, name)) for name in ("warpgroups", "piece_rows", "staging"))
+        yield from ((name, getattr(project, name)) for name in ("warpgroups", "subtile_rows", "staging"))
     else:
-        yield from (replace(project, chunk=0, precision="ieee"), ("chunk", project.chunk), project.precision)
+        yield from (replace(project, depth=0, precision="ieee"), ("depth", project.depth), project.precision)
     if isinstance(finish, HopperFinish):
         yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
         if isinstance(finish, GateLastFinish):
-            yield from (("parked", finish.parked > 0), ("cycling", finish.cycling))
+            yield from (("smem blocks", finish.smem_blocks > 0), ("resident", finish.resident))
             yield "x fits the ring", finish.stages >= problem.dim // 64 * problem.dtype.itemsize // 2
         else:
             weights = problem.dim * problem.hidden * (1 + problem.recompute_gate) // 64**2
-            yield "cycling", finish.weight_stages < weights
+            yield "resident", finish.weight_stages >= weights
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:
         yield replace(finish, precision="ieee")

@@ -14,11 +14,11 @@ from trimul.forward.passes import passes
 from trimul.forward.whole import plan_whole, whole_schedule
 from trimul.harness.measure import relative_error, tolerance_used
 from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
-from trimul.kernels.heuristics import choose_contract
+from trimul.kernels.rules.portable import portable_contract
 from trimul.naive import naive_update
 from trimul.problem.constants import TILE
 from trimul.problem.sizes import Problem, Variant, round_up
-from trimul.problem.tables import lay_out_tables, mask_shares, tables_buffer
+from trimul.problem.tables import lay_out_tables, mask_splits, tables_buffer
 from trimul.problem.weights import Weights
 from trimul.runtime.launch import LaunchList
 from trimul.runtime.support import Support
@@ -36,11 +36,11 @@ CASES = pick(
         "gate-recomputed": (128, 128, Variant()),
         "gate-stored": (384, 128, Variant()),
         "model-gate-recomputed": (128, 128, MODEL),
-        "gate-stored-with-cycling-weights": (384, 256, Variant()),
+        "gate-stored-weights-not-resident": (384, 256, Variant()),
         "gate-recomputed-for-a-wide-product": (128, 256, Variant()),
         "model-odd-count-of-stored-gates": (192, 100, MODEL),
-        "model-cycling-weights": (256, 256, MODEL),
-        "model-parked-product": (384, 384, MODEL),
+        "model-weights-not-resident": (256, 256, MODEL),
+        "model-smem-blocks": (384, 384, MODEL),
     },
     interpreter={
         "padded": (40, 24, Variant()),
@@ -68,7 +68,7 @@ def read_tables(problem, buffer):
         "output_affine": (2, problem.padded_dim),
         "product_affine": (5, problem.padded_hidden),
         "mask": (problem.batch, problem.n, round_up(problem.n, TILE)),
-        "mask_amax": (problem.batch, mask_shares(problem)),
+        "mask_amax": (problem.batch, mask_splits(problem)),
         "mask_scale": (problem.batch,),
         "next_tile": (),
     }
@@ -294,7 +294,9 @@ def test_contract(batch, n, library, incoming, output, device, fastest_family):
         planes[..., first : first + hidden] = pad(operand, (0, 0, 0, -n % TILE))
     product_buffer, product = new_planes(problem, problem.product, device)
 
-    config = contraction(choose_contract(problem, Support("portable"), problem.operand), library == "cublas")
+    config = contraction(
+        portable_contract(problem, Support("portable"), problem.operand, 128), library == "cublas"
+    )
     if library == "hopper":
         config = HopperContract(num_sms=4)  # so few that each takes several tiles
     (block,) = whole_schedule(problem).blocks
@@ -315,7 +317,7 @@ def test_contract(batch, n, library, incoming, output, device, fastest_family):
         (256, 256, torch.bfloat16),  # x comes again among the weights
         (256, 256, torch.float32),
         (320, 64, torch.bfloat16),  # x waits in the ring for its moments
-        (384, 384, torch.bfloat16),  # part of the product is parked
+        (384, 384, torch.bfloat16),  # part of the product waits in shared memory
         (384, 384, torch.float32),  # x comes three times
     ],
     ids=str,
@@ -326,7 +328,7 @@ def test_the_hopper_finish_adds_at_every_width(dim, hidden, dtype, use_family, d
     weights = Weights(**draw_fields(source, dim, hidden, dim, biases=True))
     for batch, n in ((1, 5), (3, 150)):  # fewer tiles than SMs, and several for each
         x, mask = source.normal(batch, n, n, dim).to(dtype), source.normal(batch, n, n).clamp(0, 1)
-        variant = MODEL._replace(output=dtype, add=True)
+        variant = MODEL._replace(output=dtype, residual=True, in_place=True)
         want = x + naive_update(x.double(), mask, weights, variant)
         decision = decide(x, mask, weights, variant)
         assert isinstance(decision.kernels.finish, HopperFinish)

@@ -59,12 +59,16 @@ def test_it_opens_with_the_entry_point_and_the_passes():
 
 def test_it_leaves_out_what_the_leaderboard_never_reaches():
     assert hasattr(trimul.leaderboard, "leaderboard_update")
-    assert "leaderboard_update" not in TEXT
-    assert "finish_gate_last_kernel" not in TEXT
+    for name in "leaderboard_update", "finish_gate_last_kernel", "GateLastFinish", "BackwardChoice":
+        assert name not in TEXT
 
 
-def test_it_is_no_longer_than_the_first_release():
-    assert len(TEXT.splitlines()) <= 2644
+def test_all_that_it_defines_is_used():
+    tree = ast.parse(TEXT)
+    guarded = [node for block in tree.body if isinstance(block, ast.If) for node in block.body]
+    defined = {bundle.defined_name(node) for node in tree.body + guarded if not bundle.registered_for(node)}
+    used = {name.id for name in bundle.names_in(tree) if isinstance(name.ctx, ast.Load)}
+    assert defined - used == {"", "custom_kernel"}
 
 
 def test_it_imports_only_the_standard_library_torch_and_triton():
@@ -137,18 +141,40 @@ def test_the_bundler_refuses_the_banned_word_even_within_a_comment():
 
 def test_the_bundler_keeps_only_what_is_reached_and_keeps_its_comments():
     pytest.importorskip("ruff", reason="the bundler needs ruff")
-    opening = "".join(f"def {name}():\n    return direct()\n" for name in bundle.OPENING)
+    front = "".join(f"def {name}():\n    return direct()\n" for name in bundle.FRONT)
     rest = "# Why.\nINDIRECT = 1\ndef direct():\n    return INDIRECT\ndef unreached():\n    return direct()\n"
-    text = bundle.bundle({"first": f'"""One."""\n{rest}', "second": f'"""Two."""\n{opening}'})
+    text = bundle.bundle({"first": f'"""One."""\n{rest}', "second": f'"""Two."""\n{front}'})
     assert "# Why.\nINDIRECT = 1" in text and "def direct" in text
     assert "unreached" not in text
+
+
+def test_the_bundler_leaves_out_what_only_the_models_reach():
+    pytest.importorskip("ruff", reason="the bundler needs ruff")
+    source = """'One.'
+from functools import singledispatch
+class First: ...
+class Last: ...
+@singledispatch
+def plan(config: First | Last): ...
+@plan.register
+def plan_first(config: First): ...
+@plan.register
+def plan_last(config: Last): ...
+def custom_kernel(variant: First):
+    return plan(Last() if variant.gate_last else First())
+def plan_leaderboard(): ...
+def passes(): ...
+"""
+    text = bundle.bundle({"first": source})
+    assert "def plan_first" in text and "Last" not in text
+    exec(text, {})  # Every annotation can be evaluated where it stands.
 
 
 def test_the_check_notices_a_stale_file_and_leaves_it_alone(monkeypatch, tmp_path, capsys):
     stale = tmp_path / "submission.py"
     stale.write_text("old")
     monkeypatch.setattr(bundle, "SUBMISSION", stale)
-    monkeypatch.setattr(bundle, "bundle", lambda sources: "new")
+    monkeypatch.setattr(bundle, "bundle", lambda sources, known: "new")
     monkeypatch.setattr(sys, "argv", ["bundle.py", "--check"])
     assert bundle.main() == 1
     assert "out of date" in capsys.readouterr().err

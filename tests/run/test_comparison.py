@@ -33,7 +33,7 @@ def error_of(monkeypatch, spoil, direction="outgoing", **changed):
     before, result = x.clone(), spoil(formula(x, direction, mask, **weights).float())
     monkeypatch.setattr(comparison, "update", lambda *arguments: result)
     monkeypatch.setattr(comparison, "BLOCK_BYTES", 2**17)
-    variant = Variant(direction == "incoming", gate_last=True, add=True)
+    variant = Variant(direction == "incoming", gate_last=True, residual=True, in_place=True)
     with Largest() as largest:
         error = comparison.first_call_error(x, mask, weights_by_name(weights), variant)
     assert largest.size == x.nbytes

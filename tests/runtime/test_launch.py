@@ -16,7 +16,16 @@ from trimul.leaderboard import in_order
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
 from trimul.runtime import compat, launch
-from trimul.runtime.launch import NOTHING, Buffer, Descriptor, HostStep, Launch, LaunchList, Pointer
+from trimul.runtime.launch import (
+    NOTHING,
+    Buffer,
+    Descriptor,
+    FastStart,
+    HostStep,
+    Launch,
+    LaunchList,
+    Pointer,
+)
 
 CPU = torch.device("cpu")
 VECTOR = Buffer((4,), torch.float32)
@@ -138,11 +147,11 @@ def test_only_recent_descriptors_are_remembered(lowered):
     assert len(encoded) == ADDRESSES + 1
 
 
-# The opening
+# The fast start
 
 
 def pair(first=(), second=(), third=(), fresh="ab"):
-    """Two launches that make an opening, but for these changes, and then two more."""
+    """Two launches that suit a fast start, but for these changes, and then two more."""
 
     def step(pointers):
         kernel = Kernel()
@@ -153,7 +162,9 @@ def pair(first=(), second=(), third=(), fresh="ab"):
     x, w, a, b, c = map(Pointer, "xwabc")
     steps = [dict(x=x, w=w, a=a) | dict(first), dict(x=x, b=b) | dict(second)]
     steps += [dict(w=w) | dict(third), dict(array_at=b, c=c)]
-    return LaunchList(map(step, steps), "xw", dict.fromkeys(f"{fresh}c", VECTOR), "c", CPU)
+    return LaunchList(
+        map(step, steps), "xw", dict.fromkeys(f"{fresh}c", VECTOR), "c", CPU, FastStart("a", "b")
+    )
 
 
 @pytest.fixture(params=[True, False], ids=["flat", "tuple"])
@@ -168,7 +179,7 @@ def started(request, monkeypatch):
     return calls
 
 
-NO_OPENING = {
+UNFIT = {
     "inputs out of order": {"first": {"x": Pointer("w"), "w": Pointer("x")}},
     "a part of an input": {"first": {"w": Pointer("w", 4, torch.float32)}},
     "both buffers at once": {"first": {"a": Pointer("b")}},
@@ -177,25 +188,30 @@ NO_OPENING = {
     "a descriptor of x": {"second": {"array_at": Pointer("x")}},
     "a third buffer": {"second": {"early": Pointer("c")}},
     "a buffer to free": {"third": {"array_at": Pointer("b")}},
-    "buffers out of order": {"fresh": "ba"},
 }
 
 
-@pytest.mark.parametrize("change", [None, *NO_OPENING])
-def test_an_opening_gives_the_launchers_what_the_stages_would(started, change):
-    launches = pair(**NO_OPENING.get(change, {}))
+@pytest.mark.parametrize("change", UNFIT)
+def test_launches_that_do_not_suit_a_declared_fast_start_fail_when_planning(change):
+    with pytest.raises(TypeError, match=r"^a fast start's launch must "):
+        pair(**UNFIT[change])
+
+
+@pytest.mark.parametrize("buffers", ["ab", "ba"])
+def test_a_fast_start_gives_the_launchers_what_the_loop_would(started, buffers):
+    launches = pair(fresh=buffers)
+    assert not launches.starts_fast
     launches(torch.ones(4), torch.ones(4))
-    opening = launches.opening
-    assert bool(opening) == (change is None)
+    assert launches.starts_fast
     for queue, (x, w) in zip((7, 7, 8), torch.ones(3, 2, 4), strict=True):
         started.clear()
-        for launches.opening in (opening, ()):
+        for launches.starts_fast in (True, False):
             launches.run(None, queue, [x, w])
         assert len(started) == 8 and started[:4] == started[4:]
         assert {call[:5] for call in started} == {(3, 1, 1, queue, "fixed")}
 
 
-def test_an_opening_remembers_a_bounded_number_of_addresses_and_no_buffer(started, monkeypatch):
+def test_a_fast_start_remembers_a_bounded_number_of_addresses_and_no_buffer(started, monkeypatch):
     rows, made = iter(torch.ones(3 * ADDRESSES, 4)), []
 
     def allocate():
@@ -206,11 +222,11 @@ def test_an_opening_remembers_a_bounded_number_of_addresses_and_no_buffer(starte
     launches = pair()
     for _ in range(ADDRESSES):
         launches(torch.ones(4), torch.ones(4))
-    assert 0 < len(launches.opening[-1]) <= launch.KNOWN_ADDRESSES
+    assert 0 < len(launches.known_starts) <= launch.KNOWN_ADDRESSES
     assert all(tensor() is None for tensor in made)
 
 
-def test_an_opening_frees_a_buffer_after_its_last_step(started, monkeypatch):
+def test_a_fast_start_frees_a_buffer_after_its_last_step(started, monkeypatch):
     made, alive = [], []
 
     def allocate():
@@ -225,10 +241,10 @@ def test_an_opening_frees_a_buffer_after_its_last_step(started, monkeypatch):
     assert alive == [0, 1, 1] * 2
 
 
-def test_a_hook_sends_an_opening_through_tritons_ordinary_launch(started, ordinary):
+def test_a_hook_sends_a_fast_start_through_tritons_ordinary_launch(started, ordinary):
     launches = pair()
     launches(torch.ones(4), torch.ones(4))
-    assert launches.opening
+    assert launches.starts_fast
     launches.hooks.launch_exit_hook = print
     launches(torch.ones(4), torch.ones(4))
     assert len(ordinary) == 8 and not started
@@ -236,14 +252,12 @@ def test_a_hook_sends_an_opening_through_tritons_ordinary_launch(started, ordina
 
 @pytest.mark.parametrize("saved", [(), ("product", "tables")], ids=["inference", "training"])
 @pytest.mark.parametrize("gate_last", [False, True])
-def test_pack_and_project_make_an_opening(gate_last, saved, family, device):
+def test_the_whole_schedule_declares_a_fast_start(gate_last, saved, family, device):
     x, mask, named, _ = draw(device, 5)
     weights = Weights(*in_order(named))
     decision = decide(x, mask, weights, Variant(gate_last=gate_last))
     launches = plan_whole(decision.problem, decision.kernels, x, mask.stride(), saved)
-    for step in launches.steps[:2]:
-        step.launcher = compat.Launcher(print)
-    assert launches.find_opening()
+    assert launches.fast_start == FastStart("tables" if saved else "product", "planes")
 
 
 # On a GPU

@@ -75,7 +75,14 @@ class Call(NamedTuple):
     @property
     def problem(self):
         output = torch.bfloat16 if self.autocast else self.dtype
-        variant = Variant(self.incoming, gate_last=self.model, ieee=self.ieee, output=output, add=self.add)
+        variant = Variant(
+            self.incoming,
+            gate_last=self.model,
+            ieee=self.ieee,
+            output=output,
+            residual=self.add,
+            in_place=self.add,
+        )
         return Problem(1, self.n, self.dim, self.hidden, self.dtype, variant)
 
     def tensors(self):
@@ -150,11 +157,11 @@ def compile_call(target_name, call, bundle=None):
         mock.patch.object(decider, "find_support", return_value=target.support),
         mock.patch.object(torch, "bmm"),
     ):
-        decided = decider.decide(x, mask, weights, call.problem.variant)
+        decided = decider.decide_forward(x, mask, weights, call.problem.variant)
         if call.backward:
             wanted = [tensor is not None for tensor in (x, *weights)]
             saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.plane_dtype, torch.uint8)]
-            plan_gradients(decided, x, weights, wanted)(
+            plan_gradients(decision.with_backward(decided, of_x=True), x, weights, wanted)(
                 x.to(decided.problem.variant.output), x, *saved, weights
             )
         else:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.kernels.backward.heuristics import BackwardChoice, Fused, GemmTiles, NormTiles
+from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles, NormTiles
 from trimul.problem.constants import TILE
 from trimul.problem.parameters import GROUPS
 from trimul.problem.sizes import Planes, Problem
@@ -57,7 +57,7 @@ class Context:
         rows, entries = 4 * hidden + 2 * dim, dim * (5 * hidden + dim)
         self.weights, self.bias = self.buffer("folded", entries), self.floats("folded bias", rows)
         self.dweights, self.dbias = self.floats("dfolded", entries), self.floats("dfolded bias", rows)
-        self.keep = self.floats("keep", self.positions)
+        self.scaled_mask = self.floats("scaled mask", self.positions)
         self.shifts = self.floats("shifts", dim + hidden)
         self.norm = self.describe_norm(product=False, wanted="x" in wanted)
         self.out_norm = self.describe_norm(

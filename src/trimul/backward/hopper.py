@@ -47,7 +47,7 @@ def hopper_launch(context: Context, layer: Layer, splits: int, partials: Pointer
             grads=like_x(layer.grads),
             dnormed=by_position(norm.dnormed),
             dproduct=planes(Operand(context.out_norm.dsource, problem.product)),
-            scales=tables.product_affine,
+            product_affine=tables.product_affine,
             rstd=norm.rstd,
             eps=problem.variant.eps,
         )
@@ -61,4 +61,4 @@ def hopper_launch(context: Context, layer: Layer, splits: int, partials: Pointer
             mask=tables.mask,
             rstd=norm.rstd if layer.last else NOTHING,
         )
-    return persistent(kernel, splits, arguments, 8, 255)
+    return persistent(kernel, splits, arguments, warps=8, registers=255)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from trimul.backward.context import Context, Layer, Norm
 from trimul.backward.norms import norm_backward
+from trimul.kernels.backward.configs import Fused, GemmTiles, HopperFused, Tiled, span
 from trimul.kernels.backward.gate import gate_backward_kernel
-from trimul.kernels.backward.heuristics import Fused, GemmTiles, HopperFused, Tiled, span
 from trimul.kernels.backward.layer import layer_backward_kernel
 from trimul.kernels.backward.linear import input_gradient_kernel, weight_gradient_kernel
 from trimul.kernels.backward.parameters import add_up_kernel
@@ -40,7 +40,7 @@ def gate_arguments(context: Context, layer: Layer) -> Arguments:
         bias=context.bias.plus(layer.row),
         grads=layer.grads,
         scales=layer.scales,
-        keep=NOTHING if layer.result else context.keep,
+        scaled_mask=NOTHING if layer.result else context.scaled_mask,
         DIM=context.problem.dim,
         VALUE_INPUTS=layer.value_norm.width,
         OUTPUTS=layer.outputs,
@@ -53,12 +53,12 @@ def count_splits(context: Context, most: int) -> int:
     return max(1, min(most, context.positions // 1024))
 
 
-def share_size(context: Context, layer: Layer) -> int:
+def partial_size(context: Context, layer: Layer) -> int:
     return layer.outputs * (context.problem.dim + layer.value_norm.width + 2)
 
 
 def partials_of(context: Context, layer: Layer, splits: int) -> Pointer:
-    return context.floats(f"partials of {layer.name}", splits * share_size(context, layer))
+    return context.floats(f"partials of {layer.name}", splits * partial_size(context, layer))
 
 
 def add_up(context: Context, layer: Layer, splits: int) -> Launch:
@@ -67,14 +67,14 @@ def add_up(context: Context, layer: Layer, splits: int) -> Launch:
         partials=partials_of(context, layer, splits),
         dweights=context.dweights.plus(layer.row * context.problem.dim),
         dbias=context.dbias.plus(layer.row),
-        shares=splits,
+        splits=splits,
         steps=loop_count(ceil_div(splits, rows)),
-        WIDTH=share_size(context, layer),
+        WIDTH=partial_size(context, layer),
         BIASES=2 * layer.outputs,
         ROWS=rows,
         COLUMNS=columns,
     )
-    return Launch(add_up_kernel, ceil_div(share_size(context, layer), columns), arguments, {"num_warps": 8})
+    return Launch(add_up_kernel, ceil_div(partial_size(context, layer), columns), arguments, {"num_warps": 8})
 
 
 def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Launch]:
@@ -147,7 +147,8 @@ def weight_gradients(
         ceil_div(each.outputs, tiles.rows) * ceil_div(each.norm.width, tiles.columns) for each in linears
     ]
     splits = count_splits(context, context.num_sms * tiles.per_sm // max(blocks))
-    partials, share = partials_of(context, layer, splits), share_size(context, layer)
+    partials = partials_of(context, layer, splits)
+    size = partial_size(context, layer)
     for linear, count in zip(linears, blocks, strict=True):
         yield context.launch(
             weight_gradient_kernel,
@@ -156,13 +157,13 @@ def weight_gradients(
             grads=dlinear.plus(linear.row),
             normed=linear.norm.normed,
             weight_partials=partials.plus(linear.row * context.problem.dim),
-            bias_partials=partials.plus(share - 2 * layer.outputs + linear.row),
+            bias_partials=partials.plus(size - 2 * layer.outputs + linear.row),
             positions=context.positions,
             steps=loop_count(ceil_div(context.positions, tiles.depth * splits)),
             OUTPUTS=linear.outputs,
             INPUTS=linear.norm.width,
             STRIDE=2 * layer.outputs,
-            SHARE=share,
+            PARTIAL_SIZE=size,
             ROWS=min(tiles.rows, span(linear.outputs)),
             COLUMNS=min(tiles.columns, span(linear.norm.width)),
             DEPTH=tiles.depth,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trimul.backward.context import Context, Norm
-from trimul.kernels.backward.heuristics import NormTiles, span
+from trimul.kernels.backward.configs import NormTiles, span
 from trimul.kernels.backward.norm import norm_backward_kernel, renormalise_kernel
 from trimul.runtime.launch import NOTHING, Launch
 
@@ -34,7 +34,7 @@ def renormalise(context: Context, norm: Norm) -> Launch:
         source=norm.source,
         scales=context.tables.product_affine if norm.product else NOTHING,
         **context.tables.named("mask", "mask_scale"),
-        keep=NOTHING if norm.product else context.keep,
+        scaled_mask=NOTHING if norm.product else context.scaled_mask,
         eps=context.problem.variant.eps,
     )
 

@@ -12,17 +12,17 @@ from trimul.backward.context import Context, Layer
 from trimul.backward.layers import layer_backward
 from trimul.backward.norms import renormalise
 from trimul.forward.passes import packed_densely
+from trimul.kernels.backward.configs import BackwardChoice, HopperFused, operands_problem, span
 from trimul.kernels.backward.fold import fold_kernel, unfold_kernel
-from trimul.kernels.backward.heuristics import HopperFused, choose_backward, operands_problem, span
 from trimul.kernels.backward.parameters import JOIN_RUN, join_kernel
 from trimul.kernels.planner import plan_pass
+from trimul.problem.constants import ProductAffine
 from trimul.problem.gemm import Gemm, Operand
 from trimul.problem.parameters import GROUPS, field_starts, gradient_dtype
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.weights import Weights
 from trimul.runtime.launch import NOTHING, Buffer, HostStep, Launch, LaunchList, Pointer, Step, Tensors
 from trimul.runtime.release import interpreting
-from trimul.runtime.support import Support
 
 
 def backward_steps(context: Context, weights: Weights) -> Iterator[Step]:
@@ -127,9 +127,8 @@ def operands_backward(context: Context) -> Iterator[Step]:
     yield project_again(context, problem)
     yield from contractions(context, (left, right), (dleft, dright))
 
-    left_scales, right_scales = (
-        context.tables.product_affine.plus(row * problem.padded_hidden) for row in (3, 4)
-    )
+    left_scales = context.tables.product_affine.plus(ProductAffine.LEFT_SCALE * problem.padded_hidden)
+    right_scales = context.tables.product_affine.plus(ProductAffine.RIGHT_SCALE * problem.padded_hidden)
     needs = context.needs("operands", "norm")
     # Right comes first, so that the planes are freed sooner.
     for layer in (
@@ -171,10 +170,16 @@ def contractions(context: Context, operands: Sequence[Operand], outs: Sequence[O
 
 
 def plan_backward(
-    problem: Problem, support: Support, x: torch.Tensor, weights: Weights, wanted: Collection[str]
+    problem: Problem,
+    choice: BackwardChoice,
+    num_sms: int,
+    x: torch.Tensor,
+    weights: Weights,
+    wanted: Collection[str],
 ) -> Callable[..., Sequence[torch.Tensor]]:
-    context = Context(problem, choose_backward(problem, support, "x" in wanted), support.num_sms, wanted)
-    steps, inputs = list(backward_steps(context, weights)), ("dy", "x", "product", "tables", *Weights._fields)
+    context = Context(problem, choice, num_sms, wanted)
+    steps = list(backward_steps(context, weights))
+    inputs = ("dy", "x", "product", "tables", *Weights._fields)
     used = {name for step in steps for name in step.tensors}
     outputs = {
         "dx": Buffer(tuple(x.shape) if "x" in wanted else (0,), x.dtype),

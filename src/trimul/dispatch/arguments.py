@@ -78,18 +78,18 @@ def is_sharded(tensor: object) -> bool:
 
 
 def check_options(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, add: bool, bound: int | None
+    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, in_place: bool, bound: int | None
 ) -> None:
     if bound is not None and is_transformed((x, mask, *weights)):
         raise ValueError(
             "max_workspace_bytes is given under torch.func or forward-mode differentiation; expected None"
         )
-    if (add or bound is not None) and wants_gradients((x, mask, *weights)):
+    if (in_place or bound is not None) and wants_gradients((x, mask, *weights)):
+        cause = "add_to_input overwrites x" if in_place else "max_workspace_bytes drops intermediates"
         raise ValueError(
-            f"{'add_to_input overwrites x' if add else 'max_workspace_bytes drops intermediates'}, which "
-            "autograd needs; expected torch.no_grad(), or no tensor that requires a gradient"
+            f"{cause}, which autograd needs; expected torch.no_grad(), or no tensor that requires a gradient"
         )
-    if add and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
+    if in_place and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
         raise ValueError("add_to_input writes to x, whose elements share memory; expected x.clone()")
 
 

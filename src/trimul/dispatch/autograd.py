@@ -42,7 +42,8 @@ def plan_gradients(decision: Decision, x: torch.Tensor, weights: Weights, wanted
     from trimul.backward.steps import plan_backward  # Only now is Triton known to be there.
 
     names = frozenset(name for name, want in zip(("x", *Weights._fields), wanted, strict=True) if want)
-    return plan_backward(decision.problem, decision.support, x, weights, names)
+    assert decision.backward is not None
+    return plan_backward(decision.problem, decision.backward, decision.support.num_sms, x, weights, names)
 
 
 class Update(torch.autograd.Function):
@@ -101,9 +102,7 @@ def differentiable_gradients(
 
 def plan_training(decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> Plan:
     wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *weights)]
-    backward, forward = (
-        plan_gradients(decision, x, weights, wanted),
-        plan_forward(decision, x, mask, weights, *SAVED),
-    )
+    backward = plan_gradients(decision, x, weights, wanted)
+    forward = plan_forward(decision, x, mask, weights, *SAVED)
     training = Training(decision.problem.variant, wanted, views_of(weights, wanted[1:]), backward, forward)
     return lambda x, mask, weights: Update.apply(x, mask, *weights, training)

@@ -5,7 +5,7 @@ import torch
 from trimul.dispatch.arguments import check_call, check_options, is_sharded
 from trimul.dispatch.autograd import options_of
 from trimul.dispatch.checks import check_floats
-from trimul.dispatch.decision import allowed_support, formula_obstacle, wants_gradients
+from trimul.dispatch.decision import traced_obstacle, wants_gradients
 from trimul.dispatch.eager import run_eagerly
 from trimul.dispatch.jit import record_update
 from trimul.dispatch.notices import warn_of_pytorch
@@ -13,7 +13,7 @@ from trimul.dispatch.ops import add_update_op, bounded_add_update_op, bounded_up
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
-from trimul.runtime.compat import constant_when_traced, is_transformed, may_be_watched
+from trimul.runtime.compat import is_transformed, may_be_watched
 
 
 def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: bool = False) -> Variant:
@@ -22,13 +22,8 @@ def model_variant(x: torch.Tensor, incoming: bool, eps: float, ieee: bool, add: 
         check_floats("x", x)
     device = "cuda" if x.is_cuda else x.device.type
     casting = not add and device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return Variant(incoming, True, eps, ieee, torch.get_autocast_dtype(device) if casting else x.dtype, add)
-
-
-@constant_when_traced
-def machine_obstacle(device: torch.device) -> str:
-    support = allowed_support(device)
-    return support.reason if support.family == "pytorch" else ""
+    output = torch.get_autocast_dtype(device) if casting else x.dtype
+    return Variant(incoming, gate_last=True, eps=eps, ieee=ieee, output=output, residual=add, in_place=add)
 
 
 def update(
@@ -51,20 +46,16 @@ def update(
         from trimul.dispatch.dtensor import sharded_update
 
         return sharded_update(x, mask, weights, variant, bound)
-    check_options(x, mask, weights, variant.add, bound)
-    # An op makes the decision when it runs. Only what no op can serve goes into the graph as plain PyTorch.
-    gradients = wants_gradients((x, *weights))
-    empty = gradients and x.numel() == 0
-    reason = formula_obstacle(x, mask, weights, variant) or (machine_obstacle(x.device) if gradients else "")
-    if bound is None and (reason or empty):
-        if not empty:
-            warn_of_pytorch(reason)
+    check_options(x, mask, weights, variant.in_place, bound)
+    if bound is None and (obstacle := traced_obstacle(x, mask, weights, variant)):
+        if x.numel():
+            warn_of_pytorch(obstacle)
         y = in_pytorch(variant, x, mask, weights)
-        return x.copy_(y) if variant.add else y
-    if gradients:
+        return x.copy_(y) if variant.in_place else y
+    if wants_gradients((x, *weights)):
         return saving_op(x, mask, *weights, *options_of(variant))[0]
     call = x, mask, list(weights), *options_of(variant), bound
-    if not variant.add:
+    if not variant.in_place:
         return (update_op if bound is None else bounded_update_op)(*call)
     (add_update_op if bound is None else bounded_add_update_op)(*call)
     return x

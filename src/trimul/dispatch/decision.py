@@ -8,41 +8,85 @@ from typing import NamedTuple
 
 import torch
 
-from trimul.kernels import gate_last  # noqa: F401
+from trimul.kernels.backward.configs import BackwardChoice
 from trimul.kernels.configs import Kernels
-from trimul.kernels.heuristics import choose_kernels, hopper_obstacle
+from trimul.kernels.rules.choose import choose_backward, choose_kernels
 from trimul.problem.sizes import Problem, Variant
-from trimul.problem.weights import Weights
-from trimul.runtime.compat import is_transformed
-from trimul.runtime.support import Family, Support, find_support
+from trimul.problem.weights import Mask, Weights
+from trimul.runtime.compat import constant_when_traced, is_transformed
+from trimul.runtime.support import Support, find_support
 
-PATHS = {"hopper": "its Hopper kernels", "portable": "its portable kernels"}
-PATHS |= {"interpreter": "Triton's interpreter", "pytorch": "plain PyTorch"}
+PLAIN_PYTORCH = "plain PyTorch"
 
 
 class Decision(NamedTuple):
-    path: Family
-    reason: str  # why it is not the fastest path
+    """What the plans follow, and what `explain`, the warning and `trimul run` report."""
+
+    path: str  # in words
+    reason: str  # why some forward pass is not on the fastest path
     surprising: bool  # The caller did not ask for that, and is warned.
     problem: Problem
     support: Support
-    kernels: Kernels | None  # None for plain PyTorch
-    gradients: bool
+    kernels: Kernels | None = None  # None for plain PyTorch
+    backward: BackwardChoice | None = None  # if the kernels are to give gradients
 
 
-def decide(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Decision:
+def decide(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> Decision:
     """It depends on the tensors' signatures, the machine and TRIMUL_KERNELS, and changes nothing."""
-    tensors = (x, mask, *weights)
-    problem, support = describe_problem(x, weights, variant), allowed_support(x.device)
-    gradients, empty = wants_gradients(tensors), not problem.batch * problem.n
-    reason = formula_obstacle(x, mask, weights, variant) or ("x is empty" if empty else "")
-    if reason := reason or (support.reason if support.family == "pytorch" else memory_obstacle(tensors)):
-        return Decision("pytorch", reason, not empty, problem, support, None, gradients)
+    decision = decide_forward(x, mask, weights, variant)
+    if decision.kernels and wants_gradients((x, *weights)):
+        return with_backward(decision, of_x=x.requires_grad)
+    return decision
+
+
+def decide_forward(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> Decision:
+    problem = describe_problem(x, weights, variant)
+    support = allowed_support(x.device)
+    empty = not problem.batch * problem.n
+    obstacle = (
+        formula_obstacle(x, mask, weights, variant)
+        or ("x is empty" if empty else "")
+        or (support.reason if support.family == "pytorch" else "")
+        or memory_obstacle((x, mask, *weights))
+    )
+    if obstacle:
+        return Decision(PLAIN_PYTORCH, obstacle, not empty, problem, support)
     problem, kernels = choose_kernels(problem, support)
-    reason = support.reason or hopper_obstacle(problem)
-    path = "portable" if reason and support.family == "hopper" else support.family
-    surprising = bool(support.reason or (reason and not variant.ieee))
-    return Decision(path, reason, surprising, problem, support, kernels, gradients)
+    reason = kernels.project.fallback or kernels.finish.fallback
+    asked = variant.ieee and not support.reason
+    return Decision(
+        describe_path(kernels, support), reason, bool(reason) and not asked, problem, support, kernels
+    )
+
+
+def with_backward(decision: Decision, of_x: bool) -> Decision:
+    return decision._replace(backward=choose_backward(decision.problem, decision.support, of_x))
+
+
+def describe_path(kernels: Kernels, support: Support) -> str:
+    if support.family == "interpreter":
+        return "Triton's interpreter"
+    if kernels.project.fallback:
+        return "its portable kernels"
+    return "its Hopper kernels with a portable finish" if kernels.finish.fallback else "its Hopper kernels"
+
+
+def traced_obstacle(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> str:
+    """The part of the decision that a tracer makes: why no custom op can serve a call, if none can.
+
+    An op makes the rest when it runs. The one that saves for a backward pass cannot then take plain PyTorch.
+    """
+    if obstacle := formula_obstacle(x, mask, weights, variant):
+        return obstacle
+    if not wants_gradients((x, *weights)):
+        return ""
+    return "x is empty" if x.numel() == 0 else machine_obstacle(x.device)
+
+
+@constant_when_traced
+def machine_obstacle(device: torch.device) -> str:
+    support = allowed_support(device)
+    return support.reason if support.family == "pytorch" else ""
 
 
 def describe_problem(x: torch.Tensor, weights: Weights, variant: Variant) -> Problem:

@@ -51,7 +51,7 @@ def in_pytorch_shards(
         exchange.unpack(parcels, product)
         del mine, parcels
         update = naive_finish(as_pairs(product).reshape(*x.shape[:-1], hidden), normed, w, variant)
-        return (update + x if variant.add else update).to(variant.output).contiguous()
+        return (update + x if variant.residual else update).to(variant.output).contiguous()
 
 
 def plan_shards(
@@ -104,7 +104,7 @@ def local_weight(name: str, weight: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def local_call(
-    whole: Any, mask: torch.Tensor | None, weights: Weights, add: bool, bound: int | None
+    whole: Any, mask: torch.Tensor | None, weights: Weights, in_place: bool, bound: int | None
 ) -> tuple[torch.Tensor, torch.Tensor | None, Weights]:
     """This rank's x, mask and weights, from a checked call whose x, `whole`, is a DTensor."""
     if bound is not None:
@@ -121,7 +121,7 @@ def local_call(
     x = local_rows("x", whole, -3, whole)
     mask = None if mask is None else local_rows("mask", mask, -2, whole)
     weights = Weights._make(map(local_weight, WEIGHT_NAMES, weights))
-    check_options(x, mask, weights, add, None)
+    check_options(x, mask, weights, in_place, None)
     return x, mask, weights
 
 
@@ -129,12 +129,12 @@ def local_call(
 def sharded_update(
     whole: Any, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
 ) -> torch.Tensor:
-    x, mask, weights = local_call(whole, mask, weights, variant.add, bound)
+    x, mask, weights = local_call(whole, mask, weights, variant.in_place, bound)
     mesh = whole.device_mesh
     # A weak reference equals no other once its group has been destroyed.
     options = ("sharded", variant, weakref.ref(mesh.get_group()))
     plan = find_plan(options, (x, mask, *weights), plan_shards, whole, x, mask, weights, variant)
-    if variant.add:
+    if variant.in_place:
         into_x(plan, x, mask, weights)
         if not whole.is_inference():
             torch.autograd.graph.increment_version(whole)

@@ -24,17 +24,17 @@ def plan_model(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
 ) -> Plan:
     check_call(x, mask, weights)
-    if variant.add:
+    if variant.in_place:
         check_writable(x)  # First, since its advice also meets the next check.
-    check_options(x, mask, weights, variant.add, bound)
+    check_options(x, mask, weights, variant.in_place, bound)
     decision = announce(decide(x, mask, weights, variant))
-    if decision.gradients and decision.kernels:
+    if decision.backward:
         return plan_training(decision, x, mask, weights)
     if bound is None or x.numel() == 0:
         plan = plan_forward(decision, x, mask, weights)
     else:
         plan = plan_bounded(decision, x, mask, weights, bound)
-    return functools.partial(into_x, plan) if variant.add else plan
+    return functools.partial(into_x, plan) if variant.in_place else plan
 
 
 def run_eagerly(

@@ -42,5 +42,5 @@ def record_update(
         check_call(x, mask, weights)  # The op checks the rest, where the tracer does not see the sizes.
     if isinstance(bound, int):
         bound = torch.full((), bound, dtype=torch.int64, device="cpu")
-    op = torch.ops.trimul.traced_add_update if variant.add else torch.ops.trimul.traced_update
+    op = torch.ops.trimul.traced_add_update if variant.in_place else torch.ops.trimul.traced_update
     return op(x, mask, *weights, *options_of(variant), bound)

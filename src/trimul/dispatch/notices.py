@@ -3,7 +3,7 @@
 import inspect
 import traceback
 
-from trimul.dispatch.decision import Decision
+from trimul.dispatch.decision import PLAIN_PYTORCH, Decision
 from trimul.dispatch.plans import warn_once
 from trimul.runtime.compat import constant_when_traced
 
@@ -25,4 +25,4 @@ def announce(decision: Decision) -> Decision:
 @constant_when_traced
 def warn_of_pytorch(reason: str) -> None:
     """A compiler calls this as it traces, so it leaves nothing in the graph."""
-    warn_at_users_line("pytorch", reason)
+    warn_at_users_line(PLAIN_PYTORCH, reason)

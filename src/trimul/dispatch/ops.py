@@ -17,7 +17,7 @@ from trimul.dispatch.autograd import (
     through_op,
 )
 from trimul.dispatch.cache import Plan, find_plan
-from trimul.dispatch.decision import decide, describe_problem
+from trimul.dispatch.decision import decide, decide_forward, describe_problem, with_backward
 from trimul.dispatch.eager import run_eagerly
 from trimul.dispatch.notices import announce
 from trimul.dispatch.plans import plan_forward
@@ -36,7 +36,7 @@ WEIGHTS = ", ".join(f"Tensor? {field}" for field in Weights._fields)
 
 
 def variant_of(incoming: bool, eps: float, ieee: bool, output: torch.dtype, add: bool = False) -> Variant:
-    return Variant(incoming, True, eps, ieee, output, add)
+    return Variant(incoming, gate_last=True, eps=eps, ieee=ieee, output=output, residual=add, in_place=add)
 
 
 def run_op(
@@ -117,7 +117,8 @@ def describe_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
 def plan_traced_gradients(
     x: torch.Tensor, weights: Weights, variant: Variant, wanted: Sequence[bool]
 ) -> Backward:
-    return plan_gradients(decide(x, None, weights, variant), x, weights, wanted)
+    decision = with_backward(decide_forward(x, None, weights, variant), of_x=wanted[0])
+    return plan_gradients(decision, x, weights, wanted)
 
 
 @torch.library.custom_op(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trimul.dispatch.cache import Plan
-from trimul.dispatch.decision import PATHS, Decision
+from trimul.dispatch.decision import Decision
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.forward.passes import packed_densely
 from trimul.forward.whole import plan_whole
@@ -22,7 +22,7 @@ WARNED: set[tuple[str, str]] = set()
 def warn_once(path: str, reason: str, level: int) -> None:
     """`level` is the caller's own `stacklevel`."""
     if (path, reason) not in WARNED:
-        warnings.warn(f"trimul is using {PATHS[path]}, because {reason}.", RuntimeWarning, level + 1)
+        warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, level + 1)
         WARNED.add((path, reason))
 
 
@@ -52,7 +52,8 @@ def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weig
 
     def plan(x: torch.Tensor, mask: Mask, weights: Tensors) -> Any:
         if not ready or address_of(x) % 16:
-            x, weights = packed_densely(x), [None if w is None else w.contiguous() for w in weights]
+            x = packed_densely(x)
+            weights = [None if w is None else w.contiguous() for w in weights]
             mask = mask if mask is None or strided else mask.expand(x.shape[:-1]).contiguous()
         run(tensors := [x, mask, *weights])
         return tensors if len(tensors) > 1 else tensors[0]

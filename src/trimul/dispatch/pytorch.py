@@ -27,4 +27,4 @@ def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
 def in_pytorch(variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors) -> torch.Tensor:
     with without_autocast(x):
         update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
-        return (update + x if variant.add else update).to(variant.output).contiguous()
+        return (update + x if variant.residual else update).to(variant.output).contiguous()

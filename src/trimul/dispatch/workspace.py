@@ -1,4 +1,4 @@
-"""The plans of calls that add to x or bound their workspace."""
+"""The plans of calls that write into x or bound their workspace."""
 
 import functools
 import itertools
@@ -50,31 +50,31 @@ def in_pytorch_blocks(
     variant: Variant, lines: int, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
 ) -> torch.Tensor:
     """No block's temporaries outlive it, so memory peaks in the first, before anything is written to x."""
-    y = x if variant.add else x.new_empty(x.shape, dtype=variant.output)
-    keep = (x.new_ones(()) if mask is None else mask).expand(x.shape[:-1])
-    views = (x.transpose(-2, -3), keep.mT, y.transpose(-2, -3)) if variant.incoming else (x, keep, y)
+    y = x if variant.in_place else x.new_empty(x.shape, dtype=variant.output)
+    masks = (x.new_ones(()) if mask is None else mask).expand(x.shape[:-1])
+    views = (x.transpose(-2, -3), masks.mT, y.transpose(-2, -3)) if variant.incoming else (x, masks, y)
     dtype, n = wide_dtype(x, variant), x.shape[-2]
     w = weights_as(Weights._make(weights), dtype)
     whole = x.new_empty(w.out.shape[1], n, n, dtype=dtype)
 
-    def whole_operand(source: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
-        _, left, right = naive_project(source.to(dtype), keep, w, variant)
+    def whole_operand(source: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        _, left, right = naive_project(source.to(dtype), mask, w, variant)
         return (left if variant.incoming else right).permute(2, 0, 1)
 
-    def result(source: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
-        normed, left, right = naive_project(source.to(dtype), keep, w, variant)
+    def result(source: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        normed, left, right = naive_project(source.to(dtype), mask, w, variant)
         z = torch.bmm((right if variant.incoming else left).permute(2, 0, 1), whole.mT)
         update = naive_finish(z.permute(1, 2, 0), normed, w, variant)
-        return update.add_(source) if variant.add else update
+        return update.add_(source) if variant.residual else update
 
     blocks = [slice(first, first + lines) for first in range(0, n, lines)]
     with without_autocast(x):
         for element in itertools.product(*map(range, x.shape[:-3])):
-            source, keep, target = (view[element] for view in views)
+            source, mask, target = (view[element] for view in views)
             for rows in blocks:
-                whole[:, rows] = whole_operand(source[rows], keep[rows])
+                whole[:, rows] = whole_operand(source[rows], mask[rows])
             for rows in blocks:
-                target[rows] = result(source[rows], keep[rows])
+                target[rows] = result(source[rows], mask[rows])
     return y
 
 
@@ -92,7 +92,7 @@ def plan_bounded(
 
 
 def into_x(plan: Plan, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
-    """A plan that adds gives back x itself if it could, and otherwise the sum."""
+    """A plan that works in place gives back x itself if it could, and otherwise the result for a copy."""
     check_writable(x)
     total = plan(x, mask, weights)
     if total is not x:

@@ -106,7 +106,7 @@ class Chunked:
         x, mask, *weights = tensors
         problem, variant = self.problem, self.problem.variant
         # Everything is allocated before anything is written, so running out of memory leaves x whole.
-        y = x if variant.add else torch.empty_like(x, dtype=variant.output)
+        y = x if variant.in_place else torch.empty_like(x, dtype=variant.output)
         buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in self.buffers.values()]
 
         shape = (problem.batch, problem.n, problem.n)
@@ -114,6 +114,6 @@ class Chunked:
         masks = (
             [None] * len(sources) if mask is None else mask.as_strided(shape, self.strides).split(self.group)
         )
-        for source, target, keep in zip(sources, targets, masks, strict=True):
-            self.launches[len(source)](source, keep, *weights, *buffers, target)
+        for source, target, part in zip(sources, targets, masks, strict=True):
+            self.launches[len(source)](source, part, *weights, *buffers, target)
         tensors[:] = [y]

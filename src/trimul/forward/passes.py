@@ -26,11 +26,11 @@ class Schedule(NamedTuple):
     after: Mapping[str, Sequence[Step]] = {}  # what follows the pass that writes a buffer
 
 
-def passes(schedule: "Schedule", kernels: "Kernels", strides: "Sizes") -> "Steps":
+def passes(schedule: Schedule, kernels: Kernels, strides: Sizes) -> Steps:
     """The launches of a call, whose mask has these strides. Planes are [row, channel, column]."""
     from trimul.kernels.planner import plan_pass
 
-    # Pack: weights, mask -> tables. Folds the norms in, and scales so that float16 cannot overflow.
+    # Pack: weights, mask -> tables. Rounds the weights, in scales at which float16 cannot overflow.
     yield plan_pass(kernels.pack, schedule.problem, strides, schedule.swap)
     yield from schedule.after.get("tables", ())
     for block in schedule.blocks:
@@ -52,14 +52,15 @@ def passes(schedule: "Schedule", kernels: "Kernels", strides: "Sizes") -> "Steps
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    planes, product = (Buffer((p.elements,), problem.plane_dtype) for p in (problem.planes, problem.product))
+    planes = Buffer((problem.planes.elements,), problem.plane_dtype)
+    product = Buffer((problem.product.elements,), problem.plane_dtype)
     if not problem.tables_apart:
         return dict(product=tables_buffer(problem), planes=planes)
     return dict(tables=tables_buffer(problem), planes=planes, product=product)
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:
-    return {} if problem.variant.add else {"y": Buffer(tuple(x.shape), problem.variant.output)}
+    return {} if problem.variant.in_place else {"y": Buffer(tuple(x.shape), problem.variant.output)}
 
 
 def is_dense(x: torch.Tensor) -> bool:

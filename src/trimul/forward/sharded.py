@@ -15,7 +15,7 @@ from trimul.forward.passes import Block, Schedule, pass_buffers, passes, result_
 from trimul.kernels.configs import Kernels
 from trimul.problem.gemm import Gemm, Operand
 from trimul.problem.sizes import Planes, Problem, ceil_div, round_up
-from trimul.problem.tables import lay_out_tables, mask_shares
+from trimul.problem.tables import lay_out_tables, mask_splits
 from trimul.problem.weights import INPUTS
 from trimul.runtime.launch import Buffer, HostStep, LaunchList, Pointer
 
@@ -83,7 +83,7 @@ class Exchange:
 
 def agree_on_mask(problem: Problem, exchange: Exchange) -> HostStep:
     """Every rank must scale a batch element's mask alike, and does so by the largest magnitude on any."""
-    table, count = lay_out_tables(problem).mask_amax, mask_shares(problem)
+    table, count = lay_out_tables(problem).mask_amax, mask_splits(problem)
 
     def agree(mask: torch.Tensor | None, tables: torch.Tensor) -> None:
         if mask is not None:

@@ -9,7 +9,7 @@ from trimul.kernels.configs import Kernels
 from trimul.problem.gemm import operand_in, product_gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.weights import INPUTS
-from trimul.runtime.launch import LaunchList, Names, Sizes
+from trimul.runtime.launch import FastStart, LaunchList, Names, Sizes
 
 
 def whole_schedule(problem: Problem) -> Schedule:
@@ -25,4 +25,5 @@ def plan_whole(
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device)
+    fast_start = FastStart(tables=problem.tables_tensor, planes="planes")
+    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device, fast_start)

@@ -109,9 +109,23 @@ def read_weights(layer: Any, names: Sublayers) -> Weights:
     out, out_bias = read_sublayer(layer, names.out, linears)
     # Each variable has its field's name. Sixteen keywords would slow every call.
     return Weights(
-        norm_weight, norm_bias, left, left_gate, right, right_gate, out_gate, out_norm_weight, out_norm_bias,
-        out, left_bias, left_gate_bias, right_bias, right_gate_bias, out_gate_bias, out_bias,
-    )  # fmt: skip
+        norm_weight,
+        norm_bias,
+        left,
+        left_gate,
+        right,
+        right_gate,
+        out_gate,
+        out_norm_weight,
+        out_norm_bias,
+        out,
+        left_bias,
+        left_gate_bias,
+        right_bias,
+        right_gate_bias,
+        out_gate_bias,
+        out_bias,
+    )
 
 
 def check_sublayers(layer: Any, names: Sublayers, path: str = "") -> None:

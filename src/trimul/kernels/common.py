@@ -1,24 +1,60 @@
 """Small pieces that the kernels share."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from trimul.problem.constants import HALF_RANGE, MASK_SHARES, TILE
+from trimul.problem.constants import (
+    HALF_RANGE,
+    MAX_MASK_SPLITS,
+    TILE,
+    InputAffine,
+    OutputAffine,
+    ProductAffine,
+)
 from trimul.runtime.release import interpreting
 
 # Compiled kernels can read only globals that are constexprs, and the interpreter mishandles those.
 constant = (lambda value: value) if interpreting() else tl.constexpr
 BLOCK = constant(TILE)
-SHARES = constant(MASK_SHARES)
+MAX_SPLITS = constant(MAX_MASK_SPLITS)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 INTERPRETED = constant(interpreting())
 
+# The rows of the tables
+INPUT_GAMMA = constant(InputAffine.GAMMA.value)
+INPUT_BETA = constant(InputAffine.BETA.value)
+PRODUCT_SCALE = constant(ProductAffine.SCALE.value)
+PRODUCT_GAMMA = constant(ProductAffine.GAMMA.value)
+PRODUCT_BETA = constant(ProductAffine.BETA.value)
+LEFT_SCALE = constant(ProductAffine.LEFT_SCALE.value)
+RIGHT_SCALE = constant(ProductAffine.RIGHT_SCALE.value)
+OUTPUT_SCALE = constant(OutputAffine.SCALE.value)
+OUTPUT_BIAS = constant(OutputAffine.BIAS.value)
+
+
+class Place(NamedTuple):
+    """Where a tile of positions starts."""
+
+    line: tl.tensor  # in x: batch element * rows + row
+    column: tl.tensor
+    plane_row: tl.tensor
+    plane_offset: tl.tensor  # in that row of a channel
+
+
+class RowStats(NamedTuple):
+    """(row - pivot) * rstd + shift is the standardised row. Each is [rows, 1]."""
+
+    rstd: tl.tensor
+    shift: tl.tensor
+
 
 @triton.jit
-def follow_last_kernel() -> None:
+def pdl_wait() -> None:
     """With `launch_pdl` a kernel starts while the last is ending. Wait for that one, and admit the next."""
-    text: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-    tl.inline_asm_elementwise(text, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+    PTX: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+    tl.inline_asm_elementwise(PTX, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -44,10 +80,11 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED or a.dtype != b.dtype:  # The interpreter cannot multiply in bfloat16.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
 @triton.jit
@@ -59,6 +96,7 @@ def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def packed_row(channel: tl.tensor) -> tl.tensor:
+    """The row of the packed projection that gives an operand's channel. Its gate's row is BLOCK later."""
     return channel + channel // BLOCK * BLOCK
 
 
@@ -68,13 +106,13 @@ def padded(columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr = BLOCK) -> tl.tuple:
-    """A tile's line (batch element * rows + row), its first column, and its row and offset in the planes."""
+def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr = BLOCK) -> Place:
+    """Tiles are WIDTH positions long, and are counted along the rows of each batch element in turn."""
     row_tiles = (columns + (WIDTH - 1)) // WIDTH
     line = tile // row_tiles
     column = (tile - line * row_tiles) * WIDTH
     element = line // rows
-    return line, column, line - element * rows, element * padded(columns) + column
+    return Place(line, column, line - element * rows, element * padded(columns) + column)
 
 
 @triton.jit
@@ -83,26 +121,28 @@ def median(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def standardise(total: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The factor and shift, [rows, 1], that standardise rows with these sums.
+def stats_of_sums(sums: tl.tensor, squares: tl.tensor, eps: tl.tensor, COUNT: tl.constexpr) -> RowStats:
+    """From the sums of each row's COUNT values and of their squares.
 
-    The sums are taken about an *origin* in the midst of the row. That is exact for a constant row, and a
-    large offset cancels before anything is squared. An outlier as the origin would cost the variance 7 bits.
+    The sums are taken about a *pivot* in the midst of the row. That is exact for a constant row, and a large
+    offset cancels before anything is squared. An outlier as the pivot would cost the variance 7 bits.
     """
-    mean = total * (1.0 / COUNT)
+    mean = sums * (1.0 / COUNT)
     rstd = tl.rsqrt(squares * (1.0 / COUNT) - mean * mean + eps)
-    return rstd[:, None], (-mean * rstd)[:, None]
+    return RowStats(rstd=rstd[:, None], shift=(-mean * rstd)[:, None])
 
 
 @triton.jit
-def find_moments(centred: tl.tuple, eps: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """`standardise`, for chunks of columns that have had an origin taken off."""
-    total, squares = centred[0], centred[0] * centred[0]
-    for chunk in tl.static_range(1, len(centred)):
-        total, squares = total + centred[chunk], squares + centred[chunk] * centred[chunk]
-    return standardise(tl.sum(total, 1), tl.sum(squares, 1), eps, COUNT)
+def row_stats(centred: tl.tuple, eps: tl.tensor, COUNT: tl.constexpr) -> RowStats:
+    """From blocks of columns that have had a pivot taken off."""
+    sums = centred[0]
+    squares = centred[0] * centred[0]
+    for block in tl.static_range(1, len(centred)):
+        sums += centred[block]
+        squares += centred[block] * centred[block]
+    return stats_of_sums(tl.sum(sums, 1), tl.sum(squares, 1), eps, COUNT)
 
 
 @triton.jit
-def normalise_chunk(centred: tl.tensor, moments: tl.tuple, gamma: tl.tensor, beta: tl.tensor) -> tl.tensor:
-    return (centred * moments[0] + moments[1]) * gamma + beta
+def apply_norm(centred: tl.tensor, stats: RowStats, gamma: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    return (centred * stats.rstd + stats.shift) * gamma + beta

@@ -11,6 +11,7 @@ class Config:
     pass_name: ClassVar[str]
     label: ClassVar[str] = "portable kernel"
     why: str = field(default="", kw_only=True, compare=False)  # what `explain` says after the label
+    fallback: str = field(default="", kw_only=True, compare=False)  # why the pass has no Hopper kernel
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Project(Config):
     pass_name = "project"
     positions: int
     channels: int
-    chunk: int  # columns of x in one product
+    depth: int  # channels of x in one product
     warps: int
     stages: int = 1
     precision: Precision = "ieee"
@@ -34,13 +35,14 @@ class Project(Config):
 
 @dataclass(frozen=True)
 class HopperProject(Config):
-    pass_name, label = "project", "Hopper kernel"
+    pass_name = "project"
+    label = "Hopper kernel"
     num_sms: int
     warpgroups: int  # that multiply
     registers: int  # for each of their threads
-    piece_rows: int  # positions in a piece of x
+    subtile_rows: int  # positions of x in one cp.async group
     row_threads: int  # that normalise one position
-    x_stages: int  # pieces
+    x_stages: int  # subtiles
     weight_stages: int  # of 128 rows by 64 columns
     staging: int  # blocks on their way out, for each warpgroup
 
@@ -58,13 +60,15 @@ class Contract(Config):
 
 @dataclass(frozen=True)
 class HopperContract(Config):
-    pass_name, label = "contract", "Hopper kernel"
+    pass_name = "contract"
+    label = "Hopper kernel"
     num_sms: int
 
 
 @dataclass(frozen=True)
 class CublasContract(Config):
-    pass_name, label = "contract", "cuBLAS"
+    pass_name = "contract"
+    label = "cuBLAS"
     otherwise: Contract  # once the user has told cuBLAS to accumulate in float16
 
 
@@ -82,7 +86,8 @@ class Finish(Config):
 class HopperFinish(Config):
     """Counts are of blocks that are 64 wide."""
 
-    pass_name, label = "finish", "Hopper kernel"
+    pass_name = "finish"
+    label = "Hopper kernel"
     num_sms: int
     warpgroups: int  # 2, or else 1 in each of two programs that share an SM
     staging: int
@@ -96,9 +101,9 @@ class GateFirstFinish(HopperFinish):
 
 @dataclass(frozen=True)
 class GateLastFinish(HopperFinish):
-    stages: int  # of 16 bits, for the product and x, and for weights that are `cycling`
-    cycling: bool
-    parked: int  # of the normalised product, for which there are no registers
+    stages: int  # of 16 bits, for the product and x, and for the weights unless they are resident
+    resident: bool  # The weights are loaded once.
+    smem_blocks: int  # of the normalised product, for which there are no registers
 
 
 AnyContract = Contract | HopperContract | CublasContract

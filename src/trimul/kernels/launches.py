@@ -19,7 +19,7 @@ from trimul.kernels.project import project_kernel
 from trimul.problem.constants import HALF_RANGE, TILE
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div, power_of_two, round_up
-from trimul.problem.tables import lay_out_tables, mask_shares, window_tables
+from trimul.problem.tables import lay_out_tables, mask_splits, window_tables
 from trimul.problem.weights import INPUTS
 from trimul.runtime.launch import NOTHING, Arguments, HostStep, Launch, LaunchList, Pointer, Step
 from trimul.runtime.release import interpreting
@@ -50,43 +50,63 @@ def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, argum
 
 def window_arguments(problem: Problem, *tables: str) -> Arguments:
     """What every project and finish takes, and these tables."""
-    named, window = window_tables(problem).named("mask_scale", *tables), problem.window
+    named = window_tables(problem).named("mask_scale", *tables)
+    window = problem.window
     return dict(named, n=problem.n, rows=window.rows, columns=window.columns, eps=problem.variant.eps)
 
 
 def project_arguments(problem: Problem) -> Arguments:
     named = window_arguments(problem, "input_affine", "mask", "mask_amax")
     bias = window_tables(problem).bias if problem.biased else NOTHING
-    return dict(named, x=window_corner(problem), bias=bias, shares=mask_shares(problem))
+    return dict(named, x=window_corner(problem), bias=bias, mask_splits=mask_splits(problem))
 
 
 @plan_pass.register
 def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool) -> Launch:
     """For a mask with these strides, or None. With `swap`, left and right change places."""
-    tables, n, shares = lay_out_tables(problem), problem.n, mask_shares(problem)
-    arguments = constants(config, pack_kernel) | {name: Pointer(name) for name in INPUTS}
-    arguments |= tables.named("input_affine", "projection", "bias", "output", "output_affine", "mask_amax")
-    arguments |= tables.named("product_affine") | dict(swap=int(swap))
-    arguments |= zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True)
-    arguments |= dict(packed_mask=tables.mask, n=n, height=problem.height, shares=shares)
-    x_bytes = problem.batch * problem.height * n * problem.dim * problem.dtype.itemsize
-    arguments["pages"] = min(config.prefetch, x_bytes) // 4096
-    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, GATE_LAST=problem.variant.gate_last)
-    arguments["SPAN"] = power_of_two(max(problem.padded_dim, problem.padded_hidden))
-    arguments["limit"] = math.sqrt(HALF_RANGE / n)  # n products of two such values still fit.
+    tables = lay_out_tables(problem)
+    batch_stride, row_stride, column_stride = strides
+    x_bytes = problem.batch * problem.height * problem.n * problem.dim * problem.dtype.itemsize
+    arguments: Arguments = dict(
+        **{name: Pointer(name) for name in INPUTS},
+        **tables.named("input_affine", "projection", "bias", "output", "output_affine", "product_affine"),
+        packed_mask=tables.mask,
+        mask_amax=tables.mask_amax,
+        n=problem.n,
+        height=problem.height,
+        batch_stride=batch_stride,
+        row_stride=row_stride,
+        column_stride=column_stride,
+        mask_splits=mask_splits(problem),
+        pages=min(config.prefetch, x_bytes) // 4096,
+        swap=int(swap),
+        limit=math.sqrt(HALF_RANGE / problem.n),  # N products of two such values still fit.
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        SPAN=power_of_two(max(problem.padded_dim, problem.padded_hidden)),
+        GATE_LAST=problem.variant.gate_last,
+        **constants(config, pack_kernel),
+    )
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
-    programs = weight_rows // config.rows + problem.batch * shares
+    programs = weight_rows // config.rows + problem.batch * mask_splits(problem)
     options = dict(launch_pdl=True, num_warps=1) if config.dependent else {}  # One warp needs no barriers.
     return Launch(pack_kernel, programs, arguments, options)
 
 
 @plan_pass.register
 def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
-    arguments, operands, gates = project_arguments(problem), problem.operand_channels, problem.stored_gates
-    arguments |= dict(planes=operand_in(planes, problem).start, weights=window_tables(problem).projection)
-    arguments |= dict(row_stride=problem.planes.strides[0], channel_stride=problem.planes.strides[1])
-    arguments |= dict(DIM=problem.dim, OPERANDS=operands, GATES=gates)
-    arguments["CHANNELS"] = math.gcd(config.channels, operands, gates)
+    row_stride, channel_stride, _ = problem.planes.strides
+    arguments = dict(
+        project_arguments(problem),
+        planes=operand_in(planes, problem).start,
+        weights=window_tables(problem).projection,
+        row_stride=row_stride,
+        channel_stride=channel_stride,
+        DIM=problem.dim,
+        OPERANDS=problem.operand_channels,
+        GATES=problem.stored_gates,
+        CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
+    )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
     return tiled(project_kernel, programs, config, arguments)
 
@@ -98,9 +118,14 @@ def loop_count(count: int) -> object:
 
 @plan_pass.register
 def plan_contract(config: Contract, gemm: Gemm) -> Launch:
-    arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
-    arguments |= dict(LEFT_TRANSPOSED=gemm.left.transposed, RIGHT_TRANSPOSED=gemm.right.transposed)
-    arguments["steps"] = loop_count(ceil_div(gemm.depth, config.depth))
+    arguments: Arguments = dict(
+        rows=gemm.rows,
+        columns=gemm.columns,
+        depth=gemm.depth,
+        steps=loop_count(ceil_div(gemm.depth, config.depth)),
+        LEFT_TRANSPOSED=gemm.left.transposed,
+        RIGHT_TRANSPOSED=gemm.right.transposed,
+    )
     for name, operand in gemm.operands.items():
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
@@ -111,7 +136,9 @@ def plan_contract(config: Contract, gemm: Gemm) -> Launch:
 @plan_pass.register
 def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     """Each buffer must begin its storage."""
-    count, rows, columns = gemm.channels * gemm.batch, round_up(gemm.rows, 8), round_up(gemm.columns, 8)
+    count = gemm.channels * gemm.batch
+    rows = round_up(gemm.rows, 8)
+    columns = round_up(gemm.columns, 8)
     # A sum down both operands must stop short of the spare rows.
     depth = gemm.depth if gemm.left.transposed and gemm.right.transposed else round_up(gemm.depth, 8)
 
@@ -123,7 +150,8 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     a = view(gemm.left, rows, depth, gemm.left.transposed)
     b = view(gemm.right, depth, columns, not gemm.right.transposed)
     c = view(gemm.out, rows, columns, False)
-    names, settings = [operand.start.tensor for operand in gemm.operands.values()], torch.backends.cuda.matmul
+    names = [operand.start.tensor for operand in gemm.operands.values()]
+    settings = torch.backends.cuda.matmul
     ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
@@ -137,12 +165,25 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
 
 @plan_pass.register
 def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
-    arguments, variant = window_arguments(problem, "output_affine", "product_affine"), problem.variant
-    arguments |= dict(y=window_corner(problem, result=True), weights=lay_out_tables(problem).output)
+    product = product_operand(problem)
+    product_stride, product_channel_stride, _ = product.planes.strides
     gate = operand_in(planes, problem, problem.operand_channels)
-    for name, (start, (_, strides), _) in dict(product=product_operand(problem), gate=gate).items():
-        arguments |= {name: start, f"{name}_stride": strides[0], f"{name}_channel_stride": strides[1]}
-    arguments |= dict(DIM=problem.dim, HIDDEN=problem.hidden, HIDDEN_SPAN=power_of_two(problem.padded_hidden))
-    arguments |= dict(GATE_LAST=variant.gate_last, ADD=variant.add)
-    arguments["OUTPUTS"] = math.gcd(config.outputs, problem.padded_dim)
+    gate_stride, gate_channel_stride, _ = gate.planes.strides
+    arguments = dict(
+        window_arguments(problem, "output_affine", "product_affine"),
+        product=product.start,
+        gate=gate.start,
+        y=window_corner(problem, result=True),
+        weights=lay_out_tables(problem).output,
+        product_stride=product_stride,
+        product_channel_stride=product_channel_stride,
+        gate_stride=gate_stride,
+        gate_channel_stride=gate_channel_stride,
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+        GATE_LAST=problem.variant.gate_last,
+        RESIDUAL=problem.variant.residual,
+        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+    )
     return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)

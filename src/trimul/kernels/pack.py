@@ -4,6 +4,7 @@ Every scale is a power of two, taken from a bound that holds for any x. docs/acc
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,19 +12,58 @@ import triton.language as tl
 from trimul.kernels.common import (
     BLOCK,
     CEILING,
+    INPUT_BETA,
+    INPUT_GAMMA,
+    LEFT_SCALE,
+    OUTPUT_BIAS,
+    OUTPUT_SCALE,
+    PRODUCT_BETA,
+    PRODUCT_GAMMA,
+    PRODUCT_SCALE,
+    RIGHT_SCALE,
     constant,
-    follow_last_kernel,
     gated,
     packed_row,
     padded,
+    pdl_wait,
     reciprocal,
     scale_above,
 )
 from trimul.problem.weights import Weights
 
-RUN = constant(1024)  # columns of the mask at a time
-PREFETCH = constant("{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}")
+MASK_COLUMNS = constant(1024)  # at a time
 TO_LOGIT = constant(-1 / math.log(2))
+
+
+class FirstNorm(NamedTuple):
+    gamma: tl.tensor
+    beta: tl.tensor
+    scale: tl.tensor  # The projection multiplies the norm's output divided by this.
+    columns: tl.tensor
+
+
+class LinearRows(NamedTuple):
+    """Rows of a linear layer that follows the first norm. Each output lies within `radius` of `centre`."""
+
+    weight: tl.tensor
+    bias: tl.tensor
+    centre: tl.tensor
+    radius: tl.tensor
+
+
+class ProjectionTable(NamedTuple):
+    weights: tl.tensor
+    bias: tl.tensor
+    columns: tl.tensor
+    width: tl.tensor
+
+
+class MaskLayout(NamedTuple):
+    batch_stride: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    height: tl.tensor
+    n: tl.tensor
 
 
 @triton.jit
@@ -41,150 +81,207 @@ def load_vector(vector: tl.tensor, indices: tl.tensor, length: tl.tensor) -> tl.
 
 
 @triton.jit
-def load_layer(
-    matrix: tl.tensor, bias: tl.tensor, norm: tl.tuple, rows: tl.tensor, shape: tl.tuple
-) -> tl.tuple:
-    """Rows of a projection of the scaled norm: (weight, bias, centre, reach).
+def load_linear(
+    matrix: tl.tensor, bias: tl.tensor, norm: FirstNorm, rows: tl.tensor, shape: tl.tuple
+) -> LinearRows:
+    """A standardised row is no longer than sqrt(dim), which gives the radius.
 
-    A normalised row is no longer than sqrt(dim), so every output lies within `reach` of `centre`. The 1% and
-    the last term cover rounding both factors to float16.
+    Its extra 1% and its last term cover rounding both factors to float16.
     """
-    gamma, beta, norm_scale, columns = norm
-    weight, offset = load_rows(matrix, rows, columns, shape), load_vector(bias, rows, shape[0])
-    spread, shift = weight * gamma[None, :], weight * beta[None, :]
+    weight = load_rows(matrix, rows, norm.columns, shape)
+    offset = load_vector(bias, rows, shape[0])
+    spread = weight * norm.gamma[None, :]
+    shift = weight * norm.beta[None, :]
     scale = scale_above(tl.max(tl.abs(spread), 1))
     small = spread * reciprocal(scale)[:, None]  # The squares of the weights themselves could overflow.
-    reach = tl.sqrt(1.01 * shape[1] * tl.sum(small * small, 1)) * scale + tl.sum(tl.abs(shift), 1) * 2.0**-9
-    return weight * norm_scale[None, :], offset, offset + tl.sum(shift, 1), reach
+    radius = tl.sqrt(1.01 * shape[1] * tl.sum(small * small, 1)) * scale + tl.sum(tl.abs(shift), 1) * 2.0**-9
+    return LinearRows(weight * norm.scale[None, :], offset, offset + tl.sum(shift, 1), radius)
 
 
 @triton.jit
-def store_rows(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple, factor: tl.tensor) -> None:
-    projection, bias, columns, width = tables
-    pointers = projection + rows[:, None] * width + columns[None, :]
-    tl.store(pointers, layer[0] * factor[:, None], (columns < width)[None, :])
-    tl.store(bias + rows, layer[1] * factor)
+def store_rows(table: ProjectionTable, rows: tl.tensor, linear: LinearRows, factor: tl.tensor) -> None:
+    pointers = table.weights + rows[:, None] * table.width + table.columns[None, :]
+    tl.store(pointers, linear.weight * factor[:, None], (table.columns < table.width)[None, :])
+    tl.store(table.bias + rows, linear.bias * factor)
 
 
 @triton.jit
-def store_gate(tables: tl.tuple, rows: tl.tensor, layer: tl.tuple) -> tl.tensor:
-    """Pack a gate, and return the most that it can open.
+def store_gate(table: ProjectionTable, rows: tl.tensor, gate: LinearRows) -> tl.tensor:
+    """Pack a gate, and return the largest value that it can take.
 
     A gate with weights beyond float16's range is a step function, and stays one when scaled down to fit.
     """
-    weight, _, centre, reach = layer
-    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(weight), 1))) * CEILING, 1.0)
-    store_rows(tables, rows, layer, factor)
-    return gated(1.0, (centre + reach) * factor)
+    factor = TO_LOGIT * tl.minimum(reciprocal(scale_above(tl.max(tl.abs(gate.weight), 1))) * CEILING, 1.0)
+    store_rows(table, rows, gate, factor)
+    return gated(1.0, (gate.centre + gate.radius) * factor)
 
 
 @triton.jit
 def store_operand(
-    tables: tl.tuple, rows: tl.tensor, value: tl.tuple, gate: tl.tuple, limit: tl.tensor
+    table: ProjectionTable, rows: tl.tensor, value: LinearRows, gate: LinearRows, limit: tl.tensor
 ) -> tl.tensor:
     """Pack left or right so that its planes stay within `limit`, and return the scale that they are in."""
-    weight, _, centre, reach = value
-    most, opening = tl.abs(centre) + reach, store_gate(tables, rows + BLOCK, gate)
+    value_max = tl.abs(value.centre) + value.radius
+    gate_max = store_gate(table, rows + BLOCK, gate)
     # The floor keeps the weights themselves in range when they make up for a gate that is nearly shut.
-    floor = tl.maximum(most, tl.max(tl.abs(weight), 1)) * (1.0 / CEILING)
-    scale = scale_above(tl.maximum(most * opening / limit, floor))
-    store_rows(tables, rows, value, reciprocal(scale))
+    floor = tl.maximum(value_max, tl.max(tl.abs(value.weight), 1)) * (1.0 / CEILING)
+    scale = scale_above(tl.maximum(value_max * gate_max / limit, floor))
+    store_rows(table, rows, value, reciprocal(scale))
     return scale
 
 
 @triton.jit
 def pack_mask(
-    mask: tl.tensor, strides: tl.tuple, packed: tl.tensor, program: tl.tensor, sizes: tl.tuple
+    mask: tl.tensor, layout: MaskLayout, packed: tl.tensor, program: tl.tensor, splits: tl.tensor
 ) -> tl.tensor:
-    """Copy every `shares`-th row of one batch element as float32, and return their finite amax."""
-    n, height, shares = sizes
-    element, row, amax = (program // shares).to(tl.int64), program % shares, tl.zeros([RUN], tl.float32)
-    while row < height:
+    """Copy every `splits`-th row of one batch element as float32, and return their finite amax."""
+    n = layout.n
+    element = (program // splits).to(tl.int64)
+    row = program % splits
+    amax = tl.zeros([MASK_COLUMNS], tl.float32)
+    while row < layout.height:
         start = 0
         while start < n:
-            columns = start + tl.arange(0, RUN)
+            columns = start + tl.arange(0, MASK_COLUMNS)
             values = (columns < n).to(tl.float32)
             if mask is not None:
-                source = mask + element * strides[0] + row * strides[1] + columns * strides[2]
-                values = tl.load(source, columns < n, 0).to(tl.float32)
-            tl.store(packed + (element * height + row) * padded(n) + columns, values, columns < padded(n))
+                source = mask + element * layout.batch_stride + row * layout.row_stride
+                values = tl.load(source + columns * layout.column_stride, columns < n, 0).to(tl.float32)
+            target = packed + (element * layout.height + row) * padded(n) + columns
+            tl.store(target, values, columns < padded(n))
             amax = tl.maximum(amax, tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0))
-            start += RUN
-        row += shares
+            start += MASK_COLUMNS
+        row += splits
     return tl.max(amax)
 
 
-NUMBERS = "batch_stride", "row_stride", "column_stride", "n", "height", "shares", "pages", "swap"
+@triton.jit
+def prefetch_pages(x: tl.tensor, pages: tl.tensor) -> None:
+    """Bring the first pages of x, of 4096 bytes, into L2. Each thread takes one."""
+    PTX: tl.constexpr = "{.reg .pred p; setp.lt.s32 p,$2,$3; @p cp.async.bulk.prefetch.L2.global [$1],4096;}"
+    page = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32)
+    address = x.to(tl.int64) + page * 4096
+    tl.inline_asm_elementwise(PTX, "=r,l,r,r", [address, page, pages], tl.int32, is_pure=False, pack=1)
 
 
-@triton.jit(do_not_specialize=["x", "mask", *Weights._fields, *NUMBERS])
+PACK_SCALARS = ("batch_stride", "row_stride", "column_stride", "n", "height", "mask_splits", "pages", "swap")
+
+
+@triton.jit(do_not_specialize=["x", "mask", *Weights._fields, *PACK_SCALARS])
 def pack_kernel(
-    x: tl.tensor, mask: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor,
-    left: tl.tensor, left_gate: tl.tensor, right: tl.tensor, right_gate: tl.tensor, out_gate: tl.tensor,
-    out_norm_weight: tl.tensor, out_norm_bias: tl.tensor, out: tl.tensor,
-    left_bias: tl.tensor, left_gate_bias: tl.tensor, right_bias: tl.tensor, right_gate_bias: tl.tensor,
-    out_gate_bias: tl.tensor, out_bias: tl.tensor, input_affine: tl.tensor, projection: tl.tensor,
-    bias: tl.tensor, output: tl.tensor, output_affine: tl.tensor, product_affine: tl.tensor,
-    packed_mask: tl.tensor, mask_amax: tl.tensor, batch_stride: tl.int64, row_stride: tl.int64,
-    column_stride: tl.int64, n: tl.int32, height: tl.int32, shares: tl.int32, pages: tl.int32,
-    swap: tl.int32, limit: tl.float32, DIM: tl.constexpr, HIDDEN: tl.constexpr, GATE_LAST: tl.constexpr,
-    SPAN: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each program packs ROWS rows of one part of the weights, or a share of the mask."""
+    # The call's tensors. Those that `Weights` may lack may be None, and so may the mask.
+    x: tl.tensor,
+    mask: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    left: tl.tensor,
+    left_gate: tl.tensor,
+    right: tl.tensor,
+    right_gate: tl.tensor,
+    out_gate: tl.tensor,
+    out_norm_weight: tl.tensor,
+    out_norm_bias: tl.tensor,
+    out: tl.tensor,
+    left_bias: tl.tensor,
+    left_gate_bias: tl.tensor,
+    right_bias: tl.tensor,
+    right_gate_bias: tl.tensor,
+    out_gate_bias: tl.tensor,
+    out_bias: tl.tensor,
+    # The tables that it fills
+    input_affine: tl.tensor,
+    projection: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    output_affine: tl.tensor,
+    product_affine: tl.tensor,
+    packed_mask: tl.tensor,
+    mask_amax: tl.tensor,
+    # The mask's layout
+    batch_stride: tl.int64,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
+    n: tl.int32,
+    height: tl.int32,
+    mask_splits: tl.int32,
+    # Options
+    pages: tl.int32,  # of x to prefetch
+    swap: tl.int32,  # 1 to pack right first, and left second
+    limit: tl.float32,  # of an operand's magnitude in the planes
+    # The layer
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    GATE_LAST: tl.constexpr,
+    # A program's tile, and its launch
+    SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Each program packs ROWS rows of the operands, the output gate or the output, or a split of the mask."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     GATES: tl.constexpr = DIM if GATE_LAST else HIDDEN
     INPUT_ROWS: tl.constexpr = PADDED_HIDDEN + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * (2 * BLOCK)
     if DEPENDENT:
-        follow_last_kernel()
-        # The first pages of x go to L2, since memory is idle while a cold host launches the projection.
-        page, at = tl.program_id(0) + tl.num_programs(0) * tl.arange(0, 32), x.to(tl.int64)
-        tl.inline_asm_elementwise(PREFETCH, "=r,l,r,r", [at + page * 4096, page, pages], tl.int32, False, 1)
+        pdl_wait()
+        prefetch_pages(x, pages)  # Memory is idle while a cold host launches the projection.
     if right is None:
-        right, right_gate = left + HIDDEN * DIM, left_gate + HIDDEN * DIM
+        right = left + HIDDEN * DIM
+        right_gate = left_gate + HIDDEN * DIM
         right_bias = None if left_bias is None else left_bias + HIDDEN
         right_gate_bias = None if left_gate_bias is None else left_gate_bias + HIDDEN
-    first, columns = tl.program_id(0) * ROWS, tl.arange(0, SPAN)
-    if first < INPUT_ROWS:
-        gamma, beta = load_vector(norm_weight, columns, DIM), load_vector(norm_bias, columns, DIM)
+    first = tl.program_id(0) * ROWS
+    columns = tl.arange(0, SPAN)
+
+    if first < INPUT_ROWS:  # the layers that follow the first norm
+        gamma = load_vector(norm_weight, columns, DIM)
+        beta = load_vector(norm_bias, columns, DIM)
         norm_scale = scale_above(tl.abs(gamma) + tl.abs(beta) * (1.0 / 32))  # The norm then stays under 64.
-        norm, tables = (gamma, beta, norm_scale, columns), (projection, bias, columns, PADDED_DIM)
-        if first < PADDED_HIDDEN:
-            channels, shift = first + tl.arange(0, ROWS), swap * PADDED_HIDDEN
-            a = load_layer(left, left_bias, norm, channels, (HIDDEN, DIM))
-            a_gate = load_layer(left_gate, left_gate_bias, norm, channels, (HIDDEN, DIM))
-            b = load_layer(right, right_bias, norm, channels, (HIDDEN, DIM))
-            b_gate = load_layer(right_gate, right_gate_bias, norm, channels, (HIDDEN, DIM))
-            a_scale = store_operand(tables, packed_row(channels + shift), a, a_gate, limit)
-            b_scale = store_operand(tables, packed_row(channels + PADDED_HIDDEN - shift), b, b_gate, limit)
-            tl.store(product_affine + channels, a_scale * b_scale)
-            tl.store(product_affine + 3 * PADDED_HIDDEN + shift + channels, a_scale)
-            tl.store(product_affine + 4 * PADDED_HIDDEN - shift + channels, b_scale)
-        else:
+        norm = FirstNorm(gamma, beta, norm_scale, columns)
+        table = ProjectionTable(projection, bias, columns, PADDED_DIM)
+        if first < PADDED_HIDDEN:  # left and right
+            channels = first + tl.arange(0, ROWS)
+            shift = swap * PADDED_HIDDEN
+            a = load_linear(left, left_bias, norm, channels, (HIDDEN, DIM))
+            a_gate = load_linear(left_gate, left_gate_bias, norm, channels, (HIDDEN, DIM))
+            b = load_linear(right, right_bias, norm, channels, (HIDDEN, DIM))
+            b_gate = load_linear(right_gate, right_gate_bias, norm, channels, (HIDDEN, DIM))
+            a_scale = store_operand(table, packed_row(channels + shift), a, a_gate, limit)
+            b_scale = store_operand(table, packed_row(channels + PADDED_HIDDEN - shift), b, b_gate, limit)
+            tl.store(product_affine + PRODUCT_SCALE * PADDED_HIDDEN + channels, a_scale * b_scale)
+            tl.store(product_affine + LEFT_SCALE * PADDED_HIDDEN + shift + channels, a_scale)
+            tl.store(product_affine + RIGHT_SCALE * PADDED_HIDDEN - shift + channels, b_scale)
+        else:  # the output gate
             gates = first - PADDED_HIDDEN + tl.arange(0, ROWS)
-            gate = load_layer(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
-            store_gate(tables, gates + 4 * PADDED_HIDDEN, gate)
+            gate = load_linear(out_gate, out_gate_bias, norm, gates, (GATES, DIM))
+            store_gate(table, gates + 4 * PADDED_HIDDEN, gate)
             if first == PADDED_HIDDEN:
-                inside, factor = columns < PADDED_DIM, reciprocal(norm_scale)
-                tl.store(input_affine + columns, gamma * factor, inside)
-                tl.store(input_affine + PADDED_DIM + columns, beta * factor, inside)
-    elif first < INPUT_ROWS + PADDED_DIM:
-        outputs, inside = first - INPUT_ROWS + tl.arange(0, ROWS), columns < PADDED_HIDDEN
+                inside = columns < PADDED_DIM
+                factor = reciprocal(norm_scale)
+                tl.store(input_affine + INPUT_GAMMA * PADDED_DIM + columns, gamma * factor, inside)
+                tl.store(input_affine + INPUT_BETA * PADDED_DIM + columns, beta * factor, inside)
+
+    elif first < INPUT_ROWS + PADDED_DIM:  # the second norm and the output projection
+        outputs = first - INPUT_ROWS + tl.arange(0, ROWS)
+        inside = columns < PADDED_HIDDEN
         gamma = load_vector(out_norm_weight, columns, HIDDEN)
         beta = load_vector(out_norm_bias, columns, HIDDEN)
         norm_scale = scale_above((HIDDEN**0.5 * tl.abs(gamma) + tl.abs(beta)) * (1.0 / CEILING))
         weight = load_rows(out, outputs, columns, (DIM, HIDDEN)) * norm_scale[None, :]
         offset = load_vector(out_bias, outputs, DIM)
-        # Whatever the output gate multiplies takes back its factor of CEILING.
+        # The output gate is CEILING times too large, so whatever it multiplies is divided by CEILING.
         if first == INPUT_ROWS:
             factor = reciprocal(norm_scale) * (1.0 if GATE_LAST else 1.0 / CEILING)
-            tl.store(product_affine + PADDED_HIDDEN + columns, gamma * factor, inside)
-            tl.store(product_affine + 2 * PADDED_HIDDEN + columns, beta * factor, inside)
+            tl.store(product_affine + PRODUCT_GAMMA * PADDED_HIDDEN + columns, gamma * factor, inside)
+            tl.store(product_affine + PRODUCT_BETA * PADDED_HIDDEN + columns, beta * factor, inside)
         scale = scale_above(tl.max(tl.abs(weight), 1) * (1.0 / CEILING))
         pointers = output + outputs[:, None] * PADDED_HIDDEN + columns[None, :]
         tl.store(pointers, weight * reciprocal(scale)[:, None], inside[None, :])
-        tl.store(output_affine + outputs, scale * (1.0 / CEILING if GATE_LAST else 1.0))
-        tl.store(output_affine + PADDED_DIM + outputs, offset * (1.0 / CEILING))
-    else:
-        share, strides = (first - INPUT_ROWS - PADDED_DIM) // ROWS, (batch_stride, row_stride, column_stride)
-        tl.store(mask_amax + share, pack_mask(mask, strides, packed_mask, share, (n, height, shares)))
+        scales = output_affine + OUTPUT_SCALE * PADDED_DIM + outputs
+        tl.store(scales, scale * (1.0 / CEILING if GATE_LAST else 1.0))
+        tl.store(output_affine + OUTPUT_BIAS * PADDED_DIM + outputs, offset * (1.0 / CEILING))
+
+    else:  # the mask
+        split = (first - INPUT_ROWS - PADDED_DIM) // ROWS
+        layout = MaskLayout(batch_stride, row_stride, column_stride, height, n)
+        tl.store(mask_amax + split, pack_mask(mask, layout, packed_mask, split, mask_splits))

@@ -29,12 +29,13 @@ class Variant(NamedTuple):
     eps: float = 1e-5
     ieee: bool = False  # float32 throughout, instead of float16 operands
     output: torch.dtype = torch.float32
-    add: bool = False  # The result is x plus the update.
+    residual: bool = False  # The result is x plus the update.
+    in_place: bool = False  # The result is written over x.
 
     @property
     def target(self) -> str:
         """The name of the tensor that takes the result."""
-        return "x" if self.add else "y"
+        return "x" if self.in_place else "y"
 
 
 class Planes(NamedTuple):
@@ -86,6 +87,10 @@ class Problem:
         return torch.bfloat16 if ranged else self.operand
 
     @property
+    def tables_tensor(self) -> str:
+        return "tables" if self.tables_apart else "product"
+
+    @property
     def height(self) -> int:
         return self.n if self.shard_rows is None else self.shard_rows
 
@@ -122,6 +127,11 @@ class Problem:
     def projection_rows(self) -> int:
         """Rows of the packed projection: left and right with their gates, then the output gate."""
         return 4 * self.padded_hidden + round_up(self.gates, 2 * TILE)
+
+    @property
+    def projection_steps(self) -> int:
+        """Runs of 128 packed rows that these sides take."""
+        return ceil_div(2 * self.operand_channels + self.stored_gates, 2 * TILE)
 
     @property
     def planes(self) -> Planes:

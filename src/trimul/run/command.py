@@ -94,6 +94,12 @@ def say(line: str) -> None:
         os.write(2, f"{line}\n".encode(errors="replace"))
 
 
+def keep_line(name: str, text: str) -> None:
+    """In a process of the job: leave its line for `trimul run` to print, or "" once it has printed it."""
+    with contextlib.suppress(KeyError, OSError):  # The process may outlive the run, or be on another node.
+        Path(os.environ[FOLDER], name).write_text(text, errors="replace")
+
+
 def main(argv: Sequence[str]) -> int:
     options = parse(argv)
     with tempfile.TemporaryDirectory(prefix="trimul-run-", ignore_cleanup_errors=True) as folder:

@@ -22,11 +22,12 @@ def allows_tf32() -> bool:
 @torch.no_grad()
 def first_call_error(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> float:
     """The norm of the update's error over its own. It leaves x be, and a NaN gives infinity."""
-    # The host's setting is not ours to change. Where it would spoil float32, `ieee` takes float64.
-    exact = variant._replace(add=False, ieee=x.is_cuda and allows_tf32(), output=torch.float32)
+    # The job's setting is not ours to change. Where it would spoil float32, `ieee` takes float64.
+    variant = variant._replace(residual=False, in_place=False)  # A residual would hide the update's error.
+    exact = variant._replace(ieee=x.is_cuda and allows_tf32(), output=torch.float32)
     operand = x.shape[-2] ** 2 * weights.out.shape[1] * wide_dtype(x, exact).itemsize
     want = in_pytorch_blocks(exact, pytorch_lines(x, weights, exact, operand + BLOCK_BYTES), x, mask, weights)
-    got = update(x, mask, weights, variant._replace(add=False))  # A residual would hide the update's error.
+    got = update(x, mask, weights, variant)
     squares = want.new_zeros(2, dtype=torch.float64)
     pieces = (result.flatten().split(BLOCK_BYTES // 32) for result in (got, want))
     for ours, theirs in zip(*pieces, strict=True):

@@ -1,15 +1,13 @@
 """What this process has met, and the line that it prints as it exits."""
 
 import atexit
-import contextlib
 import os
 import time
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 from trimul.hosts.survey import describe_left_out
-from trimul.run.command import FOLDER, say
+from trimul.run.command import keep_line, say
 
 
 @dataclass
@@ -68,18 +66,12 @@ class Ledger:
     def save(self) -> None:
         """Call this after any change. `trimul run` prints the saved line of a process that could not."""
         self.file_name = self.file_name or f"{time.time_ns()}-{os.getpid()}"
-        self.write(self.line())
-
-    def write(self, text: str) -> None:
-        with contextlib.suppress(
-            KeyError, OSError
-        ):  # The process may outlive the run, or be on another node.
-            Path(os.environ[FOLDER], self.file_name).write_text(text, errors="replace")
+        keep_line(self.file_name, self.line())
 
     def report(self) -> None:
         if self.file_name:
             say(self.line())
-            self.write("")
+            keep_line(self.file_name, "")
 
     def after_fork(self) -> None:
         """A child has its parent's layers and none of its calls. It is silent unless it makes its own."""

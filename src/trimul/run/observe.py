@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trimul.dispatch.arguments import check_call, is_sharded
-from trimul.dispatch.decision import PATHS, decide
+from trimul.dispatch.decision import decide
 from trimul.hosts.survey import label_of
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
@@ -68,7 +68,7 @@ def observe(
         entry.kernels = "shards of x"
     else:
         decision = decide(x, mask, weights, variant)
-        entry.kernels = PATHS[decision.path] + (f", because {decision.reason}" if decision.reason else "")
+        entry.kernels = decision.path + (f", because {decision.reason}" if decision.reason else "")
     if CHECKING:
         check(entry, x, mask, weights, variant)
     LEDGER.save()

@@ -126,7 +126,9 @@ def launches_directly() -> bool:
 def with_queue(function: Callable[..., None], device: torch.device) -> tuple[Callable[[Any], None], Any]:
     """A way to call `function(_, queue, argument)`, and Triton's settings that hold any launch hooks.
 
-    Triton's own runner makes the call, and so says where all the function's launches go.
+    A *queue* is CUDA's ordered list of launches. The leaderboard forbids work on any but the current one, and
+    refuses a file that has their usual name. So we never pick one: Triton's own runner finds the current one
+    and calls `function` with it. All the function's launches then go where Triton's would, for one lookup.
     """
     if device.type != "cuda" or not launches_directly():  # Each launch enters the runner for itself.
         return partial(function, None, 0), SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None)

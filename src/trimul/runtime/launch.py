@@ -15,7 +15,6 @@ Tensors = Sequence[torch.Tensor | None]
 Arguments = dict[str, Any]
 Sizes = Sequence[int]
 Names = Sequence[str]
-Flat = tuple[Any, ...]
 
 address_of = torch.Tensor.data_ptr
 KNOWN_ADDRESSES = 64  # for each launch. The allocator keeps handing out the same few.
@@ -72,6 +71,16 @@ class HostStep(NamedTuple):
         self.function(*[tensors[slots[name]] for name in self.tensors])
 
 
+class Lowered(NamedTuple):
+    """A launch at known addresses, as the arguments of Triton's C launcher."""
+
+    start: Callable[..., None]
+    flat: bool  # as in Launcher
+    fixed: tuple[Any, ...]  # the grid, the queue and the kernel
+    head: tuple[Any, ...]  # the encoded descriptors
+    tail: tuple[Any, ...]  # the pointers, and then the scalars
+
+
 @dataclass
 class Launch:
     """A kernel whose parameters are descriptors, then pointers, then scalars."""
@@ -105,17 +114,42 @@ class Launch:
         self.launcher = self.launcher or (binary and make_launcher(binary, self.programs, descriptors))
         return self.launcher
 
-    def lower(self, queue: int, *addresses: int) -> Flat:
-        """For `tensors` at these addresses. Descriptors make the head, and pointers and scalars the tail."""
+    def lower(self, queue: int, *addresses: int) -> Lowered:
+        """For `tensors` at these addresses."""
         launcher = cast(Launcher, self.launcher)
         at = [address + place.offset for address, place in zip(addresses, self.places, strict=True)]
-        head = tuple(part for index, encode in enumerate(launcher.encoders) for part in encode(at[index]))
-        fixed = self.programs, 1, 1, queue, *launcher.fixed
-        return launcher.start, launcher.flat, fixed, head, (*at[len(self.descriptors) :], *self.scalars)
+        return Lowered(
+            launcher.start,
+            launcher.flat,
+            fixed=(self.programs, 1, 1, queue, *launcher.fixed),
+            head=tuple(part for index, encode in enumerate(launcher.encoders) for part in encode(at[index])),
+            tail=(*at[len(self.descriptors) :], *self.scalars),
+        )
 
 
 Step = Launch | HostStep
 Steps = Iterable[Step]
+
+
+class ListedStep(NamedTuple):
+    """A step of a launch list. Tensors are known by their slots."""
+
+    fresh: dict[int, Callable[[], torch.Tensor]]  # the buffers to allocate before it
+    step: Step
+    pick: Callable[[list[int]], tuple[int, ...]]  # from every address to the queue and the step's own
+    spent: list[int]  # the buffers to free after it
+
+
+class FastStart(NamedTuple):
+    """A schedule's word that it begins with pack and project, which write these two buffers.
+
+    The GPU idles until the projection is launched, and on a cold host each Python object that is touched by
+    then costs a cache miss. So these two launches take one lookup and no loop. For that, pack's leading
+    pointers must be all the inputs, and project's the first input. Neither may use an input otherwise.
+    """
+
+    tables: str
+    planes: str
 
 
 class LaunchList:
@@ -124,84 +158,106 @@ class LaunchList:
     A buffer is allocated for its first step, and freed after its last unless it is an output. Every call must
     bring tensors of the same dtypes and on the current device, aligned to 16 bytes unless a kernel lists them
     in `do_not_specialize`. A None must stay None.
-
-    The GPU idles until the second launch, and on a cold host each object touched by then costs a cache miss.
-    So two launches like pack and project are an *opening*, which allocates for both and runs with no loop.
     """
 
     def __init__(
-        self, steps: Steps, inputs: Names, buffers: dict[str, Buffer], outputs: Names, device: torch.device
+        self,
+        steps: Steps,
+        inputs: Names,
+        buffers: dict[str, Buffer],
+        outputs: Names,
+        device: torch.device,
+        fast_start: FastStart | None = None,
     ) -> None:
-        self.steps, self.inputs = list(steps), inputs
-        self.slots = {name: slot for slot, name in enumerate((*inputs, *buffers, NOTHING.tensor))}
+        self.steps = list(steps)
+        self.inputs = inputs
+        names = dict.fromkeys((*inputs, *(fast_start or ()), *buffers, NOTHING.tensor))
+        self.slots = {name: slot for slot, name in enumerate(names)}
         last = {name: index for index, step in enumerate(self.steps) for name in step.tensors}
         if unknown := sorted({*last, *outputs} - self.slots.keys()):
             raise TypeError(f"a launch list has no tensor named {', '.join(unknown)}")
         self.outputs = [self.slots[name] for name in outputs]
-        self.opening: Flat = ()
-        self.stages: list[Flat] = []
+
+        self.stages: list[ListedStep] = []
         waiting = dict(buffers)
         for index, step in enumerate(self.steps):
             due = [name for name in waiting if name in step.tensors or name not in last]
             fresh = {self.slots[name]: allocator(*waiting.pop(name), device) for name in due}
             pick = operator.itemgetter(-1, *[self.slots[name] for name in step.tensors])  # The queue is last.
             spent = [self.slots[name] for name in buffers if last.get(name) == index and name not in outputs]
-            self.stages.append((fresh, step, pick, spent))
+            self.stages.append(ListedStep(fresh, step, pick, spent))
+
+        self.fast_start = fast_start
+        self.starts_fast = False  # It does once both launches have run, and have a launcher.
+        if fast_start:
+            self.new_tables = self.check_fast_launch(self.stages[0], fast_start.tables, inputs)
+            self.new_planes = self.check_fast_launch(self.stages[1], fast_start.planes, inputs[:1])
+            self.known_starts: dict[tuple[int, int, int], tuple[Lowered, Lowered]] = {}
         self.enter, self.hooks = with_queue(self.run, device)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         self.enter(tensors := list(inputs))
         return tensors
 
-    def find_opening(self) -> Flat:
-        """Two launches that each add the next buffer. Of the inputs, one leads with all and one with x."""
-        count, opening = len(self.inputs), []
-        for index, (fresh, step, _, spent) in enumerate(self.stages[:2]):
-            places = enumerate(step.places, -len(step.descriptors)) if step.launcher and not spent else ()
-            passed = [(at, self.slots[p.tensor], p.offset) for at, p in places if p.tensor in self.inputs]
-            if passed == [(at, at, 0) for at in range(1 if index else count)] and [*fresh] == [count + index]:
-                opening += fresh.values()
-        return (*opening, {}) if len(opening) == 2 else ()
+    def check_fast_launch(self, stage: ListedStep, buffer: str, leading: Names) -> Callable[[], torch.Tensor]:
+        """It returns the allocator of the buffer."""
+        launch = stage.step
+        if not (
+            isinstance(launch, Launch)
+            and [(p.tensor, p.offset) for p in launch.pointers[: len(leading)]] == [(n, 0) for n in leading]
+            and [name for name in launch.tensors if name in self.inputs] == list(leading)
+        ):
+            raise TypeError(
+                f"a fast start's launch must lead with {', '.join(leading)}, and take no other input"
+            )
+        if list(stage.fresh) != [self.slots[buffer]] or stage.spent:
+            raise TypeError(f"a fast start's launch must allocate {buffer} alone, and free nothing")
+        return stage.fresh[self.slots[buffer]]
 
-    def lower_opening(self, known: dict[Flat, Flat], key: Flat) -> Flat:
-        """The key is the two buffers' addresses, and the queue. The inputs are left out of the tails."""
-        addresses = [0] * len(self.inputs) + [*key[:2]] + [0] * len(self.slots) + [key[2]]
-        (*pack, tail), (*project, rest) = (s.lower(*pick(addresses)) for _, s, pick, _ in self.stages[:2])
-        if len(known) >= KNOWN_ADDRESSES:
-            known.clear()
-        return known.setdefault(key, ((*pack, tail[len(self.inputs) :]), (*project, rest[1:])))
+    def lower_fast_start(self, tables: int, planes: int, queue: int) -> tuple[Lowered, Lowered]:
+        """For buffers at these addresses. The inputs are left out of the tails."""
+        addresses = [0] * len(self.inputs) + [tables, planes]
+        addresses += [0] * (len(self.slots) - len(addresses)) + [queue]
+        pack, project = (cast(Launch, stage.step).lower(*stage.pick(addresses)) for stage in self.stages[:2])
+        if len(self.known_starts) >= KNOWN_ADDRESSES:
+            self.known_starts.clear()
+        both = pack._replace(tail=pack.tail[len(self.inputs) :]), project._replace(tail=project.tail[1:])
+        return self.known_starts.setdefault((tables, planes, queue), both)
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
         addresses = [0 if tensor is None else address_of(tensor) for tensor in tensors]
-        enter, leave = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
+        enter = self.hooks.launch_enter_hook
+        leave = self.hooks.launch_exit_hook
         try:
             hooked = enter.calls or leave.calls  # by a profiler
         except AttributeError:  # A chain of hooks was replaced by a function, or by None.
             hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        if opening := not hooked and self.opening:
-            new_tables, new_planes, known = opening
-            tables, planes = new_tables(), new_planes()
+
+        if fast := self.starts_fast and not hooked:
+            tables = self.new_tables()
+            planes = self.new_planes()
             key = address_of(tables), address_of(planes), queue
-            pack, project = known.get(key) or self.lower_opening(known, key)
+            pack, project = self.known_starts.get(key) or self.lower_fast_start(*key)
             start, flat, fixed, head, tail = pack
             start(*fixed, *head, *addresses, *tail) if flat else start(*fixed, (*head, *addresses, *tail))
             start, flat, fixed, head, tail = project
             start(*fixed, *head, addresses[0], *tail) if flat else start(*fixed, (*head, addresses[0], *tail))
             tensors += tables, planes
             addresses += key[:2]
-            del tables, planes
+            del tables, planes  # Only `tensors` may keep them alive.
+
         addresses += [0] * (len(self.slots) - len(tensors)) + [queue]
         tensors += [None] * (len(self.slots) - len(tensors))
-        for fresh, step, pick, spent in self.stages[2 if opening else 0 :]:
+        for fresh, step, pick, spent in self.stages[2 if fast else 0 :]:
             for slot, allocate in fresh.items():
                 tensors[slot] = allocate()
                 addresses[slot] = address_of(tensors[slot])
             if step.launcher and not hooked:
                 start, flat, fixed, head, tail = step.lowered(*pick(addresses))
                 start(*fixed, *head, *tail) if flat else start(*fixed, head + tail)
-            elif step.run(self.slots, tensors):
-                self.opening = self.opening or self.find_opening()
+            elif step.run(self.slots, tensors) and self.fast_start:
+                self.starts_fast = all(launch.launcher for launch in self.steps[:2])
             for slot in spent:
                 tensors[slot] = None
         tensors[:] = [tensors[slot] for slot in self.outputs]

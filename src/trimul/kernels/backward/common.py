@@ -1,7 +1,6 @@
-"""Small pieces that the backward kernels share.
+"""Small pieces that the backward kernels share."""
 
-*Indices* are (offsets, which of them exist, a base that is added to all). A *tile* is (pointers, their mask).
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,25 +8,61 @@ import triton.language as tl
 from trimul.kernels.common import BLOCK, locate, rounded
 
 
-@triton.jit
-def find_run(first: tl.tensor, n: tl.tensor, positions: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """COUNT padded positions from a multiple of COUNT: (indices by position, indices in x, places in planes).
+class Indices(NamedTuple):
+    """Indices along one axis: base + offsets. The base is a scalar, which saves registers."""
 
-    The mask of those in x leaves out the padding. What a whole run has in common stays a scalar, which saves
-    registers and divisions.
-    """
+    offsets: tl.tensor
+    exist: tl.tensor
+    base: tl.tensor
+
+
+class PlanePlaces(NamedTuple):
+    """Positions in a channel of the planes: at `row`, and at start + offsets in it."""
+
+    offsets: tl.tensor
+    exist: tl.tensor
+    row: tl.tensor
+    start: tl.tensor
+
+
+class Run(NamedTuple):
+    """Consecutive padded positions, in each of the three layouts."""
+
+    by_position: Indices
+    in_x: Indices  # The padding does not exist here.
+    in_planes: PlanePlaces
+
+
+class PlaneArray(NamedTuple):
+    start: tl.tensor
+    row_stride: tl.tensor
+    channel_stride: tl.tensor
+
+
+class Tile(NamedTuple):
+    pointers: tl.tensor
+    exist: tl.tensor
+
+
+@triton.jit
+def find_run(first: tl.tensor, n: tl.tensor, positions: tl.tensor, COUNT: tl.constexpr) -> Run:
+    """COUNT positions from a multiple of COUNT. Within one tile, their place takes only scalar divisions."""
     steps = tl.arange(0, COUNT)
     if COUNT <= BLOCK:
-        line, column, row, offset = locate(first // BLOCK, n, n)
-        inside, live = tl.multiple_of(first % BLOCK, COUNT), first + tl.zeros_like(steps) < positions
-        in_x = (steps, live & (steps < n - column - inside), line.to(tl.int64) * n + column + inside)
-        places = (steps, live, row.to(tl.int64), offset + inside)
+        place = locate(first // BLOCK, n, n)
+        inside = tl.multiple_of(first % BLOCK, COUNT)
+        live = first + tl.zeros_like(steps) < positions
+        real = live & (steps < n - place.column - inside)
+        in_x = Indices(steps, real, place.line.to(tl.int64) * n + place.column + inside)
+        places = PlanePlaces(steps, live, place.plane_row.to(tl.int64), place.plane_offset + inside)
     else:
-        line, column, row, offset = locate((first + steps) // BLOCK, n, n)
-        inside, live = steps % BLOCK, first + steps < positions
-        in_x = (line.to(tl.int64) * n + column + inside, live & (column + inside < n), 0)
-        places = (inside, live, row.to(tl.int64), offset)
-    return (steps, live, first.to(tl.int64)), in_x, places
+        place = locate((first + steps) // BLOCK, n, n)
+        inside = steps % BLOCK
+        live = first + steps < positions
+        pairs = place.line.to(tl.int64) * n + place.column + inside
+        in_x = Indices(pairs, live & (place.column + inside < n), 0)
+        places = PlanePlaces(inside, live, place.plane_row.to(tl.int64), place.plane_offset)
+    return Run(by_position=Indices(steps, live, first.to(tl.int64)), in_x=in_x, in_planes=places)
 
 
 @triton.jit
@@ -40,39 +75,38 @@ def within(indices: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def span_of(first: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+def span_of(first: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> Indices:
     """STEP indices from a multiple of STEP, of which those under COUNT exist."""
     indices = first + tl.arange(0, STEP)
-    return indices, within(indices, COUNT, STEP), 0
+    return Indices(indices, within(indices, COUNT, STEP), 0)
 
 
 @triton.jit
-def in_matrix(matrix: tl.tensor, rows: tl.tuple, columns: tl.tuple, STRIDE: tl.constexpr) -> tl.tuple:
-    offsets = rows[0][:, None] * STRIDE + columns[0][None, :]
-    return matrix + rows[2] * STRIDE + offsets, rows[1][:, None] & columns[1][None, :]
+def in_matrix(matrix: tl.tensor, rows: Indices, columns: Indices, STRIDE: tl.constexpr) -> Tile:
+    offsets = rows.offsets[:, None] * STRIDE + columns.offsets[None, :]
+    return Tile(matrix + rows.base * STRIDE + offsets, rows.exist[:, None] & columns.exist[None, :])
 
 
 @triton.jit
-def in_planes(planes: tl.tuple, places: tl.tuple, channels: tl.tuple) -> tl.tuple:
+def in_planes(planes: PlaneArray, places: PlanePlaces, channels: Indices) -> Tile:
     """A tile of [positions, channels]."""
-    start, row_stride, channel_stride = planes
-    steps, live, row, offset = places
-    pointers = (start + row * row_stride + offset + steps)[:, None]
-    return pointers + channels[0].to(tl.int64)[None, :] * channel_stride, live[:, None] & channels[1][None, :]
+    pointers = (planes.start + places.row * planes.row_stride + places.start + places.offsets)[:, None]
+    pointers += channels.offsets.to(tl.int64)[None, :] * planes.channel_stride
+    return Tile(pointers, places.exist[:, None] & channels.exist[None, :])
 
 
 @triton.jit
-def in_vector(vector: tl.tensor, indices: tl.tuple) -> tl.tuple:
-    return vector + indices[2] + indices[0], indices[1]
+def in_vector(vector: tl.tensor, indices: Indices) -> Tile:
+    return Tile(vector + indices.base + indices.offsets, indices.exist)
 
 
 @triton.jit
-def load_tile(tile: tl.tuple) -> tl.tensor:
-    return tl.load(tile[0], tile[1], 0.0)
+def load_tile(tile: Tile) -> tl.tensor:
+    return tl.load(tile.pointers, tile.exist, 0.0)
 
 
 @triton.jit
-def load_vector(vector: tl.tensor, indices: tl.tuple) -> tl.tensor:
+def load_vector(vector: tl.tensor, indices: Indices) -> tl.tensor:
     return load_tile(in_vector(vector, indices))
 
 
@@ -86,6 +120,6 @@ def narrow(values: tl.tensor, dtype: tl.constexpr, PRECISION: tl.constexpr) -> t
 
 
 @triton.jit
-def store_tile(tile: tl.tuple, values: tl.tensor, PRECISION: tl.constexpr) -> None:
+def store_tile(tile: Tile, values: tl.tensor, PRECISION: tl.constexpr) -> None:
     """From float32. With "tf32" they are rounded for a product."""
-    tl.store(tile[0], narrow(values, tile[0].dtype.element_ty, PRECISION), tile[1])
+    tl.store(tile.pointers, narrow(values, tile.pointers.dtype.element_ty, PRECISION), tile.exist)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from trimul.kernels.backward.common import (
+    PlaneArray,
     find_run,
     in_matrix,
     in_planes,
@@ -20,10 +21,10 @@ from trimul.kernels.common import matmul
 
 
 @triton.jit
-def unscale_gradient(grad: tl.tensor, scales: tl.tensor, keep: tl.tensor) -> tl.tensor:
+def unscale_gradient(grad: tl.tensor, scales: tl.tensor, scaled_mask: tl.tensor) -> tl.tensor:
     """An operand's gradient from before the mask. A contraction gave it in the other operand's scale."""
-    grad = tl.where(keep[:, None] == 0, 0.0, grad.to(tl.float32))  # The padding may hold anything.
-    return grad * keep[:, None] * scales[None, :]
+    grad = tl.where(scaled_mask[:, None] == 0, 0.0, grad.to(tl.float32))  # The padding may hold anything.
+    return grad * scaled_mask[:, None] * scales[None, :]
 
 
 @triton.jit
@@ -37,45 +38,48 @@ def through_gate(grad: tl.tensor, logit: tl.tensor, value: tl.tensor) -> tl.tupl
 
 @triton.jit(do_not_specialize=["n"])
 def gate_backward_kernel(
+    # The layer's inputs and parameters
     normed: tl.tensor,
-    normed_product: tl.tensor,
+    normed_product: tl.tensor,  # for the RESULT
     weights: tl.tensor,
     bias: tl.tensor,
+    # Its output's gradient: dy for the RESULT, and otherwise planes
     grads: tl.tensor,
     scales: tl.tensor,
-    keep: tl.tensor,
+    scaled_mask: tl.tensor,
+    # Written
     dlinear: tl.tensor,
+    # Layout
     n: tl.int32,
     positions: tl.int32,
     row_stride: tl.int64,
     channel_stride: tl.int64,
+    # The layer's widths
     DIM: tl.constexpr,
     VALUE_INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    # One product's tile
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
     RESULT: tl.constexpr,
 ) -> None:
-    """`weights`, `bias` and each position of `dlinear` hold the logit's part, and then the value's.
-
-    `grads` is dy for the RESULT, and otherwise planes.
-    """
-    CHUNKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
-    run = find_run(tl.program_id(0) // CHUNKS * POSITIONS, n, positions, POSITIONS)
-    outputs = span_of(tl.program_id(0) % CHUNKS * CHANNELS, OUTPUTS, CHANNELS)
-    if RESULT:  # It arrives while the products are computed.
-        grad = load_tile(in_matrix(grads, run[1], outputs, OUTPUTS))
+    """`weights`, `bias` and each position of `dlinear` hold the logit's part, and then the value's."""
+    OUTPUT_TILES: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
+    run = find_run(tl.program_id(0) // OUTPUT_TILES * POSITIONS, n, positions, POSITIONS)
+    outputs = span_of(tl.program_id(0) % OUTPUT_TILES * CHANNELS, OUTPUTS, CHANNELS)
+    if RESULT:  # dy arrives while the products are computed.
+        grad = load_tile(in_matrix(grads, run.in_x, outputs, OUTPUTS))
     else:
-        grad = load_tile(in_planes((grads, row_stride, channel_stride), run[2], outputs))
+        grad = load_tile(in_planes(PlaneArray(grads, row_stride, channel_stride), run.in_planes, outputs))
 
     value_weights = weights + OUTPUTS * DIM
     logit = tl.zeros([POSITIONS, CHANNELS], tl.float32)
     value = tl.zeros([POSITIONS, CHANNELS], tl.float32)
     for start in range(0, DIM, DEPTH):
         inputs = span_of(start, DIM, DEPTH)
-        rows = load_tile(in_matrix(normed, run[0], inputs, DIM))
+        rows = load_tile(in_matrix(normed, run.by_position, inputs, DIM))
         logit = matmul(rows, tl.trans(load_tile(in_matrix(weights, outputs, inputs, DIM))), logit, PRECISION)
         if not RESULT:
             weight = load_tile(in_matrix(value_weights, outputs, inputs, DIM))
@@ -83,14 +87,14 @@ def gate_backward_kernel(
     if RESULT:
         for start in range(0, VALUE_INPUTS, DEPTH):
             inputs = span_of(start, VALUE_INPUTS, DEPTH)
-            rows = load_tile(in_matrix(normed_product, run[0], inputs, VALUE_INPUTS))
+            rows = load_tile(in_matrix(normed_product, run.by_position, inputs, VALUE_INPUTS))
             weight = load_tile(in_matrix(value_weights, outputs, inputs, VALUE_INPUTS))
             value = matmul(rows, tl.trans(weight), value, PRECISION)
     else:
-        grad = unscale_gradient(grad, load_vector(scales, outputs), load_vector(keep, run[0]))
+        grad = unscale_gradient(grad, load_vector(scales, outputs), load_vector(scaled_mask, run.by_position))
 
     logit += load_vector(bias, outputs)[None, :]
     value += load_vector(bias + OUTPUTS, outputs)[None, :]
     dlogit, dvalue = through_gate(grad.to(tl.float32), logit, value)
-    store_tile(in_matrix(dlinear, run[0], outputs, 2 * OUTPUTS), dlogit, PRECISION)
-    store_tile(in_matrix(dlinear + OUTPUTS, run[0], outputs, 2 * OUTPUTS), dvalue, PRECISION)
+    store_tile(in_matrix(dlinear, run.by_position, outputs, 2 * OUTPUTS), dlogit, PRECISION)
+    store_tile(in_matrix(dlinear + OUTPUTS, run.by_position, outputs, 2 * OUTPUTS), dvalue, PRECISION)

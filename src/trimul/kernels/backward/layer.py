@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from trimul.kernels.backward.common import (
+    PlaneArray,
     find_run,
     in_matrix,
     in_planes,
@@ -18,7 +19,7 @@ from trimul.kernels.backward.common import (
     store_tile,
 )
 from trimul.kernels.backward.gate import through_gate, unscale_gradient
-from trimul.kernels.backward.norm import store_source_gradient
+from trimul.kernels.backward.norm import NormedRows, store_source_gradient
 from trimul.kernels.common import matmul
 
 
@@ -29,28 +30,36 @@ def multiply(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["n", "splits", "steps"])
 def layer_backward_kernel(
+    # The layer's inputs and parameters
     normed: tl.tensor,
-    normed_product: tl.tensor,
+    normed_product: tl.tensor,  # for the RESULT
     weights: tl.tensor,
     bias: tl.tensor,
+    # Its output's gradient: dy for the RESULT, and otherwise planes
     grads: tl.tensor,
     scales: tl.tensor,
-    keep: tl.tensor,
+    scaled_mask: tl.tensor,
+    # The gradient of `normed` from the layers so far, or None
     earlier: tl.tensor,
+    # The norm through which to take the gradient of the value's input, or None
     shift: tl.tensor,
     rstd: tl.tensor,
-    x_out: tl.tensor,
-    product_out: tl.tensor,
-    partials: tl.tensor,
+    # Written, or None
+    x_out: tl.tensor,  # the gradient of `normed`, or of x
+    product_out: tl.tensor,  # the gradient of `normed_product`, or of the product
+    partials: tl.tensor,  # each split's sums for the WEIGHTS' gradients, or else zeros, and then the biases'
+    # Layout
     n: tl.int32,
     positions: tl.int32,
     splits: tl.int32,
-    steps: tl.int32,
+    steps: tl.int32,  # runs in each split
     row_stride: tl.int64,
     channel_stride: tl.int64,
+    # The layer's widths
     DIM: tl.constexpr,
     VALUE_INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    # A program's tiles
     DIM_SPAN: tl.constexpr,
     VALUE_SPAN: tl.constexpr,
     OUTPUT_SPAN: tl.constexpr,
@@ -59,59 +68,58 @@ def layer_backward_kernel(
     RESULT: tl.constexpr,
     WEIGHTS: tl.constexpr,
 ) -> None:
-    """`x_out` gets the gradient of `normed`, plus any `earlier` layers', and `product_out` the other input's.
-
-    With `rstd`, that of the value's input goes on through its norm. `partials` gets each split's share of the
-    gradients of the WEIGHTS, or else zeros, and then of the biases. Any output may be None.
-    """
     outputs = span_of(0, OUTPUTS, OUTPUT_SPAN)
-    channels, value_channels = span_of(0, DIM, DIM_SPAN), span_of(0, VALUE_INPUTS, VALUE_SPAN)
+    channels = span_of(0, DIM, DIM_SPAN)
+    value_channels = span_of(0, VALUE_INPUTS, VALUE_SPAN)
     logit_weight = load_tile(in_matrix(weights, outputs, channels, DIM))
     value_weight = load_tile(in_matrix(weights + OUTPUTS * DIM, outputs, value_channels, VALUE_INPUTS))
-    logit_bias, value_bias = (
-        load_vector(bias, outputs)[:, None],
-        load_vector(bias + OUTPUTS, outputs)[:, None],
-    )
+    logit_bias = load_vector(bias, outputs)[:, None]
+    value_bias = load_vector(bias + OUTPUTS, outputs)[:, None]
     if not RESULT:
         scale = load_vector(scales, outputs)
     if rstd is not None:
-        offsets = load_vector(shift, value_channels)
-    logit_share = tl.zeros([OUTPUT_SPAN, DIM_SPAN], tl.float32)
-    value_share = tl.zeros([OUTPUT_SPAN, VALUE_SPAN], tl.float32)
+        norm_shift = load_vector(shift, value_channels)
+    dlogit_weight = tl.zeros([OUTPUT_SPAN, DIM_SPAN], tl.float32)
+    dvalue_weight = tl.zeros([OUTPUT_SPAN, VALUE_SPAN], tl.float32)
     # The biases' gradients are columns 0 and 1 of a product: a plain sum would go through shared memory.
-    sums, columns = tl.zeros([OUTPUT_SPAN, 16], tl.float32), tl.arange(0, 16)[None, :]
+    dbias = tl.zeros([OUTPUT_SPAN, 16], tl.float32)
+    columns = tl.arange(0, 16)[None, :]
     column = columns + tl.zeros([POSITIONS, 16], tl.int32)
     for_logit = tl.where(column == 0, 1.0, 0.0).to(logit_weight.dtype)
     for_value = tl.where(column == 1, 1.0, 0.0).to(logit_weight.dtype)
     first = tl.program_id(0) * POSITIONS
-    opening = find_run(first, n, positions, POSITIONS)
+    first_run = find_run(first, n, positions, POSITIONS)
     if RESULT:
-        dy = load_tile(in_matrix(grads, opening[1], outputs, OUTPUTS))
+        dy = load_tile(in_matrix(grads, first_run.in_x, outputs, OUTPUTS))
     if earlier is not None:
-        so_far = load_tile(in_matrix(earlier, opening[0], channels, DIM))
+        so_far = load_tile(in_matrix(earlier, first_run.by_position, channels, DIM))
     tl.assume(steps > 0)  # Otherwise ptxas makes every product wait for the one before.
     for step in range(steps):
+        # The same run twice. Loads that the compiler starts early use `ahead`, and the rest use `run`.
         ahead = find_run((step * splits + tl.program_id(0)) * POSITIONS, n, positions, POSITIONS)
         run = find_run(first, n, positions, POSITIONS)
         first += splits * POSITIONS
         following = find_run(first, n, positions, POSITIONS)
-        rows = load_tile(in_matrix(normed, ahead[0], channels, DIM))  # [positions, channels]
+        rows = load_tile(in_matrix(normed, ahead.by_position, channels, DIM))  # [positions, channels]
         if RESULT:
-            value_rows = load_tile(in_matrix(normed_product, ahead[0], value_channels, VALUE_INPUTS))
+            value_rows = load_tile(in_matrix(normed_product, ahead.by_position, value_channels, VALUE_INPUTS))
             grad = dy.to(tl.float32)
         else:
             value_rows = rows
-            grad = load_tile(in_planes((grads, row_stride, channel_stride), ahead[2], outputs))
-            grad = unscale_gradient(grad, scale, load_vector(keep, ahead[0]))
+            grad = load_tile(
+                in_planes(PlaneArray(grads, row_stride, channel_stride), ahead.in_planes, outputs)
+            )
+            grad = unscale_gradient(grad, scale, load_vector(scaled_mask, ahead.by_position))
 
         if rstd is not None:
-            factors = load_vector(rstd, run[0])
+            run_rstd = load_vector(rstd, run.by_position)
 
         # [outputs, positions], so that a short run still fills the tensor cores' rows.
         logit = multiply(logit_weight, tl.trans(rows), PRECISION) + logit_bias
         value = multiply(value_weight, tl.trans(value_rows), PRECISION) + value_bias
         dlogit, dvalue = through_gate(tl.trans(grad), logit, value)
-        dlogit, dvalue = narrow(dlogit, rows.dtype, PRECISION), narrow(dvalue, rows.dtype, PRECISION)
+        dlogit = narrow(dlogit, rows.dtype, PRECISION)
+        dvalue = narrow(dvalue, rows.dtype, PRECISION)
 
         if x_out is not None:
             dnormed = multiply(tl.trans(logit_weight), dlogit, PRECISION)
@@ -120,41 +128,50 @@ def layer_backward_kernel(
         if product_out is not None:
             dproduct = multiply(tl.trans(value_weight), dvalue, PRECISION)
         if partials is not None:
-            sums = matmul(dvalue, for_value, matmul(dlogit, for_logit, sums, PRECISION), PRECISION)
+            dbias = matmul(dlogit, for_logit, dbias, PRECISION)
+            dbias = matmul(dvalue, for_value, dbias, PRECISION)
         if WEIGHTS:
-            logit_share = matmul(dlogit, rows, logit_share, PRECISION)
-            value_share = matmul(dvalue, value_rows, value_share, PRECISION)
+            dlogit_weight = matmul(dlogit, rows, dlogit_weight, PRECISION)
+            dvalue_weight = matmul(dvalue, value_rows, dvalue_weight, PRECISION)
 
         if RESULT:
-            dy = load_tile(in_matrix(grads, following[1], outputs, OUTPUTS))
+            dy = load_tile(in_matrix(grads, following.in_x, outputs, OUTPUTS))
         if rstd is not None:
-            again = in_matrix(normed_product if RESULT else normed, run[0], value_channels, VALUE_INPUTS)
-            norm = (tl.load(again[0], again[1], 0.0, cache_modifier=".cg"), offsets, factors)
+            again = in_matrix(
+                normed_product if RESULT else normed, run.by_position, value_channels, VALUE_INPUTS
+            )
+            rows_again = tl.load(again.pointers, again.exist, 0.0, cache_modifier=".cg")
+            norm = NormedRows(rows_again, norm_shift, run_rstd)
         if x_out is not None:
-            total = tl.trans(narrow(dnormed, rows.dtype, "ieee")).to(tl.float32)
+            acc = tl.trans(narrow(dnormed, rows.dtype, "ieee")).to(tl.float32)
             if earlier is not None:
-                total += so_far.to(tl.float32)
-                so_far = load_tile(in_matrix(earlier, following[0], channels, DIM))
+                acc += so_far.to(tl.float32)
+                so_far = load_tile(in_matrix(earlier, following.by_position, channels, DIM))
             if RESULT or rstd is None:
-                store_tile(in_matrix(x_out, run[0], channels, DIM), total, "ieee")
+                store_tile(in_matrix(x_out, run.by_position, channels, DIM), acc, "ieee")
             else:
-                store_source_gradient((x_out,), total, norm, run, channels, DIM, PRECISION, False, True)
-        if product_out is not None:
-            total = tl.trans(narrow(dproduct, rows.dtype, "ieee")).to(tl.float32)
-            if rstd is None:
-                store_tile(in_matrix(product_out, run[0], value_channels, VALUE_INPUTS), total, "ieee")
-            else:
-                planes = (product_out, row_stride, channel_stride)
+                dx = PlaneArray(x_out, row_stride, channel_stride)
                 store_source_gradient(
-                    planes, total, norm, run, value_channels, VALUE_INPUTS, PRECISION, True, True
+                    dx, acc, norm, run, channels, DIM, PRECISION, PRODUCT=False, JOINED=True
+                )
+        if product_out is not None:
+            acc = tl.trans(narrow(dproduct, rows.dtype, "ieee")).to(tl.float32)
+            if rstd is None:
+                store_tile(in_matrix(product_out, run.by_position, value_channels, VALUE_INPUTS), acc, "ieee")
+            else:
+                planes = PlaneArray(product_out, row_stride, channel_stride)
+                store_source_gradient(
+                    planes, acc, norm, run, value_channels, VALUE_INPUTS, PRECISION, PRODUCT=True, JOINED=True
                 )
 
     if partials is not None:
         partials += tl.program_id(0) * (OUTPUTS * (DIM + VALUE_INPUTS + 2))
-        store_tile(in_matrix(partials, outputs, channels, DIM), logit_share, "ieee")
+        store_tile(in_matrix(partials, outputs, channels, DIM), dlogit_weight, "ieee")
         partials += OUTPUTS * DIM
-        store_tile(in_matrix(partials, outputs, value_channels, VALUE_INPUTS), value_share, "ieee")
+        store_tile(in_matrix(partials, outputs, value_channels, VALUE_INPUTS), dvalue_weight, "ieee")
         partials += OUTPUTS * VALUE_INPUTS
         tl.store(
-            partials + columns * OUTPUTS + outputs[0][:, None], sums, outputs[1][:, None] & (columns < 2)
+            partials + columns * OUTPUTS + outputs.offsets[:, None],
+            dbias,
+            outputs.exist[:, None] & (columns < 2),
         )

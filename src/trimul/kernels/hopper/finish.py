@@ -1,136 +1,283 @@
-"""Pass 3 on Hopper, gate first: a persistent kernel with three roles.
+"""Pass 3 on Hopper, with the gate before the output projection: a persistent kernel with three roles.
 
-counter -> load tiles (1 warp) -> [tile queue] <--ready, empty--> both other roles
-product, then any stored gate --> [plane ring] <--ready, empty--> finish -> [staging] -> y
-or x, to compute the gate ----------> [x ring] <--ready, empty--> (1 or 2 warpgroups)
-weights -> load (1 warp) ------> [weight ring] <--ready, empty-->
+    counter -> load tiles (1 warp) -> [tile queue] <--full, empty--> both other roles
+    product, then any stored gate --> [plane ring] <--full, empty--> finish -> [staging] -> y
+    or x, to compute the gate ----------> [x ring] <--full, empty--> (1 or 2 warpgroups)
+    weights -> load (1 warp) ------> [weight ring] <--full, empty-->
+
+The gate is either GATE_FROM_X, or was stored by the projection.
 """
 
-from trimul.kernels.common import CEILING, find_moments, normalise_chunk
-from trimul.kernels.hopper.arithmetic import fast_sigmoid, multiply
-from trimul.kernels.hopper.gluon import TMA, gl, gluon, hopper, sync_warps
+from typing import NamedTuple
+
+from trimul.kernels.common import (
+    CEILING,
+    INPUT_BETA,
+    INPUT_GAMMA,
+    OUTPUT_SCALE,
+    PRODUCT_BETA,
+    PRODUCT_GAMMA,
+    PRODUCT_SCALE,
+    RowStats,
+    apply_norm,
+    row_stats,
+)
+from trimul.kernels.hopper.arithmetic import WeightBlocks, fast_sigmoid, multiply
+from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
+    Ring,
+    StagedOutput,
+    Tiling,
     allocate_blocks,
-    allocate_numbers,
-    begin,
+    allocate_messages,
+    end_prologue,
     locate_tile,
     make_ring,
-    request_vectors,
+    request_table,
     store_block,
 )
-from trimul.kernels.hopper.tiles import across, as_operand, feed, find_origin, pop, push, take
+from trimul.kernels.hopper.tiles import (
+    Scheduler,
+    Source,
+    as_operand,
+    channel_row,
+    consume_block,
+    draw_tile,
+    find_pivot,
+    pop_tile,
+    produce_blocks,
+    push_tile,
+)
+
+
+class GateFirstRings(NamedTuple):
+    queue: Ring
+    planes: Ring
+    x: Ring
+    weights: Ring
+
+
+class GateFirstTables(NamedTuple):
+    """In shared memory, as [rows * blocks, 64]."""
+
+    input_affine: Smem  # or () if the gate is stored
+    product_affine: Smem
+    output_affine: Smem
+
+
+class CentredTile(NamedTuple):
+    blocks: gl.tuple  # each [positions, 64], less the pivot
+    stats: RowStats
 
 
 @gluon.jit
-def load_tiles_role(sources: gl.tuple, work: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr) -> None:
-    """CHUNKS is 0 if the gate is stored."""
-    product, gate_source, next_tile = sources
-    iteration, plane_use, tile = 0, 0, gl.program_id(0)
-    while tile < work[1][3]:
-        push(work, iteration, tile, product[0].block_type.shape[2])
-        line, column, row, offset = locate_tile(tile, work[1], product[0].block_type.shape[2])
-        if CHUNKS:
-            feed(gate_source, iteration * CHUNKS, (line, column, 0), 2, CHUNKS)
-        plane_use = feed(product, plane_use, (row, 0, offset), 1, BLOCKS)
-        plane_use = plane_use if CHUNKS else feed(gate_source, plane_use, (row, 0, offset), 1, BLOCKS)
-        iteration, tile = iteration + 1, gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
-    push(work, iteration, tile, 64)  # This tells the others to stop.
-
-
-@gluon.jit
-def cycle_weights_role(
-    sources: gl.tuple, queue: gl.tuple, CHUNKS: gl.constexpr, BLOCKS: gl.constexpr
+def load_tiles_role(
+    product: Source,
+    gate_source: Source,
+    next_tile: gl.tensor,
+    scheduler: Scheduler,
+    C_BLOCKS: gl.constexpr,
+    H_BLOCKS: gl.constexpr,
+    GATE_FROM_X: gl.constexpr,
 ) -> None:
-    """Any gate's, and then the output projection's: once if they fit, and otherwise for each tile."""
-    iteration, use = 0, 0
-    while pop(queue, iteration)[0] >= 0:
-        if iteration == 0 or sources[0][1][0].shape[0] < len(sources) * CHUNKS * BLOCKS:
-            for block in range(BLOCKS if len(sources) > 1 else 0):
-                use = feed(sources[0], use, (block * 64, 0), 1, CHUNKS)
-            for chunk in range(CHUNKS):
-                use = feed(sources[len(sources) - 1], use, (chunk * 64, 0), 1, BLOCKS)
+    WIDTH: gl.constexpr = product.descriptor.block_type.shape[2]
+    iteration = 0
+    index = 0  # in the plane ring
+    tile = gl.program_id(0)
+    while tile < scheduler.tiling.tiles:
+        push_tile(scheduler, iteration, tile, WIDTH)
+        place = locate_tile(tile, scheduler.tiling, WIDTH)
+        if GATE_FROM_X:
+            produce_blocks(gate_source, iteration * C_BLOCKS, (place.line, place.column, 0), 2, C_BLOCKS)
+        index = produce_blocks(product, index, (place.plane_row, 0, place.plane_offset), 1, H_BLOCKS)
+        if not GATE_FROM_X:
+            index = produce_blocks(gate_source, index, (place.plane_row, 0, place.plane_offset), 1, H_BLOCKS)
+        iteration += 1
+        tile = draw_tile(next_tile)
+    push_tile(scheduler, iteration, tile, 64)  # This tells the others to stop.
+
+
+@gluon.jit
+def load_finish_weights_role(
+    gate_weights: Source,  # or () if the gate is stored
+    output_weights: Source,
+    queue: Ring,
+    C_BLOCKS: gl.constexpr,
+    H_BLOCKS: gl.constexpr,
+    GATE_FROM_X: gl.constexpr,
+    RESIDENT: gl.constexpr,
+) -> None:
+    """Resident weights are loaded once, and others for each tile."""
+    iteration = 0
+    index = 0
+    while pop_tile(queue, iteration).line >= 0:
+        if iteration == 0 or not RESIDENT:
+            if GATE_FROM_X:
+                for h_block in range(H_BLOCKS):
+                    index = produce_blocks(gate_weights, index, (h_block * 64, 0), 1, C_BLOCKS)
+            for c_block in range(C_BLOCKS):
+                index = produce_blocks(output_weights, index, (c_block * 64, 0), 1, H_BLOCKS)
         iteration += 1
 
 
+@gluon.constexpr_function
+def stages_to_release(block: int, blocks: int, stages: int) -> int:
+    """One release for the whole tile takes fewer barriers. It needs a ring that holds the whole tile."""
+    if stages < blocks:
+        return 1
+    return blocks if block == blocks - 1 else 0
+
+
 @gluon.jit
-def read_tile(source: gl.tuple, use: gl.tensor, eps: gl.tensor, scale: gl.tensor = None) -> gl.tuple:
-    """Blocks of x, or with the mask's scale squared, of the product, less an origin; and their moments."""
-    ring, table = source
-    PLANES: gl.constexpr = scale is not None
-    COUNT: gl.constexpr = table.shape[0] // (2 + PLANES)
-    SHORT: gl.constexpr = ring[0].shape[0] < COUNT
+def centre(blocks: gl.tuple, eps: gl.tensor) -> CentredTile:
+    pivot = find_pivot(blocks[0])
+    centred = [values - pivot for values in blocks]
+    return CentredTile(centred, row_stats(centred, eps, 64 * len(blocks)))
+
+
+@gluon.jit
+def read_x(ring: Ring, index: gl.tensor, C_BLOCKS: gl.constexpr) -> gl.tuple:
     blocks: gl.tuple = ()
-    for block in gl.static_range(COUNT):
-        values = take(ring, use + block, PLANES, 1 if SHORT else COUNT * (block == COUNT - 1))
-        blocks = blocks + (values * (across(table, block) * scale) if PLANES else values,)
-    origin = find_origin(blocks[0])
-    blocks = [values - origin for values in blocks]  # each [positions, 64]
-    return blocks, find_moments(blocks, eps, 64 * COUNT)
+    for block in gl.static_range(C_BLOCKS):
+        values = consume_block(
+            ring, index + block, False, stages_to_release(block, C_BLOCKS, ring.stages.shape[0])
+        )
+        blocks = blocks + (values,)
+    return blocks
 
 
 @gluon.jit
-def normalise_at(tile: gl.tuple, table: gl.shared_memory_descriptor, BLOCK: gl.constexpr) -> gl.tensor:
-    """The norm's weight and bias end the table."""
-    row: gl.constexpr = table.shape[0] - len(tile[0]) + BLOCK
-    return normalise_chunk(tile[0][BLOCK], tile[1], across(table, row - len(tile[0])), across(table, row))
+def read_product(
+    ring: Ring, index: gl.tensor, affine: Smem, scale: gl.tensor, H_BLOCKS: gl.constexpr
+) -> gl.tuple:
+    """In its true scale. `scale` is the square of the mask's."""
+    blocks: gl.tuple = ()
+    for block in gl.static_range(H_BLOCKS):
+        values = consume_block(
+            ring, index + block, True, stages_to_release(block, H_BLOCKS, ring.stages.shape[0])
+        )
+        blocks = blocks + (values * (channel_row(affine, PRODUCT_SCALE * H_BLOCKS + block) * scale),)
+    return blocks
 
 
 @gluon.jit
-def finish_role(out: gl.tuple, sources: gl.tuple, queue: gl.tuple, inputs: gl.tuple) -> None:
-    x_source, product, weight_ring = sources
-    output_affine, eps = inputs
-    CHUNKS: gl.constexpr = output_affine.shape[0]
-    BLOCKS: gl.constexpr = product[1].shape[0] // 3
-    STORED: gl.constexpr = len(x_source) == 0
-    CYCLING: gl.constexpr = weight_ring[0].shape[0] < (2 - STORED) * CHUNKS * BLOCKS
+def normalise_centred(
+    tile: CentredTile, affine: Smem, BLOCK: gl.constexpr, GAMMA: gl.constexpr, BETA: gl.constexpr
+) -> gl.tensor:
+    gamma = channel_row(affine, GAMMA * len(tile.blocks) + BLOCK)
+    beta = channel_row(affine, BETA * len(tile.blocks) + BLOCK)
+    return apply_norm(tile.blocks[BLOCK], tile.stats, gamma, beta)
+
+
+@gluon.jit
+def gate_first_role(
+    out: StagedOutput,
+    rings: GateFirstRings,
+    tables: GateFirstTables,
+    eps: gl.tensor,
+    C_BLOCKS: gl.constexpr,
+    H_BLOCKS: gl.constexpr,
+    GATE_FROM_X: gl.constexpr,
+    RESIDENT: gl.constexpr,
+) -> None:
+    PLANE_BLOCKS: gl.constexpr = H_BLOCKS if GATE_FROM_X else 2 * H_BLOCKS  # of each tile
     hopper.async_copy.wait_group(0)
     sync_warps()  # Each thread copied a part of the tables.
-    stored, iteration, use, tile = 0, 0, 0, pop(queue, 0)
-    while tile[0] >= 0:
-        line, column, scale = tile
-        weights = (weight_ring, iteration == 0)
+    stored = 0
+    iteration = 0
+    index = 0  # in the weight ring
+    tile = pop_tile(rings.queue, 0)
+    while tile.line >= 0:
+        arriving = iteration == 0
         x: gl.tuple = ()
-        if not STORED:
-            x_tile = read_tile(x_source, iteration * CHUNKS, eps)
-            for chunk in gl.static_range(CHUNKS):
-                x = x + (as_operand(normalise_at(x_tile, x_source[1], chunk)),)
+        if GATE_FROM_X:
+            x_tile = centre(read_x(rings.x, iteration * C_BLOCKS, C_BLOCKS), eps)
+            for block in gl.static_range(C_BLOCKS):
+                normed = normalise_centred(x_tile, tables.input_affine, block, INPUT_GAMMA, INPUT_BETA)
+                x = x + (as_operand(normed),)
+
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-        product_tile = read_tile(product, iteration * (1 + STORED) * BLOCKS, eps, scale * scale)
+        first = iteration * PLANE_BLOCKS
+        scale = tile.mask_scale * tile.mask_scale
+        product = centre(read_product(rings.planes, first, tables.product_affine, scale, H_BLOCKS), eps)
         z: gl.tuple = ()
-        for block in gl.static_range(BLOCKS):
-            if STORED:
-                gate = take(product[0], (2 * iteration + 1) * BLOCKS + block, True)
+        for block in gl.static_range(H_BLOCKS):
+            if GATE_FROM_X:
+                logit = multiply(x, WeightBlocks(rings.weights, index, arriving), RESIDENT)
+                gate = fast_sigmoid(logit, CEILING)
+                index += C_BLOCKS
             else:
-                gate, use = fast_sigmoid(multiply(x, weights, use, CYCLING)[0], CEILING), use + CHUNKS
-            z = z + (as_operand(normalise_at(product_tile, product[1], block) * gate),)
-        for chunk in range(CHUNKS):
-            update = multiply(z, weights, use + chunk * BLOCKS, CYCLING)[0] * across(output_affine, chunk)
-            stored = store_block(out, stored, update, (line, column, chunk * 64), False)
-        iteration, use, tile = iteration + 1, (use + CHUNKS * BLOCKS) * CYCLING, pop(queue, iteration + 1)
+                gate = consume_block(rings.planes, (2 * iteration + 1) * H_BLOCKS + block, True)
+            normed = normalise_centred(product, tables.product_affine, block, PRODUCT_GAMMA, PRODUCT_BETA)
+            z = z + (as_operand(normed * gate),)
+
+        for c_block in range(C_BLOCKS):
+            update = multiply(z, WeightBlocks(rings.weights, index + c_block * H_BLOCKS, arriving), RESIDENT)
+            update *= channel_row(tables.output_affine, OUTPUT_SCALE * C_BLOCKS + c_block)
+            stored = store_block(out, stored, update, (tile.line, tile.column, c_block * 64), TRANSPOSE=False)
+        iteration += 1
+        index = 0 if RESIDENT else index + C_BLOCKS * H_BLOCKS
+        tile = pop_tile(rings.queue, iteration)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
 @gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
 def finish_hopper_kernel(
-    product: TMA, gate_source: TMA, gate_weights: TMA, weights: TMA, y: TMA, input_affine: gl.tensor,
-    product_affine: gl.tensor, output_affine: gl.tensor, mask_scale: gl.tensor, next_tile: gl.tensor,
-    n: gl.int32, rows: gl.int32, columns: gl.int32, tiles: gl.int32, row_step: gl.int32, eps: gl.float32,
-    CHUNKS: gl.constexpr, BLOCKS: gl.constexpr, X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr,
+    product: TMA,
+    gate_source: TMA,  # x if there are X_STAGES, and otherwise the stored gate
+    gate_weights: TMA,
+    weights: TMA,
+    y: TMA,
+    # Tables
+    input_affine: gl.tensor,
+    product_affine: gl.tensor,
+    output_affine: gl.tensor,
+    mask_scale: gl.tensor,
+    next_tile: gl.tensor,
+    # Tiling
+    n: gl.int32,
+    rows: gl.int32,
+    columns: gl.int32,
+    tiles: gl.int32,
+    row_step: gl.int32,
+    # The layer, in blocks of 64 channels
+    eps: gl.float32,
+    C_BLOCKS: gl.constexpr,  # of x
+    H_BLOCKS: gl.constexpr,  # of the product
+    # GateFirstFinish
+    X_STAGES: gl.constexpr,
+    WEIGHT_STAGES: gl.constexpr,
     STAGING: gl.constexpr,
-) -> None:  # fmt: skip
-    """CHUNKS and BLOCKS count 64s across x and the product. The gate's source is x if there are X_STAGES."""
-    work = (make_ring(allocate_numbers(2), 2), (n, rows, columns, tiles, row_step), mask_scale)
-    weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), 1)  # [64, 64]
-    plane_ring = make_ring(allocate_blocks(product, 2), 1)  # [64 channels, positions]
-    x_ring = make_ring(allocate_blocks(gate_source, X_STAGES), 1) if X_STAGES else plane_ring
-    begin()
-    x_source = (x_ring, request_vectors(input_affine, 2 * CHUNKS, 64)) if X_STAGES else ()
-    sources = (x_source, (plane_ring, request_vectors(product_affine, 3 * BLOCKS, 64)), weight_ring)
-    inputs = (request_vectors(output_affine, CHUNKS, 64), eps)
-    arrays = ((product, plane_ring), (gate_source, x_ring), next_tile)
-    matrices = ((gate_weights, weight_ring), (weights, weight_ring))[0 if X_STAGES else 1 :]
-    gl.warp_specialize([
-        (finish_role, ((y, allocate_blocks(y, STAGING)), sources, work[0], inputs)),
-        (load_tiles_role, (arrays, work, CHUNKS if X_STAGES else 0, BLOCKS)),
-        (cycle_weights_role, (matrices, work[0], CHUNKS, BLOCKS)),
-    ], [1, 1], [24, 24])  # fmt: skip
+) -> None:
+    GATE_FROM_X: gl.constexpr = X_STAGES > 0
+    RESIDENT: gl.constexpr = (2 if GATE_FROM_X else 1) * C_BLOCKS * H_BLOCKS <= WEIGHT_STAGES
+    queue = make_ring(allocate_messages(2), CONSUMERS=2)
+    weight_ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), CONSUMERS=1)  # [64, 64]
+    plane_ring = make_ring(allocate_blocks(product, 2), CONSUMERS=1)  # [64 channels, positions]
+    gate_ring = make_ring(allocate_blocks(gate_source, X_STAGES), CONSUMERS=1) if GATE_FROM_X else plane_ring
+    end_prologue()
+
+    tables = GateFirstTables(
+        input_affine=request_table(input_affine, (INPUT_BETA + 1) * C_BLOCKS, 64) if GATE_FROM_X else (),
+        product_affine=request_table(product_affine, (PRODUCT_BETA + 1) * H_BLOCKS, 64),
+        output_affine=request_table(output_affine, (OUTPUT_SCALE + 1) * C_BLOCKS, 64),
+    )
+    out = StagedOutput(y, allocate_blocks(y, STAGING))
+    rings = GateFirstRings(queue=queue, planes=plane_ring, x=gate_ring, weights=weight_ring)
+    scheduler = Scheduler(queue, Tiling(n, rows, columns, tiles, row_step), mask_scale)
+    products = Source(product, plane_ring)
+    gates = Source(gate_source, gate_ring)
+    for_gate = Source(gate_weights, weight_ring) if GATE_FROM_X else ()
+    for_output = Source(weights, weight_ring)
+    gl.warp_specialize(
+        [
+            (gate_first_role, (out, rings, tables, eps, C_BLOCKS, H_BLOCKS, GATE_FROM_X, RESIDENT)),
+            (load_tiles_role, (products, gates, next_tile, scheduler, C_BLOCKS, H_BLOCKS, GATE_FROM_X)),
+            (
+                load_finish_weights_role,
+                (for_gate, for_output, queue, C_BLOCKS, H_BLOCKS, GATE_FROM_X, RESIDENT),
+            ),
+        ],
+        worker_num_warps=[1, 1],
+        worker_num_regs=[24, 24],
+    )

@@ -4,12 +4,20 @@ from typing import Any
 
 import torch
 
-from trimul.kernels.configs import GateFirstFinish, HopperContract, HopperFinish, HopperProject
+from trimul.kernels.configs import (
+    GateFirstFinish,
+    GateLastFinish,
+    HopperContract,
+    HopperFinish,
+    HopperProject,
+)
 from trimul.kernels.hopper.contract import contract_hopper_kernel
 from trimul.kernels.hopper.finish import finish_hopper_kernel
+from trimul.kernels.hopper.finish_gate_last import FinishShape, NormShape, finish_gate_last_kernel
 from trimul.kernels.hopper.gluon import TensorDescriptor, gl
 from trimul.kernels.hopper.project import project_hopper_kernel
 from trimul.kernels.launches import constants, plan_pass, project_arguments, window_arguments, window_corner
+from trimul.problem.constants import InputAffine, ProductAffine
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
@@ -32,10 +40,12 @@ def describe_weights(start: Pointer, rows: int, columns: int, block: Sizes) -> D
 
 def describe_planes(operand: Operand, channels: int, positions: int = 64, block: int = 64) -> Descriptor:
     """Strides must grow outwards, so planes that keep each channel whole are described as one long row."""
-    start, ((rows, _, width), (row_stride, stride, _)), _ = operand
+    rows, _, width = operand.planes.shape
+    row_stride, stride, _ = operand.planes.strides
+    box = (1, block, positions)
     if stride != width:
-        rows, width, row_stride = 1, rows * width, channels * stride
-    return describe(start, (rows, channels, width), (row_stride, stride, 1), (1, block, positions))
+        return describe(operand.start, (1, channels, rows * width), (channels * stride, stride, 1), box)
+    return describe(operand.start, (rows, channels, width), (row_stride, stride, 1), box)
 
 
 def describe_pairs(start: Pointer, problem: Problem, positions: int, block: int = 64) -> Descriptor:
@@ -58,15 +68,21 @@ def persistent(kernel: Any, programs: int, arguments: Arguments, warps: int, reg
 
 @plan_pass.register
 def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
-    kernel, operands, gates = project_hopper_kernel, problem.operand_channels, problem.stored_gates
-    chunks, steps = problem.dim // 64, ceil_div(2 * operands + gates, 128)
     tables = window_tables(problem)
-    arguments = constants(config, kernel) | project_arguments(problem) | tile_arguments(problem, 64)
-    arguments |= dict(CHUNKS=chunks, PAIRS=operands // 64, GATES=gates // 64, next_tile=tables.next_tile)
-    arguments["weights"] = describe_weights(tables.projection, steps * 128, problem.dim, (128, 64))
-    arguments["planes"] = describe_planes(operand_in(planes, problem), operands + gates)
-    arguments["WEIGHT_STAGES"] = min(config.weight_stages, steps * chunks)  # One side has fewer steps.
-    return persistent(kernel, config.num_sms, arguments, 4, 128 if config.warpgroups == 2 else 96)
+    channels = problem.operand_channels + problem.stored_gates
+    arguments = dict(
+        constants(config, project_hopper_kernel) | project_arguments(problem) | tile_arguments(problem, 64),
+        weights=describe_weights(tables.projection, problem.projection_steps * 128, problem.dim, (128, 64)),
+        planes=describe_planes(operand_in(planes, problem), channels),
+        next_tile=tables.next_tile,
+        C_BLOCKS=problem.dim // 64,
+        OPERAND_BLOCKS=problem.operand_channels // 64,
+        GATE_BLOCKS=problem.stored_gates // 64,
+        # A schedule that projects one side at a time has fewer weights than the configuration allows for.
+        WEIGHT_STAGES=min(config.weight_stages, problem.projection_steps * problem.dim // 64),
+    )
+    registers = 128 if config.warpgroups == 2 else 96
+    return persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
 
 
 @plan_pass.register
@@ -76,33 +92,93 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
     arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
     for name, operand in gemm.operands.items():
         step, stride = gemm.strides(operand)
-        lines, block = (gemm.columns, 256) if name == "right" else (gemm.rows, 64)
-        rows, box = (gemm.depth, (64, block)) if operand.transposed else (lines, (block, 64))
+        lines = gemm.columns if name == "right" else gemm.rows
+        block = 256 if name == "right" else 64
+        rows = gemm.depth if operand.transposed else lines
+        box = (64, block) if operand.transposed else (block, 64)
         arguments[name] = describe(operand.start, (rows, matrices * step), (stride, 1), box)
         arguments[f"{name}_step"] = step
     tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
     arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
-    return persistent(contract_hopper_kernel, config.num_sms, arguments, 4, 168)
+    return persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
 
 
 def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
     """The weights come `width` columns at a time."""
-    tables, dim, hidden, groups = lay_out_tables(problem), problem.dim, problem.hidden, config.warpgroups
-    arguments = constants(config, kernel) | tile_arguments(problem, 64 * groups) | own
-    arguments |= window_arguments(problem, "input_affine", "product_affine", "output_affine", "next_tile")
-    arguments["product"] = describe_planes(product_operand(problem), hidden, 64 * groups)
-    arguments["y"] = describe_pairs(window_corner(problem, result=True), problem, 64 * groups)
-    arguments["weights"] = describe_weights(tables.output, dim, hidden, (64, width))
-    gate = tables.projection.plus(4 * hidden * dim)
-    arguments["gate_weights"] = describe_weights(gate, problem.gates, dim, (64, width))
-    programs, registers = (config.num_sms, 168) if groups > 1 else (2 * config.num_sms, 128)
-    return persistent(kernel, programs, arguments, 4 * groups, registers)
+    tables = lay_out_tables(problem)
+    positions = 64 * config.warpgroups
+    gate_weights = tables.projection.plus(4 * problem.hidden * problem.dim)
+    arguments = dict(
+        constants(config, kernel) | tile_arguments(problem, positions) | own,
+        **window_arguments(problem, "input_affine", "product_affine", "output_affine", "next_tile"),
+        product=describe_planes(product_operand(problem), problem.hidden, positions),
+        gate_weights=describe_weights(gate_weights, problem.gates, problem.dim, (64, width)),
+        weights=describe_weights(tables.output, problem.dim, problem.hidden, (64, width)),
+        y=describe_pairs(window_corner(problem, result=True), problem, positions),
+    )
+    if config.warpgroups == 1:
+        return persistent(kernel, 2 * config.num_sms, arguments, warps=4, registers=128)
+    return persistent(kernel, config.num_sms, arguments, warps=8, registers=168)
 
 
 @plan_pass.register
 def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Launch:
-    positions, stored = 64 * config.warpgroups, operand_in(planes, problem, problem.operand_channels)
-    source = describe_pairs(window_corner(problem), problem, positions)
-    source = source if problem.recompute_gate else describe_planes(stored, problem.gates, positions)
-    own = dict(gate_source=source, CHUNKS=problem.dim // 64, BLOCKS=problem.hidden // 64)
-    return launch_finish(finish_hopper_kernel, config, problem, 64, **own)
+    positions = 64 * config.warpgroups
+    if problem.recompute_gate:
+        source = describe_pairs(window_corner(problem), problem, positions)
+    else:
+        source = describe_planes(
+            operand_in(planes, problem, problem.operand_channels), problem.gates, positions
+        )
+    return launch_finish(
+        finish_hopper_kernel,
+        config,
+        problem,
+        width=64,
+        gate_source=source,
+        C_BLOCKS=problem.dim // 64,
+        H_BLOCKS=problem.hidden // 64,
+    )
+
+
+def norm_shape(config: GateLastFinish, width: int, itemsize: int, product: bool, kept: bool) -> NormShape:
+    blocks = width // 64
+    stages_per_block = itemsize // 2
+    in_registers = blocks <= 4
+    rows = ProductAffine if product else InputAffine
+    return NormShape(
+        product=product,
+        blocks=blocks,
+        stages_per_block=stages_per_block,
+        gamma_row=rows.GAMMA.value,
+        beta_row=rows.BETA.value,
+        in_registers=in_registers,
+        reloaded=not in_registers and blocks * stages_per_block > config.stages,
+        kept=kept,
+    )
+
+
+@plan_pass.register
+def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Launch:
+    shape = FinishShape(
+        gate_stages=ceil_div(problem.dim, 128),
+        output_stages=ceil_div(problem.hidden, 128),
+        residual=problem.variant.residual,
+        biased=problem.biased,
+        stages=config.stages,
+        resident=config.resident,
+        staging=config.staging,
+        smem_blocks=config.smem_blocks,
+    )
+    x_size = problem.dtype.itemsize
+    return launch_finish(
+        finish_gate_last_kernel,
+        config,
+        problem,
+        width=128,
+        x=describe_pairs(window_corner(problem), problem, 64 * config.warpgroups, block=128 // x_size),
+        gate_bias=lay_out_tables(problem).bias.plus(4 * problem.hidden),
+        FINISH_SHAPE=shape,
+        X_NORM=norm_shape(config, problem.dim, x_size, product=False, kept=shape.residual and shape.resident),
+        PRODUCT_NORM=norm_shape(config, problem.hidden, itemsize=2, product=True, kept=False),
+    )

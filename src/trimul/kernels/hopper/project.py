@@ -1,257 +1,351 @@
 """Pass 1 on Hopper: a persistent kernel with four roles.
 
-    x -> [pieces] -> normalise (4 warps) -> [normed] --ready, for each--> multiply -> [staging] -> planes
-    mask -> scale (1 warp) ---------> [keep, corner] <------empty------- (2 or 3 warpgroups)
-    weights -> load (1 warp) ---------> [weight ring] <--ready, empty--> all of them
+    x -> [subtiles] -> normalise (4 warps) -> [normed] --full, for each--> multiply -> [staging] -> planes
+    mask -> scale (1 warp) ----------> [mask, corner] <------empty------ (2 or 3 warpgroups)
+    weights -> load (1 warp) ----------> [weight ring] <--full, empty--> all of them
 
 The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
 it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
 """
 
+from typing import NamedTuple
+
 from trimul.kernels.common import (
     CEILING,
-    find_moments,
+    INPUT_BETA,
+    INPUT_GAMMA,
+    apply_norm,
     median,
-    normalise_chunk,
     padded,
     reciprocal,
+    row_stats,
     scale_above,
 )
-from trimul.kernels.hopper.arithmetic import (
-    fast_sigmoid,
-    halves,
-    mma_layout,
-    multiply,
-    widen,
-)
-from trimul.kernels.hopper.gluon import TMA, async_load, gl, gluon, hopper, sync_warps
+from trimul.kernels.hopper.arithmetic import WeightBlocks, fast_sigmoid, halves, mma_layout, multiply, widen
+from trimul.kernels.hopper.gluon import TMA, Smem, async_load, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
+    Ring,
+    StagedOutput,
+    Tiling,
     allocate_blocks,
-    allocate_numbers,
-    await_stage,
-    begin,
-    fill,
+    allocate_messages,
+    arrive,
+    consumer_wait,
+    end_prologue,
     locate_tile,
     make_barriers,
     make_ring,
-    read_numbers,
-    request_vectors,
-    signal,
+    produce_block,
+    read_message,
+    request_table,
     store_block,
-    write_numbers,
+    write_message,
 )
 
 
+class SubtileSource(NamedTuple):
+    """x, on its way in through cp.async. A subtile is a run of a tile's positions."""
+
+    x: gl.tensor
+    subtiles: Smem  # [stages * C_BLOCKS, positions, 64]
+    tiling: Tiling
+
+
+class Handover(NamedTuple):
+    """One tile, on its way from the normalising and mask roles to a multiplying warpgroup."""
+
+    normed: Smem  # [C_BLOCKS, 64 positions, 64]
+    mask: Smem  # [64 positions]
+    corner: Smem  # a message: the tile's row and offset in the planes
+    full: Smem  # a barrier for each warpgroup, so that it cannot mistake another's phase for its own
+    empty: Smem
+
+
+class MaskTables(NamedTuple):
+    mask: gl.tensor
+    amax: gl.tensor
+    scale: gl.tensor
+    splits: gl.tensor
+
+
+class MultiplyInputs(NamedTuple):
+    handover: Handover
+    weights: Ring
+    bias: Smem  # [STEPS, 128], or () if the layer has none
+    tiling: Tiling
+    steps: gl.tensor  # until the program's last tile is done
+
+
 @gluon.jit
-def count_iterations(sizes: gl.tuple) -> gl.tensor:
-    _, _, _, tiles, _ = sizes
-    return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
+def count_iterations(tiling: Tiling) -> gl.tensor:
+    """How many tiles this program takes."""
+    return gl.cdiv(tiling.tiles - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
 def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
-    """The weights pass by in a cycle, which a tile may join anywhere: the warpgroups join evenly apart."""
+    """The weights pass by in a cycle, which a tile may join at any step. The warpgroups join evenly apart."""
     return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
 
 @gluon.constexpr_function
-def piece_layout(bits: int, threads: int) -> gl.BlockedLayout:
+def subtile_layout(bits: int, threads: int) -> gl.BlockedLayout:
     """So many threads to a row of 64, and up to 16 bytes to a thread."""
     each = min(128 // bits, 64 // threads)
     return gl.BlockedLayout([1, each], [32 // threads, threads], [4, 1], [1, 0])
 
 
 @gluon.jit
-def request_piece(source: gl.tuple, piece: gl.tensor, CHUNKS: gl.constexpr) -> None:
-    """Start copying the program's `piece`-th run of positions. Past the end of a row or of x, it is zeros."""
-    x, pieces, sizes = source
-    n, _, columns, tiles, _ = sizes
-    ROWS: gl.constexpr = pieces.shape[1]
-    layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, 8)
-    tile = piece // (64 // ROWS) * gl.num_programs(0) + gl.program_id(0)
-    line, column, _, _ = locate_tile(tile, sizes)
-    run = column + piece % (64 // ROWS) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    x += (line.to(gl.int64) * n + run) * (64 * CHUNKS)
+def request_subtile(source: SubtileSource, subtile: gl.tensor, C_BLOCKS: gl.constexpr) -> None:
+    """Start copying the program's `subtile`-th. Past the end of a row or of x, it is zeros."""
+    ROWS: gl.constexpr = source.subtiles.shape[1]
+    PER_TILE: gl.constexpr = 64 // ROWS
+    STAGES: gl.constexpr = source.subtiles.shape[0] // C_BLOCKS
+    layout: gl.constexpr = subtile_layout(source.subtiles.dtype.primitive_bitwidth, 8)
+    tiling = source.tiling
+    tile = subtile // PER_TILE * gl.num_programs(0) + gl.program_id(0)
+    place = locate_tile(tile, tiling)
+    columns = (
+        place.column + subtile % PER_TILE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    )
+    x = source.x + (place.line.to(gl.int64) * tiling.n + columns) * (64 * C_BLOCKS)
     x += gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
-    for chunk in gl.static_range(CHUNKS):
-        stage = pieces.index(piece % (pieces.shape[0] // CHUNKS) * CHUNKS + chunk)  # [ROWS, 64]
-        async_load(stage, x + chunk * 64, (run < columns) & (tile < tiles))
+    for block in gl.static_range(C_BLOCKS):
+        stage = source.subtiles.index(subtile % STAGES * C_BLOCKS + block)  # [ROWS, 64]
+        async_load(stage, x + block * 64, (columns < tiling.columns) & (tile < tiling.tiles))
     hopper.async_copy.commit_group()
 
 
 @gluon.jit
-def normalise_role(source: gl.tuple, handover: gl.tuple, inputs: gl.tuple, THREADS: gl.constexpr) -> None:
-    """It copies x ahead of time. THREADS share a row, and keep the norm's weight and bias in registers."""
-    _, pieces, sizes = source
-    affine, eps = inputs
-    normed, _, _, ready, empty = handover
-    CHUNKS: gl.constexpr = normed.shape[0]
-    ROWS: gl.constexpr = pieces.shape[1]
-    AHEAD: gl.constexpr = pieces.shape[0] // CHUNKS
-    layout: gl.constexpr = piece_layout(pieces.dtype.primitive_bitwidth, THREADS)
+def normalise_role(
+    source: SubtileSource, handover: Handover, affine: gl.tensor, eps: gl.tensor, ROW_THREADS: gl.constexpr
+) -> None:
+    """It copies x ahead of time, and keeps the norm's weight and bias in registers."""
+    subtiles = source.subtiles
+    C_BLOCKS: gl.constexpr = handover.normed.shape[0]
+    ROWS: gl.constexpr = subtiles.shape[1]
+    PER_TILE: gl.constexpr = 64 // ROWS
+    STAGES: gl.constexpr = subtiles.shape[0] // C_BLOCKS
+    RELOAD_GAMMA: gl.constexpr = C_BLOCKS > 4  # The registers could not hold both it and beta.
+    layout: gl.constexpr = subtile_layout(subtiles.dtype.primitive_bitwidth, ROW_THREADS)
     affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
-    norm: gl.tuple = ()
-    for row in gl.static_range(2 * CHUNKS):
-        norm = norm + (gl.load(affine + row * 64)[None, :],)
-    for iteration in range(count_iterations(sizes)):
-        for part in gl.static_range(64 // ROWS):
-            piece = iteration * (64 // ROWS) + part
-            hopper.async_copy.wait_group(AHEAD - 1)
+    gammas: gl.tuple = ()
+    for block in gl.static_range(C_BLOCKS):
+        gammas = gammas + (gl.load(affine + (INPUT_GAMMA * C_BLOCKS + block) * 64)[None, :],)
+    betas: gl.tuple = ()
+    for block in gl.static_range(C_BLOCKS):
+        betas = betas + (gl.load(affine + (INPUT_BETA * C_BLOCKS + block) * 64)[None, :],)
+
+    for iteration in range(count_iterations(source.tiling)):
+        for part in gl.static_range(PER_TILE):
+            subtile = iteration * PER_TILE + part
+            hopper.async_copy.wait_group(STAGES - 1)
             sync_warps()  # A thread reads what others copied.
-            first = piece % AHEAD * CHUNKS
-            samples = [pieces.index(first).slice(column, 1, dim=1) for column in (0, 1, 2)]  # [ROWS, 1]
+            first = subtile % STAGES * C_BLOCKS
+            samples = [subtiles.index(first).slice(column, 1, dim=1) for column in (0, 1, 2)]  # [ROWS, 1]
             a, b, c = [sample.load(layout).to(gl.float32) for sample in samples]
-            origin = median(a, b, c)
-            chunks: gl.tuple = ()
-            for chunk in gl.static_range(CHUNKS):
-                chunks = chunks + (widen(pieces.index(first + chunk).load(layout)) - origin,)
-            sync_warps()  # They must not copy over what it has yet to read.
-            request_piece(source, piece + AHEAD, CHUNKS)
-            moments = find_moments(chunks, eps, 64 * CHUNKS)
+            pivot = median(a, b, c)
+            centred: gl.tuple = ()
+            for block in gl.static_range(C_BLOCKS):
+                centred = centred + (widen(subtiles.index(first + block).load(layout)) - pivot,)
+            sync_warps()  # No thread may copy over what another has yet to read.
+            request_subtile(source, subtile + STAGES, C_BLOCKS)
+            stats = row_stats(centred, eps, 64 * C_BLOCKS)
             if part == 0:
-                hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
-            for chunk in gl.static_range(CHUNKS):
-                gamma = norm[chunk] if CHUNKS <= 4 else gl.load(affine + chunk * 64)[None, :]  # No room.
-                values = normalise_chunk(chunks[chunk], moments, gamma, norm[CHUNKS + chunk])
-                normed.index(chunk).slice(part * ROWS, ROWS).store(values.to(gl.float16))
-        # Each warpgroup has a barrier of its own, so that it cannot mistake another's phase for its own.
-        signal(ready.index(iteration % ready.shape[0]))
+                hopper.mbarrier.wait(handover.empty, (iteration & 1) ^ 1)
+            for block in gl.static_range(C_BLOCKS):
+                gamma = gammas[block]
+                if RELOAD_GAMMA:
+                    gamma = gl.load(affine + (INPUT_GAMMA * C_BLOCKS + block) * 64)[None, :]
+                values = apply_norm(centred[block], stats, gamma, betas[block])
+                handover.normed.index(block).slice(part * ROWS, ROWS).store(values.to(gl.float16))
+        arrive(handover.full.index(iteration % handover.full.shape[0]))
     hopper.async_copy.wait_group(0)
 
 
 @gluon.jit
-def mask_role(masks: gl.tuple, handover: gl.tuple, sizes: gl.tuple) -> None:
+def mask_role(tables: MaskTables, handover: Handover, tiling: Tiling) -> None:
     """It hands over each tile's mask, in the scale of its batch element, and its corner in the planes."""
-    mask, mask_amax, mask_scale, shares = masks
-    _, keep, corner, ready, empty = handover
-    n, rows, _, _, _ = sizes
     lanes: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    element, scale = -1, 1.0
-    for iteration in range(count_iterations(sizes)):
-        line, column, row, offset = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), sizes)
-        values = gl.load(mask + (line * padded(n) + column + gl.arange(0, 64, lanes)))
-        if line // rows != element:
-            element, scale = line // rows, 0.0
-            for first in range(0, shares, 256):
-                share = first + gl.arange(0, 256, lanes)
-                amax = gl.load(mask_amax + element * shares + share, share < shares, 0.0)
+    element = -1
+    scale = 1.0
+    for iteration in range(count_iterations(tiling)):
+        place = locate_tile(iteration * gl.num_programs(0) + gl.program_id(0), tiling)
+        values = gl.load(
+            tables.mask + (place.line * padded(tiling.n) + place.column + gl.arange(0, 64, lanes))
+        )
+        if place.line // tiling.rows != element:
+            element = place.line // tiling.rows
+            scale = 0.0
+            for first in range(0, tables.splits, 256):
+                split = first + gl.arange(0, 256, lanes)
+                amax = gl.load(tables.amax + element * tables.splits + split, split < tables.splits, 0.0)
                 scale = gl.maximum(scale, scale_above(gl.max(amax, 0)))
-            gl.store(mask_scale + element, scale)
-        hopper.mbarrier.wait(empty, (iteration & 1) ^ 1)
-        keep.store(values * reciprocal(scale))
-        write_numbers(corner, row, offset, offset)  # With a third value this role would spill.
-        signal(ready.index(iteration % ready.shape[0]))
+            gl.store(tables.scale + element, scale)
+        hopper.mbarrier.wait(handover.empty, (iteration & 1) ^ 1)
+        handover.mask.store(values * reciprocal(scale))
+        # The offset fills the unused third place too: with one more live value, this role would spill.
+        write_message(handover.corner, place.plane_row, place.plane_offset, place.plane_offset)
+        arrive(handover.full.index(iteration % handover.full.shape[0]))
 
 
 @gluon.jit
 def load_weights_role(
-    weights: TMA, ring: gl.tuple, steps: gl.tensor, CHUNKS: gl.constexpr, STEPS: gl.constexpr
+    weights: TMA, ring: Ring, steps: gl.tensor, C_BLOCKS: gl.constexpr, STEPS: gl.constexpr
 ) -> None:
-    """Weights that fit are loaded once. Otherwise they cycle through the ring, for all warpgroups at once."""
-    for use in range(STEPS * CHUNKS if ring[0].shape[0] == STEPS * CHUNKS else steps * CHUNKS):
-        fill(ring, use, weights, (use // CHUNKS % STEPS * 128, use % CHUNKS * 64))
+    """Resident weights are loaded once. Others cycle through the ring, for all the warpgroups at once."""
+    RESIDENT: gl.constexpr = ring.stages.shape[0] == STEPS * C_BLOCKS
+    for index in range(STEPS * C_BLOCKS if RESIDENT else steps * C_BLOCKS):
+        produce_block(ring, index, weights, (index // C_BLOCKS % STEPS * 128, index % C_BLOCKS * 64))
 
 
 @gluon.jit
-def skip_weights(ring: gl.tuple, first: gl.tensor, last: gl.tensor) -> None:
-    """Let stages go by that only other warpgroups need."""
-    for use in range(first, last):
-        signal(await_stage(ring, use, True)[1])
+def skip_weights(ring: Ring, first: gl.tensor, last: gl.tensor) -> None:
+    """Release stages that only other warpgroups need."""
+    for index in range(first, last):
+        arrive(consumer_wait(ring, index).done)
 
 
 @gluon.jit
 def multiply_role(
-    out: gl.tuple, inputs: gl.tuple, WARPGROUP: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr
+    out: StagedOutput,
+    inputs: MultiplyInputs,
+    WARPGROUP: gl.constexpr,
+    OPERAND_BLOCKS: gl.constexpr,
+    GATE_BLOCKS: gl.constexpr,
+    BIASED: gl.constexpr,
 ) -> None:
-    handover, ring, biases, sizes, steps = inputs
-    normed, mask, corner, ready, empty = handover
-    CHUNKS: gl.constexpr = normed.shape[0]
-    WARPGROUPS: gl.constexpr = ready.shape[0]
-    STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-    CYCLING: gl.constexpr = ring[0].shape[0] < STEPS * CHUNKS
+    """A step gives a block of left or right, from its values and gates, or two blocks of the output gate."""
+    handover = inputs.handover
+    C_BLOCKS: gl.constexpr = handover.normed.shape[0]
+    WARPGROUPS: gl.constexpr = handover.full.shape[0]
+    STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
+    RESIDENT: gl.constexpr = inputs.weights.stages.shape[0] == STEPS * C_BLOCKS
 
-    reached = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), steps)
-    if CYCLING:
-        skip_weights(ring, 0, reached * CHUNKS)
+    next_step = gl.minimum(first_step(WARPGROUP, WARPGROUPS, STEPS), inputs.steps)
+    if not RESIDENT:
+        skip_weights(inputs.weights, 0, next_step * C_BLOCKS)
     stored = 0
-    for iteration in range(WARPGROUP, count_iterations(sizes), WARPGROUPS):
-        hopper.mbarrier.wait(ready.index(WARPGROUP), iteration // WARPGROUPS & 1)
-        row, offset, _ = read_numbers(corner)
-        keep = mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
-        operands: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            operands = operands + (normed.index(chunk).load(gl.DotOperandLayout(0, mma_layout(128), 2)),)
-        signal(empty)
+    for iteration in range(WARPGROUP, count_iterations(inputs.tiling), WARPGROUPS):
+        hopper.mbarrier.wait(handover.full.index(WARPGROUP), iteration // WARPGROUPS & 1)
+        row, offset, _ = read_message(handover.corner)
+        mask = handover.mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
+        normed: gl.tuple = ()
+        for c_block in gl.static_range(C_BLOCKS):
+            normed = normed + (
+                handover.normed.index(c_block).load(gl.DotOperandLayout(0, mma_layout(128), 2)),
+            )
+        arrive(handover.empty)
 
-        for step in range(reached, reached + STEPS):
+        for step in range(next_step, next_step + STEPS):
             block = step % STEPS
-            use = (step if CYCLING else block) * CHUNKS
-            total = multiply(operands, (ring, iteration == WARPGROUP), use, CYCLING)[0]
-            if len(biases) > 0:
-                total += biases[0].index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
-            first, second = halves(total)  # [64 positions, 64 channels]
-            if GATES == 0 or block < PAIRS:  # left or right: values, then their gates
-                values = first * keep * fast_sigmoid(second, 1.0)
-                stored = store_block(out, stored, values, (row, block * 64, offset), True)
-            else:  # output gates
-                channel, gates = (2 * block - PAIRS) * 64, fast_sigmoid(first, CEILING)
-                stored = store_block(out, stored, gates, (row, channel, offset), True)
-                if GATES % 2 == 0 or block < STEPS - 1:
+            index = (block if RESIDENT else step) * C_BLOCKS
+            acc = multiply(normed, WeightBlocks(inputs.weights, index, iteration == WARPGROUP), RESIDENT)
+            if BIASED:
+                acc += inputs.bias.index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
+            first, second = halves(acc)  # [64 positions, 64 channels]
+            if GATE_BLOCKS == 0 or block < OPERAND_BLOCKS:
+                values = first * mask * fast_sigmoid(second, 1.0)
+                stored = store_block(out, stored, values, (row, block * 64, offset), TRANSPOSE=True)
+            else:
+                channel = (2 * block - OPERAND_BLOCKS) * 64
+                gates = fast_sigmoid(first, CEILING)
+                stored = store_block(out, stored, gates, (row, channel, offset), TRANSPOSE=True)
+                if GATE_BLOCKS % 2 == 0 or block < STEPS - 1:
                     gates = fast_sigmoid(second, CEILING)
-                    stored = store_block(out, stored, gates, (row, channel + 64, offset), True)
-        reached += STEPS
-    if CYCLING:
-        skip_weights(ring, reached * CHUNKS, steps * CHUNKS)
+                    stored = store_block(out, stored, gates, (row, channel + 64, offset), TRANSPOSE=True)
+        next_step += STEPS
+    if not RESIDENT:
+        skip_weights(inputs.weights, next_step * C_BLOCKS, inputs.steps * C_BLOCKS)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
-@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "shares"])
+@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", "mask_splits"])
 def project_hopper_kernel(
-    weights: TMA, planes: TMA, x: gl.tensor, input_affine: gl.tensor, bias: gl.tensor, mask: gl.tensor,
-    mask_amax: gl.tensor, mask_scale: gl.tensor, next_tile: gl.tensor, n: gl.int32, rows: gl.int32,
-    columns: gl.int32, tiles: gl.int32, row_step: gl.int32, shares: gl.int32, eps: gl.float32,
-    CHUNKS: gl.constexpr, PAIRS: gl.constexpr, GATES: gl.constexpr, WARPGROUPS: gl.constexpr,
-    REGISTERS: gl.constexpr, PIECE_ROWS: gl.constexpr, ROW_THREADS: gl.constexpr,
-    X_STAGES: gl.constexpr, WEIGHT_STAGES: gl.constexpr, STAGING: gl.constexpr,
-) -> None:  # fmt: skip
-    """CHUNKS, PAIRS and GATES count 64s: of x's columns, of left and right together, of stored gates."""
-    STEPS: gl.constexpr = PAIRS + (GATES + 1) // 2
-    sizes = (n, rows, columns, tiles, row_step)
+    weights: TMA,
+    planes: TMA,
+    x: gl.tensor,
+    # Tables
+    input_affine: gl.tensor,
+    bias: gl.tensor,  # or None
+    mask: gl.tensor,
+    mask_amax: gl.tensor,
+    mask_scale: gl.tensor,  # written here
+    next_tile: gl.tensor,  # reset here, for the finish
+    # Tiling
+    n: gl.int32,
+    rows: gl.int32,
+    columns: gl.int32,
+    tiles: gl.int32,
+    row_step: gl.int32,
+    mask_splits: gl.int32,
+    # The layer, in blocks of 64 channels
+    eps: gl.float32,
+    C_BLOCKS: gl.constexpr,  # of x
+    OPERAND_BLOCKS: gl.constexpr,  # of left and right together
+    GATE_BLOCKS: gl.constexpr,  # of the output gate to store
+    # HopperProject
+    WARPGROUPS: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    SUBTILE_ROWS: gl.constexpr,
+    ROW_THREADS: gl.constexpr,
+    X_STAGES: gl.constexpr,
+    WEIGHT_STAGES: gl.constexpr,
+    STAGING: gl.constexpr,
+) -> None:
+    STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
+    tiling = Tiling(n, rows, columns, tiles, row_step)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    pieces = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * CHUNKS, PIECE_ROWS, 64], plain)
-    for piece in range(X_STAGES):  # Before anything else, since these take longest to arrive.
-        request_piece((x, pieces, sizes), piece, CHUNKS)
-    normed = gl.allocate_shared_memory(gl.float16, [CHUNKS, 64, 64], weights.layout)
-    keep = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    ready, empty = make_barriers(WARPGROUPS, 2), make_barriers(1, 1).index(0)
-    handover = (normed, keep, allocate_numbers(1).index(0), ready, empty)
-    ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), WARPGROUPS)  # [128, 64]
-    outs: gl.tuple = ()
+    subtiles = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * C_BLOCKS, SUBTILE_ROWS, 64], plain)
+    source = SubtileSource(x, subtiles, tiling)
+    # These come before the PDL wait, since they take longest to arrive. The last kernel does not write these
+    # positions of x, and has itself waited for any that do.
+    for subtile in range(X_STAGES):
+        request_subtile(source, subtile, C_BLOCKS)
+
+    normed = gl.allocate_shared_memory(gl.float16, [C_BLOCKS, 64, 64], weights.layout)
+    tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    full = make_barriers(WARPGROUPS, ARRIVALS=2)
+    empty = make_barriers(1, ARRIVALS=1).index(0)
+    handover = Handover(normed, tile_mask, allocate_messages(1).index(0), full, empty)
+    ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), CONSUMERS=WARPGROUPS)  # [128, 64]
+    stagings: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
-        outs = outs + ((planes, allocate_blocks(planes, STAGING)),)
-    begin()  # The last kernel does not write these positions of x, and has itself waited for any that do.
+        stagings = stagings + (allocate_blocks(planes, STAGING),)
+    outs = [StagedOutput(planes, staging) for staging in stagings]
+    end_prologue()
     gl.store(next_tile, 0, gl.program_id(0) == 0)
 
-    steps = first_step(count_iterations(sizes) - 1, WARPGROUPS, STEPS) + STEPS
-    biases: gl.tuple = ()
-    if bias is not None:
-        biases = (request_vectors(bias, STEPS, 128),)
+    steps = first_step(count_iterations(tiling) - 1, WARPGROUPS, STEPS) + STEPS
+    BIASED: gl.constexpr = bias is not None
+    biases: Smem = ()
+    if BIASED:
+        biases = request_table(bias, STEPS, 128)
         hopper.async_copy.wait_group(0)
-    inputs, masks = (handover, ring, biases, sizes, steps), (mask, mask_amax, mask_scale, shares)
+    inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
+    mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
     if WARPGROUPS == 2:
-        gl.warp_specialize([
-            (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
-            (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-            (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-            (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-            (mask_role, (masks, handover, sizes)),
-        ], [4, 4, 1, 1], [REGISTERS, REGISTERS, 24, 24])  # fmt: skip
+        gl.warp_specialize(
+            [
+                (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
+                (mask_role, (mask_tables, handover, tiling)),
+            ],
+            worker_num_warps=[4, 4, 1, 1],
+            worker_num_regs=[REGISTERS, REGISTERS, 24, 24],
+        )
     else:
-        gl.warp_specialize([
-            (normalise_role, ((x, pieces, sizes), handover, (input_affine, eps), ROW_THREADS)),
-            (multiply_role, (outs[0], inputs, 0, PAIRS, GATES)),
-            (multiply_role, (outs[1], inputs, 1, PAIRS, GATES)),
-            (multiply_role, (outs[2], inputs, 2, PAIRS, GATES)),
-            (load_weights_role, (weights, ring, steps, CHUNKS, STEPS)),
-            (mask_role, (masks, handover, sizes)),
-        ], [4, 4, 4, 1, 1], [REGISTERS, REGISTERS, REGISTERS, 24, 24])  # fmt: skip
+        gl.warp_specialize(
+            [
+                (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
+                (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (outs[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
+                (mask_role, (mask_tables, handover, tiling)),
+            ],
+            worker_num_warps=[4, 4, 4, 1, 1],
+            worker_num_regs=[REGISTERS, REGISTERS, REGISTERS, 24, 24],
+        )

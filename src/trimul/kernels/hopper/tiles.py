@@ -1,72 +1,107 @@
-"""What both finishes share: the queue of tiles, and reading their blocks.
+"""What both finishes share: the queue of tiles, and the loading and reading of their blocks.
 
 Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
 through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
 """
 
+from typing import NamedTuple
+
 from trimul.kernels.hopper.arithmetic import halves, mma_layout, widen
-from trimul.kernels.hopper.gluon import gl, gluon, hopper
+from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
-    await_stage,
-    fill,
+    Ring,
+    Tiling,
+    arrive,
+    consumer_release,
+    consumer_wait,
     locate_tile,
-    read_numbers,
-    release,
-    signal,
-    write_numbers,
+    produce_block,
+    producer_acquire,
+    read_message,
+    write_message,
 )
 
 
-@gluon.jit
-def push(work: gl.tuple, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.constexpr) -> None:
-    """Queue a tile's line, which is -1 past the last, its column and its mask's scale."""
-    queue, sizes, mask_scale = work
-    line, column, _, _ = locate_tile(tile, sizes, WIDTH)
-    scale = gl.load(mask_scale + line // sizes[1], tile < sizes[3]).to(gl.int32, bitcast=True)
-    stage, ready = await_stage(queue, iteration, False)
-    write_numbers(stage, line if tile < sizes[3] else -1, column, scale)
-    signal(ready)
+class Source(NamedTuple):
+    """An array in global memory, and the ring into which its blocks are loaded."""
+
+    descriptor: TMA
+    ring: Ring
+
+
+class Scheduler(NamedTuple):
+    """What the producer needs to describe a tile to the consumers."""
+
+    queue: Ring  # of messages, each a QueuedTile
+    tiling: Tiling
+    mask_scale: gl.tensor
+
+
+class QueuedTile(NamedTuple):
+    line: gl.tensor  # -1 once there are no more tiles
+    column: gl.tensor
+    mask_scale: gl.tensor
 
 
 @gluon.jit
-def pop(queue: gl.tuple, iteration: gl.tensor) -> gl.tuple:
-    stage, empty = await_stage(queue, iteration, True)
-    line, column, scale = read_numbers(stage)
-    signal(empty)
-    return line, column, scale.to(gl.float32, bitcast=True)
+def push_tile(scheduler: Scheduler, iteration: gl.tensor, tile: gl.tensor, WIDTH: gl.constexpr) -> None:
+    tiling = scheduler.tiling
+    place = locate_tile(tile, tiling, WIDTH)
+    scale = gl.load(scheduler.mask_scale + place.line // tiling.rows, tile < tiling.tiles)
+    scale_bits = scale.to(gl.int32, bitcast=True)
+    stage = producer_acquire(scheduler.queue, iteration)
+    write_message(stage.block, place.line if tile < tiling.tiles else -1, place.column, scale_bits)
+    arrive(stage.done)
 
 
 @gluon.jit
-def feed(
-    source: gl.tuple, use: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, COUNT: gl.constexpr
+def pop_tile(queue: Ring, iteration: gl.tensor) -> QueuedTile:
+    stage = consumer_wait(queue, iteration)
+    line, column, scale_bits = read_message(stage.block)
+    arrive(stage.done)
+    return QueuedTile(line, column, scale_bits.to(gl.float32, bitcast=True))
+
+
+@gluon.jit
+def draw_tile(next_tile: gl.tensor) -> gl.tensor:
+    """A program's first tile is its own number, so the counter deals out those from the last program's on."""
+    return gl.num_programs(0) + gl.atomic_add(next_tile, 1, sem="relaxed")
+
+
+@gluon.jit
+def produce_blocks(
+    source: Source, index: gl.tensor, corner: gl.tuple, AXIS: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tensor:
-    """Load COUNT times 64 along an axis, from a descriptor into its ring."""
-    for first in range(corner[AXIS], corner[AXIS] + 64 * COUNT, source[0].block_type.shape[AXIS]):
-        fill(source[1], use, source[0], corner[:AXIS] + (first,) + corner[AXIS + 1 :])
-        use += 1
-    return use
+    """Load BLOCKS times 64 along an axis. It returns the next pipeline index."""
+    STEP: gl.constexpr = source.descriptor.block_type.shape[AXIS]
+    for first in range(corner[AXIS], corner[AXIS] + 64 * BLOCKS, STEP):
+        produce_block(source.ring, index, source.descriptor, corner[:AXIS] + (first,) + corner[AXIS + 1 :])
+        index += 1
+    return index
 
 
 @gluon.jit
-def take(ring: gl.tuple, use: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-    """A ring's `use`-th block, as float32 [positions, channels]. Then it frees the last RELEASE blocks."""
-    stage = await_stage(ring, use, True)[0]
+def consume_block(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
+    """A block, as float32 [positions, channels]. Then it frees the RELEASE stages that end with this one."""
+    stage = consumer_wait(ring, index).block
     block = stage.reshape([stage.shape[1], stage.shape[2]])
-    block = block.permute((1, 0)) if PLANES else block
+    if PLANES:
+        block = block.permute((1, 0))
     values = block.load(mma_layout(block.shape[1], gl.num_warps()))
     if RELEASE:
-        hopper.fence_async_shared()  # Otherwise the copy engine can refill a stage before a slow read of it.
-        release(ring, use + 1 - RELEASE, RELEASE)
+        hopper.fence_async_shared()  # Otherwise the TMA can refill a stage before a slow read of it.
+        consumer_release(ring, index + 1 - RELEASE, RELEASE)
     return widen(values)
 
 
 @gluon.jit
-def across(table: gl.shared_memory_descriptor, row: gl.tensor) -> gl.tensor:
+def channel_row(table: Smem, row: gl.tensor) -> gl.tensor:
+    """64 values of a table, as [1, channels]."""
     return table.index(row).load(gl.SliceLayout(0, mma_layout(64, gl.num_warps())))[None, :]
 
 
 @gluon.jit
-def find_origin(block: gl.tensor) -> gl.tensor:
+def find_pivot(block: gl.tensor) -> gl.tensor:
     """Each row's mean, [positions, 1]. Summed in pairs, equal values have an exact one."""
     sums = block
     for _ in gl.static_range(3):
@@ -77,4 +112,5 @@ def find_origin(block: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(block: gl.tensor) -> gl.tensor:
+    """As the left operand of a wgmma, in registers."""
     return gl.convert_layout(block.to(gl.float16), gl.DotOperandLayout(0, block.type.layout, 2), True)

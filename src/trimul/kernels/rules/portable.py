@@ -1,0 +1,119 @@
+"""The rules for the portable kernels, on which the other families fall back."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from trimul.kernels.backward.configs import (
+    BackwardChoice,
+    Fused,
+    GemmTiles,
+    NormTiles,
+    Tiled,
+    operands_problem,
+    span,
+)
+from trimul.kernels.configs import Contract, CublasContract, Finish, Kernels, Pack, Precision, Project
+from trimul.problem.constants import TILE
+from trimul.problem.sizes import Problem
+from trimul.runtime.support import Support
+
+KIB = 1024
+SHORT_TILES = GemmTiles(32, 128, 32, warps=4, stages=3, per_sm=4)
+"""For TF32 with a transposed operand, which the instructions for 64 rows and more take three times slower."""
+
+
+def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    return problem, Kernels(
+        pack=Pack(rows=4),
+        project=replace(portable_project(problem, support), fallback=support.reason),
+        contract=portable_contract(problem, support, problem.plane_dtype, longest=128),
+        finish=replace(portable_finish(problem, support), fallback=support.reason),
+    )
+
+
+def full_precision(support: Support) -> Precision:
+    """Three TF32 products are as accurate as one in float32, and are several times faster."""
+    return "tf32x3" if support.tf32 else "ieee"
+
+
+def portable_project(problem: Problem, support: Support) -> Project:
+    dim = problem.padded_dim
+    depth = 64 if dim % 128 else 128
+    roomy = support.smem_bytes >= 160 * KIB
+    if problem.variant.ieee:
+        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
+        return Project(positions, max(32, positions), depth=64, warps=4, precision=full_precision(support))
+    if dim <= 128:
+        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2 if roomy else 1)
+    if dim <= 768 and roomy:
+        return Project(positions=64, channels=128, depth=depth, warps=4 if dim <= 384 else 8)
+    return Project(positions=32 if dim <= 512 or roomy else 16, channels=64, depth=depth, warps=4)
+
+
+def portable_contract(
+    problem: Problem, support: Support, dtype: torch.dtype, longest: int
+) -> Contract | CublasContract:
+    """For planes of this dtype, in either pass. cuBLAS takes an N above `longest`."""
+    if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
+        why = "because cuBLAS might use TF32"
+        return Contract(64, 64, depth=32, warps=4, stages=2, precision=full_precision(support), why=why)
+    side = 64 if problem.n <= 128 else 128
+    ours = Contract(side, side, depth=64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
+    return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
+
+
+def portable_finish(problem: Problem, support: Support) -> Finish:
+    row_bytes = problem.padded_hidden * problem.operand.itemsize
+    most = 512 if support.smem_bytes >= 160 * KIB else 256
+    side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
+    if problem.variant.ieee:
+        return Finish(side, side, warps=4, precision=full_precision(support))
+    return Finish(side, side, warps=4, stages=3 if problem.dim > 128 and row_bytes <= 256 else 1)
+
+
+def portable_backward(problem: Problem, support: Support, of_x: bool) -> BackwardChoice:
+    operands = operands_problem(problem)
+    dtype = torch.bfloat16 if operands.plane_dtype == torch.bfloat16 else torch.float32
+    tf32 = dtype == torch.float32 and not problem.variant.ieee and support.tf32
+    precision: Literal["ieee", "tf32"] = "tf32" if tf32 else "ieee"
+    contract = portable_contract(problem, support, dtype, longest=128)
+    if isinstance(contract, Contract):
+        contract = replace(contract, precision=precision)
+        if tf32 and is_roomy(support):
+            contract = replace(
+                contract, rows=SHORT_TILES.rows, columns=SHORT_TILES.columns, stages=SHORT_TILES.stages
+            )
+    hidden = span(problem.hidden)
+    return BackwardChoice(
+        dtype=dtype,
+        precision=precision,
+        norm=NormTiles(min(8192 // span(problem.dim), TILE), warps=8),
+        # A position's channels lie apart in planes, so a shorter run would waste much of each access.
+        renormalise_product=NormTiles(32, warps=max(hidden // 128, 1)),
+        out_norm=NormTiles(32, warps=max(hidden // 32, 1)),
+        layers=portable_layers(problem, support, dtype),
+        project=portable_project(operands, support),
+        contract=contract,
+    )
+
+
+def is_roomy(support: Support) -> bool:
+    """As Hopper and Blackwell are."""
+    return support.smem_bytes >= 200 * KIB
+
+
+def portable_layers(problem: Problem, support: Support, dtype: torch.dtype) -> Fused | Tiled:
+    widest = max(problem.dim, problem.hidden)
+    roomy = is_roomy(support)
+    if dtype == torch.bfloat16 and roomy and widest <= 128:
+        return Fused(32, warps=8, stages=4) if widest > 64 else Fused(32, warps=4, stages=4, per_sm=2)
+    if dtype == torch.float32 and (problem.variant.ieee or not roomy):
+        tiles = GemmTiles(64, 64, 32, warps=4, stages=2, per_sm=2)
+        return Tiled(gate=replace(tiles, columns=32), weight_gradient=tiles, input_gradient=tiles)
+    # Two programs share an SM, so that one multiplies while the other stores.
+    depth = 64 if roomy and dtype == torch.bfloat16 else 32
+    tiles = GemmTiles(128, 128, depth, warps=8, stages=3, per_sm=2, registers=128 if roomy else 0)
+    products = SHORT_TILES if dtype == torch.float32 else tiles
+    return Tiled(gate=replace(tiles, columns=64), weight_gradient=products, input_gradient=products)

@@ -1,0 +1,62 @@
+"""`explain`, the warning and `trimul run` report one decision."""
+
+import warnings
+
+import pytest
+import torch
+from inputs import random_weights
+
+from trimul import explain
+from trimul.dispatch.arguments import weights_by_name
+from trimul.dispatch.decision import decide
+from trimul.dispatch.notices import announce
+from trimul.dispatch.plans import WARNED
+from trimul.kernels.backward.configs import HopperFused
+from trimul.problem.sizes import Variant
+from trimul.run.ledger import Entry
+from trimul.run.observe import observe
+
+H100 = ("hopper", "", 132, 227 * 1024)
+MODEL = Variant(gate_last=True, output=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("dim", "hidden", "path", "portable"),
+    [
+        (128, 128, "its Hopper kernels", []),
+        (128, 40, "its Hopper kernels with a portable finish", ["finish"]),
+        (40, 128, "its portable kernels", ["project", "finish"]),
+    ],
+)
+def test_they_agree_on_which_passes_fall_back_and_why(pretend, monkeypatch, dim, hidden, path, portable):
+    pretend(*H100)
+    monkeypatch.setattr("trimul.run.observe.LEDGER.save", lambda: None)
+    x, named = torch.zeros(5, 5, dim, dtype=torch.bfloat16), random_weights(dim, hidden)
+    decision = decide(x, None, weights_by_name(named), MODEL)
+    assert decision.path == path
+    assert decision.reason.endswith("not 40") == bool(portable)
+
+    lines = [line for line in explain(x, **named).splitlines() if "portable" in line]
+    assert lines == [f"{name + ':':<10}portable kernel, because {decision.reason}" for name in portable]
+
+    entry = Entry("layer")
+    observe(entry, x, None, weights_by_name(named), MODEL)
+    assert entry.kernels == (f"{path}, because {decision.reason}" if portable else path)
+
+    WARNED.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        announce(decision)
+    expected = [f"trimul is using {entry.kernels}."] if portable else []
+    assert [str(warning.message) for warning in caught] == expected
+
+
+@pytest.mark.parametrize(("width", "fused"), [(128, True), (64, False)])
+def test_it_covers_the_backward_pass(pretend, width, fused):
+    pretend(*H100)
+    x, named = torch.zeros(5, 5, width, dtype=torch.bfloat16), random_weights(width, width)
+    assert decide(x, None, weights_by_name(named), MODEL).backward is None
+    backward = decide(x.requires_grad_(), None, weights_by_name(named), MODEL).backward
+    assert isinstance(backward.layers, HopperFused) == fused
+    assert bool(backward.fallback) != fused
+    assert backward.fallback in explain(x, **named).splitlines()[-1]
