@@ -16,15 +16,42 @@ def pick(*, gpu, interpreter):
     return interpreter if interpreting() else gpu
 
 
-# On the GPU: three tiles to a row, the last of them ragged, and long enough for the portable family's cuBLAS.
-N = pick(gpu=133, interpreter=5)
+# test_robustness.py asserts the paths of these three.
+GPU_N = 133  # three tiles to a row, the last ragged. Only the portable family gives this length to cuBLAS.
+GPU_NARROW = (128, 128)  # The leaderboard's Hopper finish recomputes the output gate.
+GPU_WIDE = (384, 128)  # The projection stores the output gate.
+
+N = pick(gpu=GPU_N, interpreter=5)
 # Each new (dim, hidden) costs seconds of compilation, so tests keep to these where they can.
-NARROW = pick(gpu=(128, 128), interpreter=(56, 24))  # On Hopper, the last pass computes the output gate.
-WIDTHS = pick(gpu=[NARROW, (384, 128)], interpreter=[NARROW])  # At 384, the first pass stores it.
+NARROW = pick(gpu=GPU_NARROW, interpreter=(56, 24))
+WIDTHS = pick(gpu=[NARROW, GPU_WIDE], interpreter=[NARROW])
 each_width = pytest.mark.parametrize("widths", WIDTHS, ids=str)
 DIM, HIDDEN = (64, 128) if torch.cuda.is_available() else (48, 32)
 """Most of the model variant's tests share these, since each new pair is compiled anew.
 The interpreter's time grows with HIDDEN."""
+
+
+class Form(NamedTuple):
+    """What the model variant's kernels are compiled for. Each costs seconds on the GPU, so there are few."""
+
+    dim: int
+    hidden: int
+    dtype: torch.dtype
+    bias: bool
+
+    def __str__(self):
+        return f"{self.dim}-{self.hidden}"
+
+
+# The chunked and sharded schedules share these forms and lengths. test_workspace.py asserts their paths.
+RESIDENT = Form(128, 128, torch.bfloat16, False)  # The Hopper finish loads its weights once.
+RING = Form(192, 128, torch.float32, True)  # It loads them through its ring, for each tile.
+STORED = Form(192, 100, torch.float32, True)  # The Hopper projection stores the gate for the portable finish.
+ODD = Form(21, pick(gpu=24, interpreter=6), torch.float32, True)  # A position is no multiple of 16 bytes.
+GPU_FORMS = (RESIDENT, RING, STORED, ODD)
+# Both are ragged, and neither 2 nor 3 divides them.
+HOPPER_N = 203  # The Hopper contraction takes it, in two rows of tiles.
+CUBLAS_N = 259  # cuBLAS takes it in either family.
 
 
 # Values
@@ -109,6 +136,8 @@ def draw(device, n=N, batch=1, widths=NARROW, seed=0):
 
 
 # The model variant
+
+LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
 
 
 def random_parameter(name, shape, seed):

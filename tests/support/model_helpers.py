@@ -8,6 +8,11 @@ BOUNDS = {torch.float32: 9e-4, torch.float16: 9e-4, torch.bfloat16: 4.3e-3}
 IEEE_BOUND = 1e-5
 
 
+def short(value):
+    """A parameter's part of a test's id."""
+    return str(value).removeprefix("torch.")
+
+
 def weights_of(layer):
     return {name.replace(".", "_"): parameter for name, parameter in layer.named_parameters()}
 
