@@ -6,18 +6,20 @@ from helpers import assert_accurate
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from inputs import LAYOUTS, Source, draw, pick
+from paths import Outline, assert_path
 
 # Kernels compile for each (dim, hidden, dtype of x), so those are fixed and the rest is drawn.
+GPU_POOL = {  # with the projection and the finish that each takes on Hopper
+    (128, 128, torch.float32): ("hopper", "hopper"),  # the leaderboard's narrow shape
+    (384, 128, torch.float32): ("hopper", "hopper"),  # and its wide one
+    (128, 128, torch.bfloat16): ("hopper", "hopper"),  # as models run
+    (384, 128, torch.float16): ("hopper", "hopper"),  # half as many bytes to a row of x
+    (64, 64, torch.float32): ("hopper", "hopper"),  # the smallest that the Hopper kernels take
+    (128, 100, torch.float32): ("hopper", "portable"),  # padded channels
+    (100, 40, torch.float32): ("portable", "portable"),  # padded both ways
+}
 POOL = pick(
-    gpu=[
-        (128, 128, torch.float32),  # the leaderboard's narrow shape
-        (384, 128, torch.float32),  # and its wide one
-        (128, 128, torch.bfloat16),  # as models run
-        (384, 128, torch.float16),  # half as many bytes to a row of x
-        (64, 64, torch.float32),  # the smallest that the Hopper kernels take
-        (128, 100, torch.float32),  # on Hopper, its projection with the portable finish
-        (100, 40, torch.float32),  # padded both ways, and portable in either family
-    ],
+    gpu=list(GPU_POOL),
     interpreter=[(56, 24, torch.float32), (70, 33, torch.float16)],  # within one chunk, and past it
 )
 EXAMPLES = pick(gpu=50, interpreter=6)
@@ -45,6 +47,12 @@ def masks(choose, batch, n):
         return keep
     levels = keep * source.integers(1, 8, *shape)
     return levels if kind == "integer" else levels / 7 * choose(powers_of_ten(-3, 2))
+
+
+@pytest.mark.parametrize("form", GPU_POOL, ids=str)
+def test_the_pool_takes_its_paths(form):
+    project, finish = GPU_POOL[form]
+    assert_path(Outline(*form, leaderboard=True), "hopper", project=project, finish=finish)
 
 
 @pytest.mark.parametrize(("dim", "hidden", "dtype"), POOL, ids=str)

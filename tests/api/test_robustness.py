@@ -8,7 +8,8 @@ import pytest
 import torch
 from allocations import fresh_memory_holding, on_allocation
 from helpers import assert_accurate, in_float64, need_memory, setting
-from inputs import LAYOUTS, NARROW, N, Source, draw, each_width, pick
+from inputs import GPU_N, GPU_NARROW, GPU_WIDE, LAYOUTS, NARROW, N, Source, draw, each_width, pick
+from paths import GPUS, Outline, assert_path
 from torch.nn.functional import layer_norm, linear
 
 from trimul import custom_kernel
@@ -20,9 +21,33 @@ PROJECTIONS = ("left_proj.weight", "right_proj.weight")
 GATES = ("left_gate.weight", "right_gate.weight", "out_gate.weight")
 NORM = ("norm.weight", "norm.bias")
 OUT_NORM = ("to_out_norm.weight", "to_out_norm.bias")
+# On the GPU, one length for the family's own contraction and one for cuBLAS's. Both are ragged.
+OWN_N = 67
 CUBLAS_N = 515
-# On the GPU, one length for our contraction and one for cuBLAS's. Both are ragged.
-each_contraction = pytest.mark.parametrize("n", pick(gpu=[67, CUBLAS_N], interpreter=[3]))
+each_contraction = pytest.mark.parametrize("n", pick(gpu=[OWN_N, CUBLAS_N], interpreter=[3]))
+LONGEST = {"portable": 128, "hopper": 512}  # for each family's own contraction
+
+
+def outline(widths=GPU_NARROW, n=1):
+    return Outline(*widths, n=n, leaderboard=True)
+
+
+# Paths
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_the_lengths_take_their_contractions(name):
+    for widths in (GPU_NARROW, GPU_WIDE):
+        for n in (OWN_N, LONGEST[name]):
+            assert_path(outline(widths, n), name, contract=name)
+        for n in (LONGEST[name] + 1, CUBLAS_N):
+            assert_path(outline(widths, n), name, contract="cublas")
+        assert_path(outline(widths, GPU_N), name, contract="hopper" if name == "hopper" else "cublas")
+
+
+def test_the_usual_widths_take_both_kinds_of_gate():
+    assert_path(outline(GPU_NARROW), "hopper", project="hopper", finish="hopper", gate="recomputed")
+    assert_path(outline(GPU_WIDE), "hopper", project="hopper", finish="hopper", gate="stored")
 
 
 # Shapes
@@ -37,10 +62,12 @@ each_contraction = pytest.mark.parametrize("n", pick(gpu=[67, CUBLAS_N], interpr
         (1, 65),  # one position in each row's second tile
         pytest.param(2, 63, marks=gpu),  # one position of padding
         pytest.param(2, 64, marks=gpu),  # none
-        pytest.param(2, 128, marks=gpu),  # the longest for our contraction
-        pytest.param(2, 129, marks=gpu),  # the shortest for cuBLAS's, in the portable family
+        pytest.param(2, LONGEST["portable"], marks=gpu),
+        pytest.param(2, LONGEST["portable"] + 1, marks=gpu),  # the shortest for cuBLAS in that family
+        pytest.param(1, LONGEST["hopper"], marks=gpu),
+        pytest.param(1, LONGEST["hopper"] + 1, marks=gpu),  # the same on Hopper
         pytest.param(8192, 1, marks=[gpu, pytest.mark.xdist_group("large")]),  # the largest batch
-        pytest.param(1100, 15, marks=gpu),  # more tiles than the mask's shares can pack in one run each
+        pytest.param(1100, 15, marks=gpu),  # Each program passes through many batch elements.
     ],
 )
 def test_length_and_batch(batch, n, family, device):
@@ -60,7 +87,7 @@ def test_empty_input_gives_an_empty_result(batch, n, fastest_family, device):
         (1, 1),  # Both norms give their bias alone.
         (3, 17),  # less than any tile
         (100, 40),  # no powers of two
-        (129, 65),  # one past a chunk, and one past a tile of channels
+        (129, 65),  # one past a block of x, and one past a tile of channels
         pytest.param((577, 257), marks=gpu),  # the same, in the tiles for wide rows
         (1024, 24),  # the largest dim
         pytest.param((24, 512), marks=gpu),  # the largest hidden width
@@ -69,6 +96,7 @@ def test_empty_input_gives_an_empty_result(batch, n, fastest_family, device):
     ids=str,
 )
 def test_widths_that_only_the_portable_kernels_take(widths, fastest_family, device):
+    assert_path(outline(widths), "hopper", project="portable", finish="portable")
     assert_accurate(draw(device, pick(gpu=67, interpreter=2), 1, widths))
 
 
@@ -84,36 +112,60 @@ def test_tiny_hidden_width(hidden, fastest_family, device):
     assert_accurate(data)
 
 
-@gpu
-@pytest.mark.parametrize(
-    "widths",
-    [
-        (64, 64),  # whole tiles of x at a time; resident weights; the gate computed again
-        (64, 192),  # resident weights; an odd number of blocks of stored gates
-        (64, 256),  # cycling weights with one chunk to a step
-        (128, 64),  # fewer gates to compute again than chunks of x
-        (128, 100),  # padded channels, and so the portable finish
-        (128, 128),  # the most resident weights
-        (128, 384),  # a product that is read twice, with its gate computed between
-        (128, 512),  # the most steps to a tile
-        (192, 64),  # two warpgroups with resident weights
-        (192, 256),  # the most blocks of the product in registers
-        (256, 128),  # cycling weights; two programs of the finish to an SM
-        (256, 256),  # cycling weights in the finish too
-        (320, 192),  # the norm's weight from memory
-        (384, 128),  # the most chunks of x in registers
-        (384, 512),  # a ring of weights only one step deep
-    ],
-    ids=str,
+# What each pair of widths is here for. Weights that are not resident pass through a ring, for each tile.
+HOPPER_CONFIGURATIONS = {
+    # A subtile is a whole tile of x.
+    (64, 64): dict(project_subtile_rows=64, project_resident=True, gate="recomputed", finish_warpgroups=1),
+    # The finish recomputes an odd number of blocks of the gate.
+    (64, 192): dict(project_resident=True, gate="recomputed", finish_warpgroups=2),
+    # A step takes one stage of the weight ring, and the last step stores a single block of the gate.
+    (64, 320): dict(project_resident=False, gate_blocks=5, finish="portable"),
+    # The gate has fewer blocks than x.
+    (128, 64): dict(gate="recomputed", finish_warpgroups=1),
+    # The channels are padded.
+    (128, 100): dict(gate="stored", finish="portable"),
+    # The most resident weights beside three warpgroups.
+    (128, 128): dict(project_warpgroups=3, project_resident=True, gate="recomputed", finish_resident=True),
+    # The gate's weights and the output's share the finish's ring.
+    (128, 256): dict(project_resident=False, gate="recomputed", finish_resident=False),
+    # The most steps to a tile.
+    (128, 512): dict(project_warpgroups=3, steps=20, finish="portable"),
+    # Resident weights beside two warpgroups.
+    (192, 64): dict(project_warpgroups=2, project_resident=True, gate_blocks=1),
+    # The most blocks of the product in registers.
+    (192, 256): dict(gate="stored", finish_resident=True),
+    # Two programs of the finish share an SM.
+    (256, 128): dict(project_resident=False, gate="stored", finish_warpgroups=1),
+    # Neither pass has resident weights.
+    (256, 256): dict(project_resident=False, gate="stored", finish_resident=False),
+    # Above four blocks of x, the projection reloads the norm's weight.
+    (320, 192): dict(project_row_threads=16, gate_blocks=3),
+    # The most blocks of x in registers.
+    (384, 128): dict(project_warpgroups=2, gate="stored"),
+    # The weight ring is one stage deeper than a step's six.
+    (384, 512): dict(project_weight_stages=7, steps=20, finish="portable"),
+}
+HOPPER_SIZES = (
+    (1, 5),  # fewer tiles than SMs, and an odd number
+    (3, 45),  # 135 tiles: of an H100's 132 programs, a few get a second
+    (2, 100),  # a turn for every warpgroup
+    (1, 259),  # every ring goes round several times
 )
+each_hopper_configuration = pytest.mark.parametrize("widths", HOPPER_CONFIGURATIONS, ids=str)
+
+
+@each_hopper_configuration
+def test_the_rules_give_each_hopper_configuration(widths):
+    claims = dict(project="hopper", contract="hopper", finish="hopper") | HOPPER_CONFIGURATIONS[widths]
+    for _, n in HOPPER_SIZES:
+        assert_path(outline(widths, n), "hopper", **claims)
+
+
+@gpu
+@each_hopper_configuration
 def test_hopper_configuration(widths, use_family, device):
     use_family("hopper")
-    for batch, n in (
-        (1, 5),  # fewer tiles than SMs, and an odd number
-        (3, 45),  # 135 tiles: of an H100's 132 programs, a few get a second
-        (2, 100),  # a turn for every warpgroup
-        (1, 259),  # every ring goes round several times
-    ):
+    for batch, n in HOPPER_SIZES:
         assert_accurate(draw(device, n, batch, widths))
 
 
@@ -343,7 +395,7 @@ def test_outputs_of_very_different_scales(family, device):
     assert_accurate(data, custom_kernel(data._replace(weights=weights)) / factors)
 
 
-# Up to the limits in docs/accuracy.md. test_functional.py goes past them with precision="ieee".
+# Up to the limits in docs/accuracy.md. test_values.py goes past them with precision="ieee".
 @pytest.mark.parametrize(
     ("gates", "logit"), [("operands", -4), ("operands", -8), *(("output", logit) for logit in (-4, -12, -18))]
 )
@@ -479,7 +531,7 @@ def test_side_stream(n, family, device):
 
 def test_threads_that_all_make_their_first_call_at_once(family, device):
     # Two share a signature and two differ. On the GPU, the first pair uses cuBLAS and the second does not.
-    lengths = pick(gpu=[CUBLAS_N, CUBLAS_N, 67, 40], interpreter=[2, 2, 3, 1])
+    lengths = pick(gpu=[CUBLAS_N, CUBLAS_N, OWN_N, 40], interpreter=[2, 2, 3, 1])
     inputs = [draw(device, n, seed=seed) for seed, n in enumerate(lengths)]
     streams = [torch.cuda.Stream() if device.type == "cuda" else None for _ in inputs]
     start = threading.Barrier(len(inputs))
