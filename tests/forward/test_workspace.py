@@ -4,14 +4,29 @@ import functools
 import gc
 import itertools
 import re
-from typing import NamedTuple
 
 import pytest
 import torch
 from allocations import on_allocation
 from helpers import contracting_by_bmm
-from inputs import LAYOUTS, normal, pick, random_mask, random_weights, strided
+from inputs import (
+    CUBLAS_N,
+    GPU_FORMS,
+    HOPPER_N,
+    LAYOUTS,
+    ODD,
+    RESIDENT,
+    RING,
+    STORED,
+    Form,
+    normal,
+    pick,
+    random_mask,
+    random_weights,
+    strided,
+)
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error
+from paths import GPUS, Outline, assert_path
 
 from trimul import explain, triangle_multiplicative_update
 from trimul.dispatch import workspace
@@ -25,31 +40,15 @@ from trimul.runtime.support import find_support
 
 pytest.importorskip("triton")
 
-
-class Form(NamedTuple):
-    """What kernels are compiled for. Each costs seconds on the GPU, so there are few."""
-
-    dim: int
-    hidden: int
-    dtype: torch.dtype
-    bias: bool
-
-    def __str__(self):
-        return f"{self.dim}-{self.hidden}"
-
-
-# For the portable kernels. A position of x is no multiple of 16 bytes.
-ODD = Form(21, pick(gpu=24, interpreter=6), torch.float32, True)
-RECOMPUTED = Form(128, 128, torch.bfloat16, False)  # On Hopper, the last pass computes the output gate.
-STORED = Form(192, 128, torch.float32, True)  # At 192, the first pass stores it.
-USUAL = pick(gpu=RECOMPUTED, interpreter=ODD)
-FORMS = pick(gpu=[RECOMPUTED, STORED, ODD], interpreter=[ODD])
-N = pick(gpu=203, interpreter=5)  # On the GPU, long enough for cuBLAS.
+USUAL = pick(gpu=RESIDENT, interpreter=ODD)
+FORMS = pick(gpu=GPU_FORMS, interpreter=[ODD])
+N = pick(gpu=CUBLAS_N, interpreter=5)
 LINES = pick(gpu=TILE, interpreter=2)  # The interpreter needs no alignment, so it can have short blocks.
 AMPLE = 2**40
 
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 each_form = pytest.mark.parametrize("form", FORMS, ids=str)
+each_contraction = pytest.mark.parametrize("n", pick(gpu=[HOPPER_N, CUBLAS_N], interpreter=[N]))
 with_and_without_adding = pytest.mark.parametrize("add", [False, True], ids=["update", "add"])
 
 
@@ -114,6 +113,21 @@ def extra_bytes(call, device):
     return max(itertools.accumulate(event.nbytes() for event in events)), result
 
 
+HOPPER_PATHS = {
+    RESIDENT: dict(project="hopper", finish="hopper", gate="recomputed", finish_resident=True),
+    RING: dict(project="hopper", finish="hopper", gate="recomputed", finish_resident=False),
+    STORED: dict(project="hopper", finish="portable", gate="stored"),
+    ODD: dict(project="portable", finish="portable", gate="stored"),
+}
+
+
+@pytest.mark.parametrize("form", GPU_FORMS, ids=str)
+def test_the_forms_and_lengths_take_their_paths(form):
+    assert_path(Outline(*form, n=HOPPER_N), "hopper", contract="hopper", **HOPPER_PATHS[form])
+    assert_path(Outline(*form, n=CUBLAS_N), "hopper", contract="cublas", **HOPPER_PATHS[form])
+    assert_path(Outline(*form, n=CUBLAS_N), "portable", contract="cublas", **HOPPER_PATHS[ODD])
+
+
 @each_direction
 @each_form
 def test_it_adds_in_place(device, path, direction, form):
@@ -135,25 +149,33 @@ def test_adding_gives_the_same_bits_every_time(device, fastest_family, form):
 
 @each_direction
 @each_form
+@each_contraction
 @with_and_without_adding
-def test_blocks_with_a_remainder(device, path, divide, direction, form, add):
+def test_blocks_with_a_remainder(device, path, divide, direction, form, n, add):
     divide()
-    Call(device, direction, form, batch=pick(gpu=(2,), interpreter=(2,) if add else ())).check(add, AMPLE)
+    Call(device, direction, form, n, batch=pick(gpu=(2,), interpreter=(2,) if add else ())).check(add, AMPLE)
 
 
 @each_direction
 def test_two_real_blocks_under_the_smallest_bound(device, fastest_family, direction):
-    """On the GPU this is too short for cuBLAS, so it is our own contraction's turn."""
-    call = Call(device, direction, USUAL._replace(hidden=pick(gpu=USUAL.hidden, interpreter=4)), n=66)
-    call.check(True, call.smallest_bound(True))
+    form, n = USUAL._replace(hidden=pick(gpu=USUAL.hidden, interpreter=4)), 66
+    for name in GPUS:  # This is too short for cuBLAS, so each family takes its own contraction.
+        assert_path(Outline(*form, n=n), name, contract=name)
+    call = Call(device, direction, form, n)
+    bound = call.smallest_bound(True)
+    text = explain(call.x, direction, call.mask, **call.weights, add_to_input=True, max_workspace_bytes=bound)
+    assert f"one operand whole, and the other {TILE} " in text
+    call.check(True, bound)
 
 
 @each_direction
 @pytest.mark.parametrize("division", [(1, LINES), (2, 0)], ids=["blocks", "groups"])
 def test_the_contraction_by_torch_bmm(device, fastest_family, divide, direction, division):
     divide(*division)
+    n = pick(gpu=100, interpreter=3)
     with contracting_by_bmm():
-        Call(device, direction, n=pick(gpu=100, interpreter=3), batch=(3,)).check(True, AMPLE)
+        assert_path(Outline(*USUAL, n=n), fastest_family, contract="cublas")
+        Call(device, direction, n=n, batch=(3,)).check(True, AMPLE)
 
 
 @each_direction
@@ -161,10 +183,12 @@ def test_a_side_with_fewer_channels_than_the_portable_projections_tile(
     device, fastest_family, pretend, divide, direction
 ):
     """At this dim a roomy GPU's tile has 128 channels, and the operand that is projected whole has 64."""
-    pretend(pick(gpu="portable", interpreter="interpreter"), "it is not a Hopper GPU", 108, 163 * 1024)
+    name, form = pick(gpu="portable", interpreter="interpreter"), Form(256, 64, torch.float32, False)
+    pretend(name, "it is not a Hopper GPU", 108, 163 * 1024)
     if device.type == "cuda" and find_support(device).smem_bytes < 163 * 1024:
         pytest.skip("needs as much shared memory as an A100 has")
-    call = Call(device, direction, Form(256, 64, torch.float32, False), n=pick(gpu=N, interpreter=3))
+    assert_path(Outline(*form), name, project="portable", project_channels=128)
+    call = Call(device, direction, form, n=pick(gpu=N, interpreter=3))
     bound = call.smallest_bound(True)
     text = explain(call.x, direction, call.mask, **call.weights, max_workspace_bytes=bound)
     assert "project:  portable kernel" in text
@@ -173,10 +197,11 @@ def test_a_side_with_fewer_channels_than_the_portable_projections_tile(
 
 
 @each_direction
+@each_contraction
 @with_and_without_adding
-def test_groups_with_a_remainder(device, fastest_family, divide, direction, add):
+def test_groups_with_a_remainder(device, fastest_family, divide, direction, n, add):
     divide(group=2, lines=0)
-    Call(device, direction, n=pick(gpu=N, interpreter=3), batch=(1, 5)).check(add, AMPLE)
+    Call(device, direction, n=pick(gpu=n, interpreter=3), batch=(1, 5)).check(add, AMPLE)
 
 
 @pytest.mark.parametrize("incoming", [False, True])

@@ -19,8 +19,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import contracting_by_bmm
-from inputs import normal, random_mask, random_weights, strided
+from inputs import CUBLAS_N, GPU_FORMS, HOPPER_N, ODD, RESIDENT, normal, random_mask, random_weights, strided
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula
+from paths import GPUS, Outline, assert_path
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,11 +36,8 @@ from trimul.runtime.launch import Launch
 from trimul.runtime.release import interpreting
 
 ON_GPU = torch.cuda.is_available() and not interpreting()
-# (dim, hidden, dtype, bias), as in test_workspace.py, so that the GPU has compiled them already.
-ODD = (21, 24 if ON_GPU else 6, torch.float32, True)
-RECOMPUTED = (128, 128, torch.bfloat16, False)
-STORED = (192, 128, torch.float32, True)
-N = 203 if ON_GPU else 5  # Neither 2 nor 3 divides these.
+USUAL = RESIDENT if ON_GPU else ODD
+N = CUBLAS_N if ON_GPU else 5  # Neither 2 nor 3 divides these.
 
 
 def shard(mesh, whole, axis):
@@ -56,8 +54,8 @@ def replicate(mesh, whole):
 class Call:
     """`x`, `mask` and `weights` are whole. `arguments` are this rank's."""
 
-    def __init__(self, mesh, direction="outgoing", form=None, n=N, batch=(), mask=lambda mask: mask):
-        dim, hidden, dtype, bias = form or (RECOMPUTED if ON_GPU else ODD)
+    def __init__(self, mesh, direction="outgoing", form=USUAL, n=N, batch=(), mask=lambda mask: mask):
+        dim, hidden, dtype, bias = form
         device = mesh.device_type
         self.mesh, self.direction = mesh, direction
         self.x = normal(*batch, n, n, dim, device=device).to(dtype)
@@ -89,12 +87,16 @@ class Call:
 
 def uneven_rows(mesh):
     for direction in DIRECTIONS:
-        for form in (RECOMPUTED, STORED, ODD) if ON_GPU else ((21, 7, torch.float32, True),):
-            Call(mesh, direction, form, batch=(2,)).check()
+        for form in GPU_FORMS if ON_GPU else (ODD._replace(hidden=7),):
+            for n in (HOPPER_N, CUBLAS_N) if ON_GPU else (N,):
+                Call(mesh, direction, form, n, batch=(2,)).check()
 
 
 def like_one_process(mesh):
-    call = Call(mesh, "incoming", n=102 if ON_GPU else 6)  # Every rank has as many rows, too few for cuBLAS.
+    gpu_n = 102  # Every rank has as many rows, and each family takes its own contraction.
+    for family in GPUS:
+        assert_path(Outline(*RESIDENT, n=gpu_n), family, contract=family)
+    call = Call(mesh, "incoming", n=gpu_n if ON_GPU else 6)
     y, whole = call.check(), call(x=call.x, mask=call.mask)
     got, expected = y.to_local().double(), shard(mesh, whole, -3).to_local().double()
     assert (got - expected).norm() <= BOUNDS[y.dtype] / 2 * expected.norm()
@@ -177,7 +179,7 @@ class Largest(TorchDispatchMode):
 
 def holds_and_sends_only_its_share(mesh):
     kernels = allowed_support(torch.device(mesh.device_type)).family != "pytorch"
-    n, form = (384, RECOMPUTED) if ON_GPU else (48, (TILE, TILE, torch.float16, False))
+    n, form = (384, RESIDENT) if ON_GPU else (48, (TILE, TILE, torch.float16, False))
     call = Call(mesh, form=form, n=n)
     # Values do not matter here, and the interpreter would take a minute over them.
     launches = (
@@ -196,7 +198,9 @@ def holds_and_sends_only_its_share(mesh):
 
 
 def by_torch_bmm(mesh):
+    family = allowed_support(torch.device(mesh.device_type)).family
     with contracting_by_bmm():
+        assert_path(Outline(*USUAL, n=N), family, contract="cublas")
         for direction in DIRECTIONS:
             Call(mesh, direction, batch=(2,)).check()
 
