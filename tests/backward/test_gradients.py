@@ -18,8 +18,19 @@ import pytest
 import torch
 from allocations import fresh_memory_holding
 from helpers import contraction, need_memory, need_transformers
-from inputs import normal, pick, random_mask, random_weights, randomise, strided, transposed, unaligned
-from model_helpers import DIRECTIONS, IEEE_BOUND, formula, relative_error, weights_of
+from inputs import (
+    LINEAR_BIASES,
+    normal,
+    pick,
+    random_mask,
+    random_weights,
+    randomise,
+    strided,
+    transposed,
+    unaligned,
+)
+from model_helpers import DIRECTIONS, IEEE_BOUND, formula, relative_error, short, weights_of
+from paths import Outline, assert_path, decision_for
 from torch import distributed
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +38,8 @@ from torch.utils.checkpoint import checkpoint
 from trimul import TriangleMultiplication, patch
 from trimul import triangle_multiplicative_update as update
 from trimul.dispatch import pytorch
-from trimul.kernels.backward.heuristics import choose_backward
+from trimul.kernels.configs import CublasContract
+from trimul.kernels.rules.choose import choose_backward
 from trimul.naive import naive_update
 from trimul.runtime.launch import Launch, LaunchList
 
@@ -37,20 +49,22 @@ gpu = pytest.mark.gpu
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 BOUNDS = {F32: 3e-3, F16: 1.5e-2, BF16: 1.5e-2}
 """The most relative error that any gradient may have, by the dtype of the result."""
-N = pick(gpu=133, interpreter=3)  # On the GPU: ragged, no multiple of 8, and long enough for cuBLAS.
+GPU_N = 133  # ragged, and no multiple of 8
+GPU_WIDTHS = (128, 128)
+N = pick(gpu=GPU_N, interpreter=3)
 SHORT = pick(gpu=37, interpreter=2)
-WIDTHS = pick(gpu=(128, 128), interpreter=(24, 16))
+WIDTHS = pick(gpu=GPU_WIDTHS, interpreter=(24, 16))
 ODD = (59, 17)  # Both are padded within a tile, and neither's rows are aligned.
-# A GPU fuses each layer only in bfloat16. The interpreter does in float32 too, whose bound is tighter.
+# A GPU fuses each layer only in 16 bits. The interpreter does in float32 too, whose bound is tighter.
 DTYPE = pick(gpu=BF16, interpreter=F32)
 IEEE = F32, functools.partial(update, precision="ieee"), IEEE_BOUND  # a dtype, a function and its bound
-LINEAR_BIASES = ("p_in_bias", "g_in_bias", "p_out_bias", "g_out_bias")
 
 both_directions = pytest.mark.parametrize("direction", DIRECTIONS)
 
 
-def named(value):
-    return str(value).removeprefix("torch.")
+def outline(widths=GPU_WIDTHS, dtype=BF16, n=GPU_N, gradients=("x",), ieee=False):
+    """By default, of what `draw` gives on the GPU."""
+    return Outline(*widths, dtype, bias=True, n=n, ieee=ieee, gradients=tuple(gradients))
 
 
 def draw(device, n=N, batch=(1,), widths=WIDTHS, dtype=DTYPE, direction="outgoing", biases=LINEAR_BIASES):
@@ -140,11 +154,31 @@ def under_autocast(device, dtype, function=update):
     return call
 
 
+# Paths
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "layers", "contract"),
+    [
+        ("hopper", BF16, "hopper", "hopper"),
+        ("hopper", F16, "hopper", "hopper"),
+        ("hopper", F32, "tiled", "portable"),
+        ("portable", BF16, None, "cublas"),  # Whether its layers are fused depends on the shared memory.
+        ("portable", F32, "tiled", "portable"),
+    ],
+    ids=short,
+)
+def test_the_usual_call_takes_its_path_on_a_gpu(name, dtype, layers, contract):
+    assert_path(outline(dtype=dtype), name, backward_contract=contract)
+    if layers:
+        assert_path(outline(dtype=dtype), name, backward=layers)
+
+
 # Shapes and dtypes
 
 
 @both_directions
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=named)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=short)
 def test_every_gradient(device, direction, dtype):
     got = check(draw(device, batch=(2,), dtype=dtype, direction=direction))
     assert len(got) == 13
@@ -153,6 +187,7 @@ def test_every_gradient(device, direction, dtype):
 @gpu
 def test_after_the_portable_forward_pass(device, use_family):
     use_family("portable")
+    assert_path(outline(), "portable", project="portable", finish="portable")
     check(draw(device))
 
 
@@ -162,17 +197,59 @@ def test_after_the_portable_forward_pass(device, use_family):
         ((), 1, "outgoing"),  # no batch axis, and every size is one
         ((2, 2), 2, "incoming"),  # two batch axes
         ((1,), 8, "outgoing"),  # no spare rows
-        ((1,), 65, "incoming"),  # a second tile in each row, and several shares of each weight's gradient
+        ((1,), 65, "incoming"),  # a second tile in each row, and several splits of each weight's gradient
         pytest.param((3,), 37, "outgoing", marks=gpu),
-        pytest.param((2,), 128, "outgoing", marks=gpu),  # no padding, and the longest for our contraction
-        pytest.param((2,), 129, "incoming", marks=gpu),  # the shortest for cuBLAS's
-        pytest.param((), 257, "outgoing", marks=gpu),  # the same on Hopper
-        pytest.param((1,), 384, "outgoing", marks=gpu),  # as many shares as the GPU takes
+        pytest.param((2,), 128, "outgoing", marks=gpu),  # no padding
+        pytest.param((2,), 129, "incoming", marks=gpu),  # one position in each row's third tile
+        pytest.param((), 257, "outgoing", marks=gpu),  # and in its fifth
+        pytest.param((1,), 384, "outgoing", marks=gpu),  # a split for every SM of an H100
     ],
     ids=str,
 )
 def test_length_and_batch(device, batch, n, direction):
     check(draw(device, n, batch, direction=direction) | {"mask": None})
+
+
+# The longest N for each family's own contraction, and the shortest for cuBLAS's.
+each_side_of_the_switch = pytest.mark.parametrize(
+    ("name", "n", "contract"),
+    [
+        ("portable", 128, "portable"),
+        ("portable", 129, "cublas"),
+        ("hopper", 256, "hopper"),
+        ("hopper", 257, "cublas"),
+    ],
+)
+
+
+@each_side_of_the_switch
+def test_where_both_passes_switch_to_cublas(name, n, contract):
+    assert_path(outline(n=n), name, contract=contract, backward_contract=contract)
+
+
+@gpu
+@both_directions
+@each_side_of_the_switch
+def test_either_side_of_the_switch_to_cublas(device, use_family, name, n, contract, direction):
+    use_family(name)
+    assert_path(outline(n=n), name, contract=contract, backward_contract=contract)
+    check(draw(device, n, direction=direction))
+
+
+LAYERS_ON_HOPPER = {
+    (ODD, BF16): dict(backward="fused"),
+    ((64, 128), BF16): dict(backward="fused", backward_per_sm=1),
+    ((136, 130), F32): dict(backward="tiled"),
+    ((64, 64), BF16): dict(backward="fused", backward_per_sm=2),  # Two programs share an SM.
+    ((256, 256), BF16): dict(backward="tiled"),
+    ((384, 384), BF16): dict(backward="tiled"),
+}
+"""The path of each GPU case of `test_widths_and_missing_biases`."""
+
+
+@pytest.mark.parametrize(("widths", "dtype"), LAYERS_ON_HOPPER, ids=short)
+def test_other_widths_take_the_portable_layers(widths, dtype):
+    assert_path(outline(widths, dtype), "hopper", **LAYERS_ON_HOPPER[widths, dtype])
 
 
 @pytest.mark.parametrize(
@@ -181,13 +258,14 @@ def test_length_and_batch(device, batch, n, direction):
         (ODD, DTYPE, ("g_in_bias", "p_out_bias")),
         (pick(gpu=(64, 128), interpreter=(16, 72)), DTYPE, ()),
         pytest.param((136, 130), F32, ("p_in_bias", "g_out_bias"), id="wide"),
-        pytest.param((64, 64), BF16, (), marks=gpu),  # two programs of a fused layer to an SM
+        pytest.param((64, 64), BF16, (), marks=gpu),
         pytest.param((256, 256), BF16, (), marks=gpu),
         pytest.param((384, 384), BF16, (), marks=gpu),
     ],
-    ids=named,
+    ids=short,
 )
 def test_widths_and_missing_biases(device, widths, dtype, biases):
+    assert device.type != "cuda" or (widths, dtype) in LAYERS_ON_HOPPER
     check(draw(device, pick(gpu=N, interpreter=2), widths=widths, dtype=dtype, biases=biases))
 
 
@@ -199,7 +277,7 @@ def test_widths_and_missing_biases(device, widths, dtype, biases):
         pytest.param((1024, 512), BF16, marks=gpu),  # the limits
         pytest.param((1024, 512), F32, marks=gpu),
     ],
-    ids=named,
+    ids=short,
 )
 def test_widths_above_256(device, widths, dtype):
     check(draw(device, SHORT, widths=widths, dtype=dtype))
@@ -284,7 +362,7 @@ def test_offsets_beyond_32_bits(device):
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
-@pytest.mark.parametrize("dtype", pick(gpu=[F32, BF16], interpreter=[BF16]), ids=named)
+@pytest.mark.parametrize("dtype", pick(gpu=[F32, BF16], interpreter=[BF16]), ids=short)
 def test_tiny_and_huge_incoming_gradients(device, dtype, scale):
     call = draw(device, dtype=dtype)
     check(call, draw_upstream(call, scale=scale))
@@ -417,7 +495,7 @@ def test_an_input_overwritten_before_the_backward_pass_is_refused(device, name):
         ("outgoing", True, True, "ieee"),
         ("incoming", True, True, "ieee"),
     ],
-    ids=named,
+    ids=short,
 )
 def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, odd, kind):
     """The contraction is forced, so that a CPU also checks the views that torch.bmm is given.
@@ -429,11 +507,13 @@ def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, od
         choice = choose_backward(*arguments)
         return dataclasses.replace(choice, contract=contraction(choice.contract, bmm))
 
-    monkeypatch.setattr("trimul.backward.steps.choose_backward", forced)
+    monkeypatch.setattr("trimul.dispatch.decision.choose_backward", forced)
     options = {"widths": ODD, "biases": ("g_in_bias", "p_out_bias")} if odd else {}
     n = pick(gpu=N if bmm else 67, interpreter=2)
     dtype, function, bound = IEEE if kind == "ieee" else (kind, update, None)
     call = draw(device, n, pick(gpu=(2,), interpreter=(1,)), dtype=dtype, direction=direction, **options)
+    decision = decision_for(outline(ODD if odd else WIDTHS, dtype, n, ieee=kind == "ieee"))
+    assert isinstance(decision.backward.contract, CublasContract) == bmm
     upstream = draw_upstream(call)
     with fresh_memory_holding(0x00):
         clean = check(call, upstream, function, bound)
@@ -483,6 +563,9 @@ def test_frozen_weights_skip_their_work(device, wanted, fused):
     dtype, function, bound = (
         (DTYPE, update, None) if fused else pick(gpu=(F32, update, None), interpreter=IEEE)
     )
+    fused_layers = "hopper" if "x" in wanted else "fused"  # The Hopper kernels always give x's gradient.
+    on_gpu = outline(dtype=BF16 if fused else F32, gradients=wanted)
+    assert_path(on_gpu, "hopper", backward=fused_layers if fused else "tiled")
     call = draw(device, pick(gpu=N, interpreter=2), dtype=dtype)
     for name, leaf in leaves_of(call).items():
         leaf.requires_grad_(name in wanted)
