@@ -11,31 +11,42 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
 import trimul
 from trimul.harness.cases import Case, draw
 
-# Hopper with the gate computed again, Hopper with it stored, and portable.
-WIDTHS = ((128, 128), (384, 128), (100, 40))
-LENGTHS = (1, 37, 133)  # The last is long enough for the portable family's cuBLAS.
+# The comments give the paths on Hopper, which tests/forward/test_ragged_calls.py asserts.
+LEADERBOARD_WIDTHS = (
+    (128, 128),  # The finish recomputes the gate.
+    (384, 128),  # The projection stores the gate.
+    (100, 40),  # the portable projection and finish
+)
+LEADERBOARD_LENGTHS = (1, 37, 133, 515)  # cuBLAS takes the last.
+MODELS = (  # dim, hidden, direction, and a bound that is too small for all of x at BOUNDED_LENGTH
+    (128, 128, "incoming", 2**26),  # resident weights in the finish, and the Hopper backward kernels
+    (256, 256, "outgoing", 2**27 + 2**25),  # weights through the finish's ring, and tiled backward layers
+    (100, 40, "outgoing", 2**25 + 2**23),  # the portable projection and finish, and fused backward layers
+)
+MODEL_LENGTHS = (37, 133, 259)  # cuBLAS takes the last, in both passes.
+BOUNDED_LENGTH = 333
+IEEE_WIDTHS = (100, 40)  # Only full float32 takes the portable contraction in the forward pass.
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("No GPU found: compute-sanitizer needs one.")
     warnings.filterwarnings("ignore", "trimul is using")
-    for dim, hidden in WIDTHS:
-        for n in LENGTHS:
+    for dim, hidden in LEADERBOARD_WIDTHS:
+        for n in LEADERBOARD_LENGTHS:
             trimul.custom_kernel(draw(Case(n, 2, dim, hidden, nomask=False), "cuda"))
-    # These bounds are too small for all of x at once.
-    for dim, hidden, direction, bound in (
-        (128, 128, "incoming", 2**26),
-        (256, 256, "outgoing", 2**27 + 2**25),
-        (100, 40, "outgoing", 2**25 + 2**23),
-    ):
+    for dim, hidden, direction, bound in MODELS:
         layer = trimul.TriangleMultiplication(dim, hidden, direction, device="cuda", dtype=torch.bfloat16)
-        for n in LENGTHS[1:]:
+        for n in MODEL_LENGTHS:
             x = torch.randn(1, n, n, dim, device="cuda", dtype=torch.bfloat16, requires_grad=True)
             layer(x).sum().backward()
         with torch.no_grad():
-            x = torch.randn(1, 333, 333, dim, device="cuda", dtype=torch.bfloat16)
+            x = torch.randn(1, BOUNDED_LENGTH, BOUNDED_LENGTH, dim, device="cuda", dtype=torch.bfloat16)
             layer(x, add_to_input=True, max_workspace_bytes=bound)
+    with torch.no_grad():
+        layer = trimul.TriangleMultiplication(*IEEE_WIDTHS, precision="ieee", device="cuda")
+        for n in MODEL_LENGTHS:
+            layer(torch.randn(1, n, n, IEEE_WIDTHS[0], device="cuda"))
     torch.cuda.synchronize()
     print("Every call returned.")
 
