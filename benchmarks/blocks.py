@@ -4,7 +4,6 @@ import argparse
 import copy
 import importlib
 import importlib.util
-import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,14 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-ROOT = Path(__file__).resolve().parent.parent
-if __name__ == "__main__":
-    sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks.tables import table  # noqa: E402
-from benchmarks.targets import describe_machine, require_kernels, with_progress  # noqa: E402
-from trimul import patch  # noqa: E402
-from trimul.harness.measure import relative_error, time_once  # noqa: E402
+from benchmarks.measuring import describe_machine, require_kernels, time_in_turns, with_progress
+from benchmarks.tables import table
+from trimul import patch
+from trimul.harness.measure import relative_error
 
 CALLS = 4  # in a row, as in a trunk, so that the host can run ahead of the GPU
 ROUNDS = 3
@@ -99,7 +96,8 @@ def measure(block: Block, device: str) -> Iterator[Row]:
     for parameter in default.parameters():
         if parameter.dim() == 2:  # Many start at zero, which would hide a wrong result.
             parameter.normal_(std=parameter.shape[1] ** -0.5)
-    patch(patched := copy.deepcopy(default))
+    patched = copy.deepcopy(default)
+    patch(patched)
     for n in block.lengths:
         yield measure_length(block, (default, patched), n, device)
 
@@ -113,9 +111,7 @@ def measure_length(block: Block, layers: Sequence[nn.Module], n: int, device: st
             block.call(layer, z, mask)
 
     theirs, ours = (block.call(layer, z, mask).float() - z for layer in layers)  # This also warms them up.
-    # They take turns, so that a card that is warming up slows both.
-    rounds = [[time_once(in_a_row, layer) / CALLS for layer in layers] for _ in range(ROUNDS)]
-    default_us, patched_us = map(statistics.median, zip(*rounds, strict=True))
+    default_us, patched_us = (us / CALLS for us in time_in_turns(in_a_row, layers, ROUNDS))
     return Row(block.title, n, default_us, patched_us, relative_error(ours, theirs))
 
 
@@ -124,7 +120,7 @@ def report(blocks: Sequence[Block], device: str) -> bool:
     rows = with_progress(row for block in blocks for row in measure(block, device))
     cells = [["Block", "N", "default, µs", "patched, µs", "speed-up", "drift"]]
     for title, n, theirs, ours, drift in rows:
-        verdict = f"{drift:.1e}" + " WRONG" * (drift > MOST_DRIFT)
+        verdict = f"{drift:.1e}" + (" WRONG" if drift > MOST_DRIFT else "")
         cells.append([title, str(n), f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.2f}", verdict])
     print(table(cells))
     return all(row.drift <= MOST_DRIFT for row in rows)

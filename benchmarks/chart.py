@@ -21,7 +21,8 @@ def draw_scores(axes: Axes, results: Results, styles: dict[str, Style]) -> None:
     ours = scores[OURS]
     ranked = sorted(scores, key=lambda name: scores[name] or math.inf)
     for row, name in enumerate(ranked):
-        score, wrong = scores[name], results.status(name) == "wrong"
+        score = scores[name]
+        wrong = results.status(name) == "wrong"
         text = "raised an error" if score is None else f"{score:,.0f}"
         if score and ours and name != OURS:
             text += f"  ({score / ours:.2f}x{', wrong result' if wrong else ''})"
@@ -56,7 +57,8 @@ def draw(results: Results, path: Path) -> None:
     # With a fixed salt and no date, the same results give the same SVG.
     with matplotlib.rc_context({"svg.hashsalt": OURS, "font.size": 10, "axes.titlesize": 10}):
         figure = Figure(figsize=(10, 3.9), layout="constrained", facecolor="white")
-        left, right = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
+        left = figure.add_subplot(1, 2, 1)
+        right = figure.add_subplot(1, 2, 2)
         draw_scores(left, results, styles)
         draw_shapes(right, results, styles)
         for axes in (left, right):

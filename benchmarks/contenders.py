@@ -1,9 +1,11 @@
-"""What gets timed: our submission, other submissions, and the built-in baselines."""
+"""What gets timed: trimul, other submissions and the baselines. A mode's contenders are its field."""
 
+import importlib.util
 import itertools
+import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,15 +14,18 @@ from typing import Generic, TypeVar
 import torch
 
 import reference
-from benchmarks.saved import OUR_NAMES, OURS, Outcome
+import trimul
+from benchmarks.measuring import progress
+from benchmarks.model_cases import BASELINES, SLOW_SHARE, Baseline, ModelCase
+from benchmarks.saved import OUR_NAMES, OURS, OURS_IN_PLACE, Outcome
 from benchmarks.settings import PrivateSettings
 from trimul.harness.cases import Input
 from trimul.harness.measure import Kernel
 from trimul.harness.upload import load_submission
 
 Function = TypeVar("Function")
-
-SLOW_SHARE = 0.2  # For PyTorch, whose calls are long and steady enough that a few will do.
+Update = Callable[..., torch.Tensor]
+"""Takes the arguments of `trimul.triangle_multiplicative_update`."""
 
 
 @dataclass
@@ -35,8 +40,7 @@ class Contender(Generic[Function]):
         return self.load()
 
 
-def progress(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
+ModelField = Mapping[str, Contender[Update]]
 
 
 def report_failure(name: str, error: BaseException) -> Outcome:
@@ -62,7 +66,9 @@ def load_compiled() -> Kernel:
     return kernel
 
 
-def gather(ours: Path, peers: Sequence[Path], baselines: Sequence[str]) -> dict[str, Contender[Kernel]]:
+def leaderboard_field(
+    ours: Path, peers: Sequence[Path], baselines: Sequence[str]
+) -> dict[str, Contender[Kernel]]:
     """The contenders by name, ours first. A peer is named after its file, with a number if that is taken."""
     built_in = {}
     if "compile" in baselines:
@@ -76,3 +82,39 @@ def gather(ours: Path, peers: Sequence[Path], baselines: Sequence[str]) -> dict[
         name = next(name for name in names if name not in files and name not in built_in)
         files[name] = Contender(partial(load_submission, path))
     return files | built_in
+
+
+def model_contender(baseline: Baseline, tf32: bool) -> Contender[Update]:
+    def load() -> Update:
+        update: Update = pkgutil.resolve_name(baseline.function)
+        torch.backends.cuda.matmul.allow_tf32 = tf32  # A contender's settings hold only around its own calls.
+        return update
+
+    return Contender(load, baseline.budget_share)
+
+
+def model_field(baselines: Sequence[str] | None) -> ModelField:
+    """The contenders by name, ours first. None stands for every baseline that is installed."""
+    found: dict[str, Contender[Update]] = {OURS: Contender(lambda: trimul.triangle_multiplicative_update)}
+    for flag, baseline in BASELINES.items():
+        if baselines is None and baseline.package and not importlib.util.find_spec(baseline.package):
+            progress(f"Leaving out {baseline.name}: {baseline.package} is not installed")
+        elif baselines is None or flag in baselines:
+            found[baseline.name] = model_contender(baseline, tf32=True)
+    return found
+
+
+def field_for(case: ModelCase, everyone: ModelField) -> ModelField:
+    """ieee has contenders of its own, and bfloat16 without gradients has one more."""
+    ours = trimul.triangle_multiplicative_update
+    if case.precision == "ieee":
+        pytorch = BASELINES["pytorch"]
+        exact: ModelField = {
+            OURS: Contender(lambda: partial(ours, precision="ieee")),
+            pytorch.name: model_contender(pytorch, tf32=False),
+        }
+        return {name: contender for name, contender in exact.items() if name in everyone}
+    if case.precision == "bfloat16" and not case.backward:
+        in_place: Contender[Update] = Contender(lambda: partial(ours, add_to_input=True))
+        return {OURS: everyone[OURS], OURS_IN_PLACE: in_place, **everyone}
+    return everyone

@@ -1,8 +1,6 @@
-"""Run every contender on every shape: time it, check it, and at the very end profile ours."""
+"""The leaderboard mode: time and check every contender on every shape, and at the very end profile ours."""
 
-import contextlib
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,8 +8,9 @@ from functools import partial
 import torch
 
 import reference
-from benchmarks import floor, passes
-from benchmarks.contenders import Contender, progress, report_failure
+from benchmarks import passes
+from benchmarks.contenders import Contender, report_failure
+from benchmarks.measuring import progress
 from benchmarks.saved import OURS, RANKED, Ceilings, Outcome, Results, Shape, now
 from trimul.harness.cases import Case, Input, clone, draw
 from trimul.harness.measure import Kernel, Timing, time_kernel, time_ranked, tolerance_used, versions
@@ -22,10 +21,6 @@ Trial = Callable[[Kernel, float], tuple[Timing, float]]
 """From a kernel and a budget in seconds to its times and the fraction of the tolerance that it used."""
 
 
-def ranked_trial(case: Case, device: str, kernel: Kernel, budget_s: float) -> tuple[Timing, float]:
-    return time_ranked(kernel, reference.ref_kernel, case, device, budget_s)
-
-
 def warm_trial(data: Input, want: torch.Tensor, kernel: Kernel, budget_s: float) -> tuple[Timing, float]:
     timing = time_kernel(kernel, clone(data), budget_s)  # A contender may write to its input.
     # Checked after calls with other weights, so that a stale cache shows.
@@ -34,7 +29,7 @@ def warm_trial(data: Input, want: torch.Tensor, kernel: Kernel, budget_s: float)
 
 def choose_trial(clock: str, case: Case, device: str) -> Trial:
     if clock == RANKED:
-        return partial(ranked_trial, case, device)
+        return lambda kernel, budget_s: time_ranked(kernel, reference.ref_kernel, case, device, budget_s)
     data = draw(case, device)
     return partial(warm_trial, data, reference.ref_kernel(data))
 
@@ -61,7 +56,7 @@ def time_shape(
 ) -> Shape:
     trial = choose_trial(clock, case, device)
     outcomes = {name: try_contender(name, contender, trial) for name, contender in field.items()}
-    return Shape(case.label, asdict(case), floor.floor_us(case, ceilings), outcomes)
+    return Shape(case.label, asdict(case), passes.floor_us(case, ceilings), outcomes)
 
 
 def profile_shape(ours: Contender[Kernel], case: Case, device: str, shape: Shape) -> Shape:
@@ -78,15 +73,13 @@ def profile_shape(ours: Contender[Kernel], case: Case, device: str, shape: Shape
 def measure(
     field: Mapping[str, Contender[Kernel]], cases: Sequence[Case], device: str, clock: str, command: str
 ) -> Results:
-    # Standard output is for the tables, whatever a peer prints.
-    with contextlib.redirect_stdout(sys.stderr):
-        card = torch.cuda.get_device_name()
-        progress(f"Measuring the ceilings of the {card}")
-        ceilings = floor.measure_ceilings(device)
-        shapes = []
-        for number, case in enumerate(cases, start=1):
-            progress(f"[{number}/{len(cases)}] {case.label}, {clock}")
-            shapes.append(time_shape(field, case, device, clock, ceilings))
-        progress("Profiling the passes")
-        shapes = [profile_shape(field[OURS], c, device, s) for c, s in zip(cases, shapes, strict=True)]
+    card = torch.cuda.get_device_name()
+    progress(f"Measuring the ceilings of the {card}")
+    ceilings = passes.measure_ceilings(device)
+    shapes = []
+    for number, case in enumerate(cases, start=1):
+        progress(f"[{number}/{len(cases)}] {case.label}, {clock}")
+        shapes.append(time_shape(field, case, device, clock, ceilings))
+    progress("Profiling the passes")
+    shapes = [profile_shape(field[OURS], c, device, s) for c, s in zip(cases, shapes, strict=True)]
     return Results(now(), command, card, versions(), ceilings, shapes, clock)

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,22 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-ROOT = Path(__file__).resolve().parent.parent
-if __name__ == "__main__":
-    sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import formula  # noqa: E402
-from benchmarks.model_cases import DIRECTIONS  # noqa: E402
-from benchmarks.targets import Figure, describe_machine, render, require_kernels, with_progress  # noqa: E402
-from trimul import triangle_multiplicative_update  # noqa: E402
-from trimul.harness.measure import relative_error, time_once  # noqa: E402
+from benchmarks import formula
+from benchmarks.measuring import Figure, describe_machine, report_figures, require_kernels, time_in_turns
+from benchmarks.model_cases import DIRECTIONS
+from trimul import triangle_multiplicative_update
+from trimul.harness.measure import relative_error, time_once
 
 CARD_GB = 80
 ROUNDS = 9
 SAMPLED_ROWS = 16
 # Rounding x plus the update to bfloat16 is one error. A bfloat16 result also has bfloat16 planes, for their
 # range, and rounding those is another. On an H100 both together are 1.14 times the first.
-MOST_ERROR_OVER_ROUNDING = 1.25
+MOST_ERROR_RATIO = 1.25
 
 
 class Sizes(NamedTuple):
@@ -40,14 +37,16 @@ class Case:
     """Inputs in bfloat16. Nothing as large as x is ever drawn in another dtype."""
 
     def __init__(self, n: int, direction: str, sizes: Sizes, device: str) -> None:
-        self.direction, self.name = direction, f"N = {n}, {direction}"
+        self.direction = direction
+        self.name = f"N = {n}, {direction}"
         generator = torch.Generator(device).manual_seed(n)
 
         def normal(*shape: int) -> torch.Tensor:
             return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(generator=generator)
 
         width = sizes.width
-        self.x, self.mask = normal(n, n, width), normal(n, n) > -0.67
+        self.x = normal(n, n, width)
+        self.mask = normal(n, n) > -0.67
         self.bound = int(sizes.bound * self.x.nbytes)
         self.weights: dict[str, Any] = {}
         for side, rows in (("in", 2 * width), ("out", width)):
@@ -85,7 +84,7 @@ def peak_bytes(call: Callable[[], object]) -> int:
 
 
 def measure_medium(case: Case, sizes: Sizes) -> Iterator[Figure | str]:
-    """Both calls are in place. They take turns, so that a card that is warming up slows both."""
+    """Both calls are in place."""
     bounds = case.bound, None
     for bound in bounds:
         case.add_update(bound)
@@ -93,8 +92,7 @@ def measure_medium(case: Case, sizes: Sizes) -> Iterator[Figure | str]:
     extra, extra_unbounded = (
         (peak_bytes(functools.partial(case.add_update, bound)) - before) / case.x.nbytes for bound in bounds
     )
-    rounds = [[time_once(case.add_update, bound) / 1e3 for bound in bounds] for _ in range(ROUNDS)]
-    ms, ms_unbounded = map(statistics.median, zip(*rounds, strict=True))
+    ms, ms_unbounded = (us / 1e3 for us in time_in_turns(case.add_update, bounds, ROUNDS))
     yield Figure(f"{case.name}: extra memory over x", extra, sizes.bound)
     yield Figure(f"{case.name}: time over the unbounded call's", ms / ms_unbounded, 1.6)
     yield (
@@ -107,14 +105,15 @@ def measure_long(case: Case, sizes: Sizes) -> Iterator[Figure | str]:
     """The update is read back as the change in x, so even an exact one has the error of rounding that sum."""
     n = len(case.x)
     rows = torch.linspace(0, n - 1, min(n, SAMPLED_ROWS), device=case.x.device).round().long()
-    before, update = case.x[rows].float(), case.in_float32(rows, sizes.piece)
+    before = case.x[rows].float()
+    update = case.in_float32(rows, sizes.piece)
     torch.cuda.empty_cache()
     peak = peak_bytes(functools.partial(case.add_update, case.bound))
     error = relative_error(case.x[rows].float() - before, update)
     rounding = relative_error((before + update).bfloat16().float() - before, update)
     seconds = time_once(case.add_update, case.bound) / 1e6
     yield Figure(f"{case.name}: peak memory in GB, x included", peak / 1e9, CARD_GB)
-    yield Figure(f"{case.name}: error over that of rounding alone", error / rounding, MOST_ERROR_OVER_ROUNDING)
+    yield Figure(f"{case.name}: error over that of rounding alone", error / rounding, MOST_ERROR_RATIO)
     yield (
         f"{case.name}: {seconds:.3f} s. On {len(rows)} rows the update's relative error is {error:.2e}; "
         f"rounding x plus the float32 update to bfloat16 gives {rounding:.2e}."
@@ -130,24 +129,20 @@ def measure(sizes: Sizes, device: str) -> Iterator[Figure | str]:
 
 
 def report(sizes: Sizes, device: str) -> bool:
-    """Print everything, and say whether every target was met."""
-    results = with_progress(measure(sizes, device))
-    figures = [result for result in results if isinstance(result, Figure)]
-    print(f"bfloat16, C = H = {sizes.width}, in place, with a bound of {sizes.bound:g} times x.\n")
-    print(render(figures), "", *(f"- {result}" for result in results if isinstance(result, str)), sep="\n")
-    return all(figure.met for figure in figures)
+    caption = f"bfloat16, C = H = {sizes.width}, in place, with a bound of {sizes.bound:g} times x."
+    return report_figures(caption, measure(sizes, device))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, sizes = argparse.ArgumentParser(prog="python benchmarks/long.py", description=__doc__), Sizes()
+    parser = argparse.ArgumentParser(prog="python benchmarks/long.py", description=__doc__)
     parser.add_argument(
-        "--medium", type=int, default=sizes.medium, help="N at which the bound's cost is timed"
+        "--medium", type=int, default=Sizes().medium, help="N at which the bound's cost is timed"
     )
-    parser.add_argument("--long", type=int, default=sizes.long, help="N that must fit, and is checked")
+    parser.add_argument("--long", type=int, default=Sizes().long, help="N that must fit, and is checked")
     arguments = parser.parse_args(argv)
     require_kernels()
     print(describe_machine())
-    return 0 if report(sizes._replace(medium=arguments.medium, long=arguments.long), "cuda") else 1
+    return 0 if report(Sizes(medium=arguments.medium, long=arguments.long), "cuda") else 1
 
 
 if __name__ == "__main__":

@@ -1,75 +1,82 @@
 """The model and training modes: the variant that real models use, beside PyTorch and cuEquivariance."""
 
 import contextlib
-import importlib
-import importlib.util
 import math
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import torch
 
-import trimul
-from benchmarks import formula, queued
-from benchmarks.contenders import SLOW_SHARE, Contender, progress, report_failure
-from benchmarks.model_calls import Call, Update, draw, draw_weights, expected, run
-from benchmarks.model_cases import ModelCase
-from benchmarks.saved import ISOLATED, OUR_NAMES, OURS, OURS_IN_PLACE, Outcome, Results, Shape, now
+from benchmarks import formula
+from benchmarks.contenders import Contender, ModelField, Update, field_for, report_failure
+from benchmarks.measuring import QUEUED_BUDGET_S, QUEUED_ROUNDS, Queue, progress
+from benchmarks.model_cases import BASELINE_ERROR_BOUND, BASELINES, ModelCase
+from benchmarks.saved import ISOLATED, OUR_NAMES, OURS_IN_PLACE, Outcome, Results, Shape, now
 from trimul.harness.measure import relative_error, time_calls, versions
+from utils import full_float32
 
-Field = Mapping[str, Contender[Update]]
-
-PYTORCH = "PyTorch"
-CUEQUIVARIANCE = "cuequivariance_torch"
 BUDGET_S = 0.05  # For one contender's isolated calls on one case.
 MAX_REPEATS = 20
 PAUSE_S = 0.02  # Before those, so that the last contender's power draw does not throttle them.
-BASELINE_ERROR_BOUND = 0.1  # Baselines never promised our bounds. Rounding cannot explain more than this.
 
 
-def with_tf32(update: Update, allowed: bool = True) -> Update:
-    torch.backends.cuda.matmul.allow_tf32 = allowed  # A contender's settings hold only around its own calls.
-    return update
+@dataclass(frozen=True)
+class Call:
+    x: torch.Tensor
+    direction: str
+    mask: torch.Tensor
+    weights: dict[str, torch.Tensor]
+    dy: torch.Tensor | None  # The gradient of the output, in training.
+    autocast: bool
 
 
-def gather(baselines: Sequence[str] | None) -> Field:
-    """The contenders by name, ours first. None stands for every baseline that is installed."""
-    if baselines is None:
-        baselines = ["pytorch"]
-        if importlib.util.find_spec(CUEQUIVARIANCE):
-            baselines.append("cuequivariance")
-        else:
-            progress(f"Leaving out cuEquivariance: {CUEQUIVARIANCE} is not installed")
-    field: dict[str, Contender[Update]] = {OURS: Contender(lambda: trimul.triangle_multiplicative_update)}
-    if "pytorch" in baselines:
-        field[PYTORCH] = Contender(lambda: with_tf32(formula.update), SLOW_SHARE)
-    if "cuequivariance" in baselines:
-        field["cuEquivariance"] = Contender(
-            lambda: with_tf32(importlib.import_module(CUEQUIVARIANCE).triangle_multiplicative_update)
-        )
-    return field
+def draw_weights(case: ModelCase, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    def normal(mean: float, deviation: float, *shape: int) -> torch.Tensor:
+        return x.new_empty(shape).normal_(mean, deviation).requires_grad_(case.backward)
+
+    dim = case.dim
+    weights = {}
+    for name in ("norm_in", "norm_out"):
+        weights[f"{name}_weight"] = normal(1, 0.1, dim)
+        weights[f"{name}_bias"] = normal(0, 0.1, dim)
+    for name, rows in (("p_in", 2 * dim), ("g_in", 2 * dim), ("p_out", dim), ("g_out", dim)):
+        weights[f"{name}_weight"] = normal(0, dim**-0.5, rows, dim)
+        if case.biases:
+            weights[f"{name}_bias"] = normal(0, 0.1, rows)
+    return weights
 
 
-def field_for(case: ModelCase, field: Field) -> Field:
-    """ieee has contenders of its own, and bfloat16 without gradients has one more."""
-    ours = trimul.triangle_multiplicative_update
-    if case.precision == "ieee":
-        exact: Field = {
-            OURS: Contender(lambda: partial(ours, precision="ieee")),
-            PYTORCH: Contender(lambda: with_tf32(formula.update, allowed=False), SLOW_SHARE),
-        }
-        return {name: contender for name, contender in exact.items() if name in field}
-    if case.precision == "bfloat16" and not case.backward:
-        return {
-            OURS: field[OURS],
-            OURS_IN_PLACE: Contender(lambda: partial(ours, add_to_input=True)),
-            **field,
-        }
-    return field
+def draw(case: ModelCase, device: str) -> Call:
+    torch.manual_seed(0)
+    dtype = getattr(torch, case.dtype)
+    autocast = case.precision == "autocast"
+    x = torch.randn(1, case.n, case.n, case.dim, dtype=dtype, device=device, requires_grad=case.backward)
+    mask = (torch.rand(1, case.n, case.n, device=device) > 0.1).to(dtype)
+    dy = torch.randn_like(x, dtype=torch.bfloat16 if autocast else dtype) if case.backward else None
+    return Call(x, case.direction, mask, draw_weights(case, x), dy, autocast)
+
+
+def run(update: Update, call: Call) -> Sequence[torch.Tensor]:
+    """The output, or in training the gradients of x and of every weight."""
+    # Autocast is for the forward pass alone, and leaving it drops the weights that it has converted.
+    with torch.autocast(call.x.device.type, torch.bfloat16) if call.autocast else contextlib.nullcontext():
+        output = update(call.x, direction=call.direction, mask=call.mask, **call.weights)
+    if call.dy is None:
+        return (output,)
+    return torch.autograd.grad(output, (call.x, *call.weights.values()), call.dy)
+
+
+def expected(case: ModelCase, call: Call) -> Sequence[torch.Tensor]:
+    """In true float32, or float64 for ieee, from the contenders' inputs: only their own error counts."""
+    dtype = torch.float64 if case.precision == "ieee" else torch.float32
+    dy = None if call.dy is None else call.dy.to(dtype)
+    weights = {name: weight.to(dtype) for name, weight in call.weights.items()}
+    with full_float32(call.x.device):
+        return run(formula.update, replace(call, x=call.x.to(dtype), weights=weights, dy=dy, autocast=False))
 
 
 @contextlib.contextmanager
@@ -87,14 +94,16 @@ def time_isolated(
 ) -> Outcome:
     """Also checks the result, and measures the memory."""
     progress(f"  {name}: ", end="")
-    timed, checked = call_for(name, call), call_for(name, call)
+    timed = call_for(name, call)
+    checked = call_for(name, call)
     if name == OURS_IN_PLACE:
         want = (call.x + want[0],)
     torch.cuda.synchronize()
     time.sleep(PAUSE_S)
     try:
         with turn_of(contender, case):
-            work, budget_s = partial(run, contender.kernel), BUDGET_S * contender.budget_share
+            work = partial(run, contender.kernel)
+            budget_s = BUDGET_S * contender.budget_share
             timing = time_calls(
                 work, lambda: replace(timed, weights=draw_weights(case, call.x)), budget_s, MAX_REPEATS
             )
@@ -129,7 +138,7 @@ def queued_rounds(
     try:
         with turn_of(contender, case):
             work = partial(run, contender.kernel, call_for(name, call))
-            queue = queued.Queue(work, outcome.median_us / 1e6, queued.BUDGET_S * contender.budget_share)
+            queue = Queue(work, outcome.median_us / 1e6, QUEUED_BUDGET_S * contender.budget_share)
         while True:
             with turn_of(contender, case):
                 time_us = queue.time_round()
@@ -143,12 +152,12 @@ def queued_rounds(
         yield report_failure(name, failure)
 
 
-def time_case(field: Field, case: ModelCase, device: str) -> Shape:
+def time_case(field: ModelField, case: ModelCase, device: str) -> Shape:
     call = draw(case, device)
     want = expected(case, call)
     outcomes = {name: time_isolated(name, contender, case, call, want) for name, contender in field.items()}
     rounds = {name: queued_rounds(name, field[name], case, call, outcomes[name]) for name in field}
-    for _ in range(queued.ROUNDS):  # In turns, so that a card that is warming up slows all alike.
+    for _ in range(QUEUED_ROUNDS):  # In turns, so that a card that is warming up slows all alike.
         for name in field:
             outcomes[name] = next(rounds[name], outcomes[name])
     found = [f"{name} {each.queued_us:.0f} us" for name, each in outcomes.items() if each.queued_us]
@@ -156,11 +165,13 @@ def time_case(field: Field, case: ModelCase, device: str) -> Shape:
     return Shape(case.label, asdict(case) | {"dtype": case.dtype}, {}, outcomes)
 
 
-def measure(field: Field, cases: Sequence[ModelCase], device: str, mode: str, command: str) -> Results:
+def measure(field: ModelField, cases: Sequence[ModelCase], device: str, mode: str, command: str) -> Results:
     shapes = []
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the tables.
-        for number, case in enumerate(cases, start=1):
-            progress(f"[{number}/{len(cases)}] {case.label}")
-            shapes.append(time_case(field_for(case, field), case, device))
-    found = versions() | {"cuequivariance": getattr(sys.modules.get(CUEQUIVARIANCE), "__version__", None)}
+    for number, case in enumerate(cases, start=1):
+        progress(f"[{number}/{len(cases)}] {case.label}")
+        shapes.append(time_case(field_for(case, field), case, device))
+    found = versions()
+    for flag, baseline in BASELINES.items():
+        if baseline.package:
+            found[flag] = getattr(sys.modules.get(baseline.package), "__version__", None)
     return Results(now(), command, torch.cuda.get_device_name(), found, None, shapes, ISOLATED, mode)

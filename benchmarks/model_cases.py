@@ -1,4 +1,4 @@
-"""The cases of the model and training modes, and the error that each allows us."""
+"""The cases and baselines of the model and training modes. Without PyTorch, so that --help is quick."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,24 @@ DIRECTIONS = ("outgoing", "incoming")
 ERROR_BOUNDS = {"bfloat16": 4.3e-3, "autocast": 4.3e-3, "float32": 9e-4, "ieee": 2e-6}
 PRECISIONS = tuple(ERROR_BOUNDS)
 GRADIENT_ERROR_BOUND = 1.5e-2
+BASELINE_ERROR_BOUND = 0.1  # Baselines never promised our bounds. Rounding cannot explain more than this.
+SLOW_SHARE = 0.2  # For PyTorch, whose calls are long and steady enough that a few will do.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str  # In the tables.
+    function: str  # As "module:name". It takes the arguments of `trimul.triangle_multiplicative_update`.
+    package: str | None = None  # What must be installed. Its version is saved with the results.
+    budget_share: float = 1.0  # Of the time that each clock allows a contender.
+
+
+BASELINES = {  # By their names on the command line.
+    "pytorch": Baseline("PyTorch", "benchmarks.formula:update", budget_share=SLOW_SHARE),
+    "cuequivariance": Baseline(
+        "cuEquivariance", "cuequivariance_torch:triangle_multiplicative_update", "cuequivariance_torch"
+    ),
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Check and time trimul beside other implementations."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import re
@@ -10,18 +11,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-ROOT = Path(__file__).resolve().parent.parent
-if __name__ == "__main__":
-    # Use the checkout's code, installed or not, and let peers import task, utils and reference.
-    sys.path[:0] = [str(ROOT), str(ROOT / "src")]
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import model_cases, model_tables, saved, tables  # noqa: E402
+from benchmarks import ROOT, model_cases, saved, tables
 
-BASELINES = {
-    saved.LEADERBOARD: ("reference", "compile"),
-    "model": ("pytorch", "cuequivariance"),
-    "training": ("pytorch", "cuequivariance"),
-}
+DEVICE = "cuda"
+LEADERBOARD_BASELINES = ("reference", "compile")
 CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 Case = TypeVar("Case")
@@ -100,7 +95,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         nargs="*",
         metavar="NAME",
         help="built-in contenders. For the leaderboard: reference (float32 PyTorch), compile (torch.compile, "
-        "fp16 autocast). For the other modes: pytorch, cuequivariance. "
+        f"fp16 autocast). For the other modes: {', '.join(model_cases.BASELINES)}. "
         "By default all that are installed, and none if no name follows",
     )
     parser.add_argument(
@@ -133,10 +128,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--peer, --clock and --chart are for the leaderboard mode, not for --mode {args.mode}")
     if leaderboard and model_only:
         parser.error("--precisions and --directions are for the model and training modes")
+    offered = LEADERBOARD_BASELINES if leaderboard else model_cases.BASELINES
     for name in args.baselines or ():
-        if name not in BASELINES[args.mode]:
-            offered = ", ".join(BASELINES[args.mode])
-            parser.error(f"--baselines: invalid choice: {name!r} (the {args.mode} mode has {offered})")
+        if name not in offered:
+            names = ", ".join(offered)
+            parser.error(f"--baselines: invalid choice: {name!r} (the {args.mode} mode has {names})")
     return args
 
 
@@ -173,37 +169,32 @@ def only(
 
 def measure(args: argparse.Namespace) -> saved.Results:
     # Imported late, so that --show and a mistyped argument do not wait for PyTorch.
-    import torch
-
-    from benchmarks import contenders, leaderboard, model
+    from benchmarks import contenders, leaderboard, measuring, model
     from trimul.harness.cases import BENCHMARKS
 
-    if not torch.cuda.is_available():
-        sys.exit("No GPU found: the benchmark needs one. Without it, --show FILE prints saved results.")
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        sys.exit("TRITON_INTERPRET is set, so this would time Triton's interpreter. Unset it.")
+    measuring.require_gpu("Without it, --show FILE prints saved results.")
+    command = command_line(args)
     if args.mode != saved.LEADERBOARD:
         cases = only(model_cases.CASES[args.mode], "--sizes", args.sizes, lambda case: f"{case.n}/{case.dim}")
         cases = only(cases, "--precisions", args.precisions, lambda case: case.precision)
         cases = only(cases, "--directions", args.directions, lambda case: case.direction)
-        return model.measure(model.gather(args.baselines), cases, "cuda", args.mode, command_line(args))
+        return model.measure(contenders.model_field(args.baselines), cases, DEVICE, args.mode, command)
     shapes = only(BENCHMARKS, "--sizes", args.sizes, lambda case: f"{case.seqlen}/{case.dim}")
-    baselines = BASELINES[args.mode] if args.baselines is None else args.baselines
-    field = contenders.gather(ROOT / "submission.py", args.peer, baselines)
-    return leaderboard.measure(field, shapes, "cuda", args.clock or saved.RANKED, command_line(args))
+    baselines = LEADERBOARD_BASELINES if args.baselines is None else args.baselines
+    field = contenders.leaderboard_field(ROOT / "submission.py", args.peer, baselines)
+    return leaderboard.measure(field, shapes, DEVICE, args.clock or saved.RANKED, command)
 
 
-def draw_chart(results: saved.Results, path: Path) -> None:
+def draw_chart(results: saved.Results, path: Path) -> str:
+    """Draw it if that is possible, and say what happened."""
+    if results.mode != saved.LEADERBOARD:
+        return "No chart: only the leaderboard mode has one."
     if importlib.util.find_spec("matplotlib") is None:
-        print(
-            "No chart: matplotlib is not installed. Install it, then use --show FILE --chart.",
-            file=sys.stderr,
-        )
-        return
+        return "No chart: matplotlib is not installed. Install it, then use --show FILE --chart."
     from benchmarks import chart
 
     chart.draw(results, path)
-    print(f"Drew {path}", file=sys.stderr)
+    return f"Drew {path}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -214,24 +205,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         except ValueError as error:
             sys.exit(f"Cannot show {args.show}: {error}")
     else:
-        results = measure(args)
+        # Standard output is for the tables, whatever a contender prints.
+        with contextlib.redirect_stdout(sys.stderr):
+            results = measure(args)
         output = args.output or ROOT / "benchmarks" / "results" / saved.file_name(results)
         saved.save(results, output)
         print(f"Saved {output}", file=sys.stderr)
 
-    correct = all(results.status(name) == "correct" for name in saved.OUR_NAMES)
-    if results.mode != saved.LEADERBOARD:
-        print(model_tables.render(results), flush=True)
-        if args.chart:
-            print("No chart: only the leaderboard mode has one.", file=sys.stderr)
-        return 0 if correct else 1
-
     print(tables.render(results), flush=True)
-    if not correct:
+    if any(results.status(name) != "correct" for name in saved.OUR_NAMES):
         print(f"{'No chart: ' if args.chart else ''}trimul was not correct on every shape.", file=sys.stderr)
         return 1
     if args.chart:
-        draw_chart(results, args.chart)
+        print(draw_chart(results, args.chart), file=sys.stderr)
     return 0
 
 

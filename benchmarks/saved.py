@@ -7,6 +7,7 @@ A file holds its own floors and labels, so it reads the same when the code that 
 import json
 import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -95,9 +96,12 @@ class Results:
         return "error" if "error" in found else "wrong" if "wrong" in found else "correct"
 
     def score_us(self, name: str) -> float | None:
-        """The geometric mean of the shapes' mean times; None unless every shape has one."""
-        means = [outcome.mean_us for outcome in self.outcomes(name) if outcome.mean_us is not None]
-        return statistics.geometric_mean(means) if len(means) == len(self.shapes) else None
+        return mean_of_all([outcome.mean_us for outcome in self.outcomes(name)])
+
+
+def mean_of_all(values: Sequence[float | None]) -> float | None:
+    """The geometric mean. None if a value is missing, since a mean over fewer would not compare."""
+    return statistics.geometric_mean(filter(None, values)) if values and all(values) else None
 
 
 def now() -> str:
@@ -142,7 +146,8 @@ def load(path: Path) -> Results:
         raise ValueError(f"it is not readable as JSON ({error})") from error
     if not isinstance(fields, dict) or "format" not in fields:
         raise ValueError("it is not a file of benchmark results")
-    version, mode = fields.pop("format"), fields.get("mode")
+    version = fields.pop("format")
+    mode = fields.get("mode")
     if version not in (1, FORMAT) or mode not in MODES:
         raise ValueError(
             f"it has format {version} and mode {mode!r}; this release reads formats 1 to {FORMAT} in {MODES}"
@@ -155,7 +160,8 @@ def load(path: Path) -> Results:
         fields["shapes"] = [Shape(**shape) for shape in fields["shapes"]]
         fields["ceilings"] = Ceilings(**fields["ceilings"]) if mode == LEADERBOARD else None
         results = Results(**fields)
-        complete, known_clock = is_complete(results), results.clock in CLOCKS
+        complete = is_complete(results)
+        known_clock = results.clock in CLOCKS
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"it is damaged, or from a later release ({error!r})") from error
     if not known_clock:

@@ -7,26 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 from unittest import mock
 
-import torch
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-ROOT = Path(__file__).resolve().parent.parent
-if __name__ == "__main__":
-    sys.path[:0] = [str(ROOT), str(ROOT / "src")]  # Use the checkout's code, installed or not.
-
-from benchmarks.tables import table  # noqa: E402
-from trimul import custom_kernel  # noqa: E402
-from trimul.harness.cases import TESTS, Case, draw  # noqa: E402
-from trimul.harness.measure import time_kernel, versions  # noqa: E402
-from trimul.runtime.support import find_support  # noqa: E402
+from benchmarks.measuring import Figure, describe_machine, progress, report_figures, require_kernels
+from trimul import custom_kernel
+from trimul.harness.cases import TESTS, Case, draw
+from trimul.harness.measure import time_kernel
 
 NEW_LENGTHS = range(100, 140)
 ROUNDS = 3
-Result = TypeVar("Result")
 
 RUN_THE_TESTS = """
 import torch
@@ -36,16 +29,6 @@ for case in TESTS:
     custom_kernel(draw(case, "cuda"))
 torch.cuda.synchronize()
 """
-
-
-class Figure(NamedTuple):
-    name: str
-    value: float
-    at_most: float
-
-    @property
-    def met(self) -> bool:
-        return self.value <= self.at_most
 
 
 def seconds_for_the_tests() -> float:
@@ -77,7 +60,8 @@ def count_compilations(lengths: Sequence[int], device: str) -> int:
 
 def time_ratio(above: Case, below: Case, device: str) -> float:
     """The cases take turns, so that a card that is warming up slows both."""
-    first, second = draw(above, device), draw(below, device)
+    first = draw(above, device)
+    second = draw(below, device)
     return statistics.median(
         time_kernel(custom_kernel, first).median_us / time_kernel(custom_kernel, second).median_us
         for _ in range(ROUNDS)
@@ -97,41 +81,12 @@ def measure(device: str) -> Iterator[Figure]:
             yield Figure(f"Warm time at N = 1001 over N = 1024, dim {dim}", ratio, 1.1)
 
 
-def with_progress(results: Iterable[Result]) -> list[Result]:
-    """Show each as it arrives, so that a late failure loses nothing."""
-    shown = []
-    for result in results:
-        print(result, file=sys.stderr, flush=True)
-        shown.append(result)
-    return shown
-
-
-def render(figures: Sequence[Figure]) -> str:
-    rows = [[f.name, f"{f.value:.3g}", f"{f.at_most:g}", "met" if f.met else "MISSED"] for f in figures]
-    return table([["Figure", "measured", "at most", "target"], *rows])
-
-
-def require_kernels() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("No GPU found: these figures need one.")
-    support = find_support(torch.device("cuda"))
-    if support.family in ("pytorch", "interpreter"):
-        sys.exit(f"These figures need compiled kernels, but {support.reason}.")
-
-
-def describe_machine() -> str:
-    software = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
-    return f"{torch.cuda.get_device_name()}; {software}."
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argparse.ArgumentParser(prog="python benchmarks/targets.py", description=__doc__).parse_args(argv)
     require_kernels()
 
-    print("Compiling from a cold cache, which may take a minute.", file=sys.stderr)
-    figures = with_progress(measure("cuda"))
-    print(f"{describe_machine()}\n\n{render(figures)}")
-    return 0 if all(figure.met for figure in figures) else 1
+    progress("Compiling from a cold cache, which may take a minute.")
+    return 0 if report_figures(describe_machine(), measure("cuda")) else 1
 
 
 if __name__ == "__main__":

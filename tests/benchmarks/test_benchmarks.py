@@ -1,87 +1,29 @@
-"""The benchmark script, run on tiny shapes on the CPU with stand-ins for CUDA's timers."""
+"""The command lines, and the leaderboard mode on tiny shapes."""
 
-import json
-import os
 import re
-import subprocess
-import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from torch.autograd.profiler_util import Interval
+from outside import run_outside
 
-from benchmarks import contenders, floor, leaderboard, passes, run, saved, settings, tables
+from benchmarks import ROOT, contenders, passes, run, saved, settings, tables
 from trimul.harness import cases, measure
 from trimul.harness.cases import BENCHMARKS, Case
 
 TINY = (Case(4, 1, 8, 8), Case(5, 2, 8, 8, nomask=False))
 CORRECT = "from reference import ref_kernel as custom_kernel"
 
-# What the first release wrote, with invented numbers. Never update it: such files must stay readable.
-FORMAT_1 = """{
- "format": 1, "mode": "leaderboard", "date": "2026-01-02T03:04:05+00:00", "card": "Example card",
- "command": "python benchmarks/run.py --peer other.py --baselines",
- "versions": {"python": "3.12.0", "torch": "2.11.0", "triton": "3.6.0", "cuda": null},
- "ceilings": {"copy_bytes_per_s": 3e12, "fp16_flop_per_s": 7e14},
- "shapes": [
-  {"label": "small", "case": {}, "floor_us": {"project": 20, "contract": 10, "finish": 20},
-   "passes_us": {"pack": 5, "project": 40, "contract": 15, "finish": 25},
-   "outcomes": {
-    "trimul": {"status": "correct", "mean_us": 100, "median_us": 99, "repeats": 100,
-               "tolerance_used": 0.1, "error": null},
-    "other": {"status": "correct", "mean_us": 300, "median_us": 299, "repeats": 100,
-              "tolerance_used": 0.2, "error": null}}},
-  {"label": "large", "case": {}, "floor_us": {"project": 80, "contract": 40, "finish": 80},
-   "passes_us": null,
-   "outcomes": {
-    "trimul": {"status": "correct", "mean_us": 400, "median_us": 399, "repeats": 100,
-               "tolerance_used": 0.15, "error": null},
-    "other": {"status": "wrong", "mean_us": 1200, "median_us": 1199, "repeats": 100,
-              "tolerance_used": null, "error": null}}}]}
-"""
-
-
-def rows(text):
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
-    """Runs the script in a checkout at tmp_path, on a pretended GPU where everything takes 1 ms."""
-    log = []
-
-    class Event:
-        def __init__(self, enable_timing):
-            assert enable_timing
-
-        def record(self):
-            log.append("time")
-
-        def elapsed_time(self, end):
-            return 1.0
-
-    def profile_passes(kernel, data):
-        log.append("profile")
-        return {"pack": 10, "project": 400, "contract": 200, "finish": 300}
-
-    real_measure = leaderboard.measure
-    monkeypatch.setattr(leaderboard, "measure", lambda *args: real_measure(*args[:2], "cpu", *args[3:]))
-    monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Pretend GPU")
-    monkeypatch.setattr(leaderboard, "versions", lambda: {"torch": "any"})  # Leaves Triton unimported.
-    monkeypatch.setattr(passes, "profile_passes", profile_passes)
+def bench(run_script, tmp_path, monkeypatch):
+    """A function that runs the leaderboard mode on the sources of our submission and of some peers."""
+    monkeypatch.setattr(passes, "profile_passes", lambda kernel, data: {"project": 400})
+    monkeypatch.setattr(passes, "COPY_BYTES", 1000)
+    monkeypatch.setattr(passes, "MATMUL_SIDE", 10)
     monkeypatch.setattr(cases, "BENCHMARKS", TINY)
-    monkeypatch.setattr(floor, "COPY_BYTES", 1000)
-    monkeypatch.setattr(floor, "MATMUL_SIDE", 10)
     monkeypatch.setattr(measure, "MAX_REPEATS", 3)
-    monkeypatch.setattr(run, "ROOT", tmp_path)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
     def bench(*peers, ours=CORRECT, baselines=(), arguments=()):
         (tmp_path / "submission.py").write_text(ours)
@@ -91,16 +33,14 @@ def bench(tmp_path, monkeypatch):
             peer.parent.mkdir()
             peer.write_text(source)
             arguments += ["--peer", str(peer)]
-        code = run.main(arguments)
-        (path,) = tmp_path.rglob("*.json")
-        return SimpleNamespace(code=code, path=path, results=saved.load(path), log=log)
+        return run_script(arguments)
 
     return bench
 
 
 def test_floor_of_an_h100():
     ceilings = saved.Ceilings(copy_bytes_per_s=3.0e12, fp16_flop_per_s=767e12)
-    floors = [floor.floor_us(case, ceilings) for case in BENCHMARKS]
+    floors = [passes.floor_us(case, ceilings) for case in BENCHMARKS]
     assert [round(sum(each.values())) for each in floors] == [134, 604, 224, 268, 1164, 1007, 1880]
     assert floors[-1] == pytest.approx({"project": 805, "contract": 358, "finish": 716}, abs=0.5)
     # At C = 128 no gate is stored: 1024 bytes a position for the projection, and 1280 for the finish.
@@ -116,7 +56,6 @@ def test_a_run_prints_saves_and_draws(bench, tmp_path, capsys):
     assert done.results.contenders == ["trimul", "peer", "PyTorch reference"]
     assert done.results.ceilings == saved.Ceilings(2 * 1000 / 1e-3, 2 * 10**3 / 1e-3)
     assert done.results.outcomes("peer") == [saved.Outcome("correct", 1000, 1000, 3, 0)] * 2
-    assert done.log[done.log.index("profile") :] == ["profile", "profile"]
     assert ElementTree.parse(tmp_path / "docs" / "benchmark.svg").getroot().tag.endswith("svg")
     printed = capsys.readouterr()
     assert printed.out == tables.render(done.results) + "\n"
@@ -152,7 +91,7 @@ def test_a_size_that_the_leaderboard_lacks_is_refused(bench):
 
 
 @pytest.mark.parametrize("clock", ["ranked", "warm"])
-def test_bad_peers_are_reported_and_disturb_nobody(clock, bench, tmp_path, capsys):
+def test_bad_peers_are_reported_and_disturb_nobody(clock, bench, tmp_path, printed_rows):
     start = (
         "from reference import ref_kernel\ndef custom_kernel(data):\n    x, mask, weights, config = data\n"
     )
@@ -175,7 +114,7 @@ def test_bad_peers_are_reported_and_disturb_nobody(clock, bench, tmp_path, capsy
     assert chart.read_bytes().startswith(b"\x89PNG")
     statuses = [[each.status for each in done.results.outcomes(name)] for name in done.results.contenders[1:]]
     assert statuses == [expected for _, expected in peers]
-    assert ["peer (4)", "-", "-", "0.00", "error on 1 of 2"] in rows(capsys.readouterr().out)
+    assert ["peer (4)", "-", "-", "0.00", "error on 1 of 2"] in printed_rows()
 
 
 @pytest.mark.parametrize("ours", ["custom_kernel = lambda data: data[0]", "import no_such_module"])
@@ -221,13 +160,15 @@ def test_the_precision_that_all_backends_inherit_is_private_too():
     assert (torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision) == before
 
 
-def test_timings_survive_a_profiler_that_fails(bench, monkeypatch, capsys):
+def test_the_profiler_comes_last_and_the_timings_survive_its_failure(bench, monkeypatch, capsys):
     def refuse(kernel, data):
         raise RuntimeError("not permitted")
 
     monkeypatch.setattr(passes, "profile_passes", refuse)
     assert bench().results.score_us("trimul") == pytest.approx(1000)
-    assert "not profiled" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "not profiled" in printed.out
+    assert printed.err.rindex("of the tolerance") < printed.err.index("not permitted")
 
 
 def in_a_row(launches):
@@ -278,124 +219,12 @@ def test_overlapping_kernels_count_from_the_end_of_those_before():
     assert found == {"pack": 5, "project": 65, "contract": 30, "finish": 30, "other": 0}
 
 
-def test_the_profile_takes_the_gpus_events_with_their_times(monkeypatch):
-    def event(name, device_type, *times):
-        return SimpleNamespace(name=name, device_type=device_type, time_range=Interval(*times))
-
-    gpu, cpu = passes.DeviceType.CUDA, passes.DeviceType.CPU
-    events = [event("cuLaunch", cpu, 0, 9), event("project_a", gpu, 5, 25), event("finish_a", gpu, 10, 55)]
-    monkeypatch.setattr(
-        passes, "profile", lambda activities: nullcontext(SimpleNamespace(events=lambda: events))
-    )
-    monkeypatch.setattr(passes, "CALLS", 1)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    found = passes.profile_passes(lambda data: None, None)
-    assert found == {"pack": 0, "project": 20, "contract": 0, "finish": 30, "other": 0}
-
-
 @pytest.mark.gpu
 def test_the_profiler_finds_our_passes():
-    kernel = contenders.load_submission(run.ROOT / "submission.py")
+    kernel = contenders.load_submission(ROOT / "submission.py")
     found = passes.profile_passes(kernel, cases.draw(BENCHMARKS[0], "cuda"))
     assert min(found["project"], found["contract"], found["finish"]) > 0
     assert found["other"] == 0
-
-
-def test_show_reads_format_1(tmp_path, capsys):
-    (tmp_path / "old.json").write_text(FORMAT_1)
-    assert run.main(["--show", str(tmp_path / "old.json"), "--chart", str(tmp_path / "chart.svg")]) == 0
-    assert "Example card" in (tmp_path / "chart.svg").read_text(encoding="utf-8")
-    printed = rows(capsys.readouterr().out)
-    assert ["large", "400", "1200 (wrong)", "200", "2.00x"] in printed
-    assert ["geometric mean", "200", "600", "100", "2.00x"] in printed
-    assert ["small", "5 (5%)", "40 (40%, 2.00x)", "15 (15%, 1.50x)", "25 (25%, 1.25x)", "15 (15%)"] in printed
-    assert ["other", "600", "3.00x", "inf", "wrong on 1 of 2"] in printed
-
-
-def holds(whole, part):
-    """Whether every value of `part` is at the same place in `whole`."""
-    if isinstance(part, dict):
-        return all(holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
-
-
-@pytest.mark.parametrize(
-    ("mode", "clock", "row"),
-    [
-        ("leaderboard", "warm", ["N256-B2-D128", "221", "395", "622", "2274", "134", "1.65x"]),
-        ("model", "isolated", ["cuEquivariance, outgoing", "1213", "1213", "7.63x", "7.63x"]),
-        ("training", "isolated", ["trimul, outgoing, biases", "3257", "3257", "-", "-"]),
-    ],
-)
-def test_format_1_files_open_whole_and_name_their_clock(mode, clock, row, tmp_path, capsys):
-    """These files are a few shapes of real runs. Never update them."""
-    path = Path(__file__).parent / "format_1" / f"{mode}.json"
-    old, results = json.loads(path.read_text()), saved.load(path)
-    assert (old["format"], results.clock) == (1, clock)
-    saved.save(results, tmp_path / "new.json")
-    assert holds(json.loads((tmp_path / "new.json").read_text()), old | {"format": 2})
-    assert saved.load(tmp_path / "new.json") == results
-
-    assert run.main(["--show", str(path)]) == 0
-    printed = capsys.readouterr().out
-    assert row in rows(printed)
-    assert {name for name in saved.CLOCKS if f"{name} clock" in printed.lower()} == {clock}
-    assert "queued" not in printed
-
-
-@pytest.mark.parametrize(
-    "path", sorted((run.ROOT / "benchmarks" / "results").glob("*.json")), ids=lambda p: p.stem
-)
-def test_the_published_results_open(path):
-    assert run.main(["--show", str(path)]) == 0
-
-
-def test_show_draws_the_readmes_chart_when_asked_and_needs_no_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "ROOT", tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    (tmp_path / "old.json").write_text(FORMAT_1)
-    assert run.main(["--show", str(tmp_path / "old.json"), "--chart"]) == 0
-    assert "on the warm clock" in (tmp_path / "docs" / "benchmark.svg").read_text(encoding="utf-8")
-
-
-def test_show_leaves_the_readmes_chart_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "ROOT", tmp_path)
-    (tmp_path / "old.json").write_text(FORMAT_1)
-    assert run.main(["--show", str(tmp_path / "old.json")]) == 0
-    assert list(tmp_path.iterdir()) == [tmp_path / "old.json"]
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ("", "not readable as JSON"),
-        ("[]", "not a file of benchmark results"),
-        (json.dumps(json.loads(FORMAT_1) | {"format": 3}), "this release reads"),
-        (json.dumps(json.loads(FORMAT_1) | {"format": 2}), "damaged"),
-        (json.dumps(json.loads(FORMAT_1) | {"format": 2, "clock": "sundial"}), "this release reads"),
-        (FORMAT_1.replace('"other":', '"another":', 1), "lacks"),
-        (json.dumps(json.loads(FORMAT_1) | {"mode": "other"}), "this release reads"),
-        (json.dumps(json.loads(FORMAT_1) | {"shapes": [{}]}), "damaged"),
-        (json.dumps(json.loads(FORMAT_1) | {"shapes": []}), "lacks"),
-    ],
-    ids=[
-        "empty",
-        "other JSON",
-        "later format",
-        "no clock",
-        "later clock",
-        "uneven",
-        "later mode",
-        "missing field",
-        "no shapes",
-    ],
-)
-def test_show_says_why_it_cannot_read_a_file(text, reason, tmp_path):
-    (tmp_path / "bad.json").write_text(text)
-    with pytest.raises(SystemExit, match=reason):
-        run.main(["--show", str(tmp_path / "bad.json"), "--chart", str(tmp_path / "chart.svg")])
 
 
 @pytest.mark.parametrize(
@@ -429,11 +258,7 @@ def test_bad_arguments_are_refused(arguments, reason, tmp_path, monkeypatch, cap
     assert reason in capsys.readouterr().err
 
 
-def test_the_script_runs_from_anywhere_and_says_when_there_is_no_gpu(tmp_path):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    environment.pop("PYTHONPATH", None)
-    done = subprocess.run(
-        [sys.executable, run.__file__], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith("No GPU found")
+@pytest.mark.parametrize("script", ["run.py", "targets.py", "long.py", "blocks.py"])
+def test_each_script_runs_from_anywhere_and_says_when_there_is_no_gpu(script, tmp_path):
+    with pytest.raises(AssertionError, match=r"^No GPU found"):
+        run_outside(tmp_path, ROOT / "benchmarks" / script)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from model_helpers import DIRECTIONS, formula, relative_error
 
-from benchmarks import long
+from benchmarks import long, measuring
 
 TINY = long.Sizes(medium=9, long=21, width=16, bound=20, piece=8)
 
@@ -13,7 +13,10 @@ TINY = long.Sizes(medium=9, long=21, width=16, bound=20, piece=8)
 def readings(plain, monkeypatch):
     """What the mocks report: a bounded call's time over an unbounded one's, and any call's extra bytes."""
     values = {"slowdown": 1.5, "extra": 1000}
-    monkeypatch.setattr(long, "time_once", lambda call, bound: 1e3 * (values["slowdown"] if bound else 1))
+    for module in (long, measuring):
+        monkeypatch.setattr(
+            module, "time_once", lambda call, bound: 1e3 * (values["slowdown"] if bound else 1)
+        )
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 10**6)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 10**6 + values["extra"])
@@ -43,9 +46,3 @@ def test_it_notices_a_slightly_wrong_update(readings, monkeypatch, capsys):
     monkeypatch.setattr(long.Case, "in_float32", lambda *arguments: 1.005 * in_float32(*arguments))
     assert not long.report(TINY, "cpu")
     assert capsys.readouterr().out.count("MISSED |") == 2
-
-
-def test_without_a_gpu_it_says_so(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match=r"^No GPU found"):
-        long.main([])

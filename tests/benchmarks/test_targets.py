@@ -1,20 +1,12 @@
-"""benchmarks/targets.py, with its measurements mocked."""
+"""benchmarks/targets.py: its count of binaries, and its targets."""
 
 import os
 from types import SimpleNamespace
 
 import pytest
-import torch
 from outside import ROOT, run_outside
 
 from benchmarks import targets
-from trimul.runtime.support import Support
-
-
-def test_without_a_gpu_it_says_so(tmp_path):
-    with pytest.raises(AssertionError, match=r"^No GPU found"):
-        run_outside(tmp_path, ROOT / "benchmarks" / "targets.py")
-
 
 COUNT = """
 import sys
@@ -62,9 +54,8 @@ def test_it_fails_when_a_target_is_missed(monkeypatch, capsys, seconds, compilat
     def time_kernel(kernel, case):
         return SimpleNamespace(median_us={1001: awkward_us, 1024: 100}[case.seqlen])
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "H100")
-    monkeypatch.setattr(targets, "find_support", lambda device: Support("hopper"))
+    monkeypatch.setattr(targets, "require_kernels", lambda: None)
+    monkeypatch.setattr(targets, "describe_machine", lambda: "H100")
     monkeypatch.setattr(targets, "seconds_for_the_tests", seconds_for_the_tests)
     monkeypatch.setattr(targets, "count_compilations", lambda lengths, device: compilations)
     monkeypatch.setattr(targets, "draw", lambda case, device: case)
