@@ -58,7 +58,7 @@ def plan_leaderboard(data: "Data") -> "Plan":
     weights = Weights(*in_order(named))
     decision = decide_forward(x, mask, weights, Variant())
     if decision.surprising:
-        warn_once(decision.path, decision.reason, 4)  # at the call of custom_kernel
+        warn_once(f"is using {decision.summary}", 4)  # at the call of custom_kernel
     return plan_forward(decision, x, mask, weights)
 
 
@@ -2152,7 +2152,7 @@ class LaunchList:
 
     A buffer is allocated for its first step, and freed after its last unless it is an output. Every call must
     bring tensors of the same dtypes and on the current device, aligned to 16 bytes unless a kernel lists them
-    in `do_not_specialize`. A None must stay None.
+    in `do_not_specialize`. A None must stay None. The first step has no descriptors: see `lower_project`.
     """
 
     def __init__(
@@ -2209,15 +2209,22 @@ class LaunchList:
             raise TypeError(f"a fast start's launch must allocate {buffer} alone, and free nothing")
         return stage.fresh[self.slots[buffer]]
 
-    def lower_fast_start(self, tables: int, planes: int, queue: int) -> tuple[Lowered, Lowered]:
-        """For buffers at these addresses. The inputs are left out of the tails."""
+    def lower_fast_launch(self, index: int, inputs: int, key: tuple[int, int, int]) -> Lowered:
+        """The key is the two buffers' addresses and the queue. The tail lacks the leading `inputs`."""
+        tables, planes, queue = key
         addresses = [0] * len(self.inputs) + [tables, planes]
         addresses += [0] * (len(self.slots) - len(addresses)) + [queue]
-        pack, project = (cast(Launch, stage.step).lower(*stage.pick(addresses)) for stage in self.stages[:2])
+        stage = self.stages[index]
+        lowered = cast(Launch, stage.step).lower(*stage.pick(addresses))
+        return lowered._replace(tail=lowered.tail[inputs:])
+
+    def lower_project(self, key: tuple[int, int, int], pack: Lowered) -> Lowered:
+        """Call it after pack's launch, which gives a new thread the CUDA context that descriptors need."""
+        project = self.lower_fast_launch(1, inputs=1, key=key)
         if len(self.known_starts) >= KNOWN_ADDRESSES:
             self.known_starts.clear()
-        both = pack._replace(tail=pack.tail[len(self.inputs) :]), project._replace(tail=project.tail[1:])
-        return self.known_starts.setdefault((tables, planes, queue), both)
+        self.known_starts[key] = pack, project
+        return project
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
@@ -2233,10 +2240,13 @@ class LaunchList:
             tables = self.new_tables()
             planes = self.new_planes()
             key = address_of(tables), address_of(planes), queue
-            pack, project = self.known_starts.get(key) or self.lower_fast_start(*key)
+            pack, project = self.known_starts.get(key) or (
+                self.lower_fast_launch(0, len(addresses), key),
+                None,
+            )
             start, flat, fixed, head, tail = pack
             start(*fixed, *head, *addresses, *tail) if flat else start(*fixed, (*head, *addresses, *tail))
-            start, flat, fixed, head, tail = project
+            start, flat, fixed, head, tail = project or self.lower_project(key, pack)
             start(*fixed, *head, addresses[0], *tail) if flat else start(*fixed, (*head, addresses[0], *tail))
             tensors += tables, planes
             addresses += key[:2]
@@ -3248,7 +3258,7 @@ def check_mask(value: object, x: torch.Tensor) -> None:
         raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
 
 
-def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
+def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str, limit_n: bool = True) -> None:
     """x ends in [N, N, dim], and everything is within the kernels' limits."""
     *_, rows, columns, dim = x.shape
     if rows != columns:
@@ -3258,7 +3268,7 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
     if not 1 <= hidden <= MAX_HIDDEN:
         raise ValueError(f"{hidden_source} gives a hidden width of {hidden}; expected 1 to {MAX_HIDDEN}")
     width = math.prod(x.shape[:-3]) * round_up(columns, TILE)
-    if width > MAX_WIDTH or width * rows > MAX_POSITIONS:
+    if limit_n and (width > MAX_WIDTH or width * rows > MAX_POSITIONS):
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected batch * N at most {MAX_WIDTH} and batch * N * N at most "
             f"{MAX_POSITIONS}, with N rounded up to a multiple of {TILE}"
@@ -3279,6 +3289,10 @@ class Decision(NamedTuple):
     support: Support
     kernels: Kernels | None = None  # None for plain PyTorch
     backward: object | None = None  # if the kernels are to give gradients
+
+    @property
+    def summary(self) -> str:
+        return f"{self.path}, because {self.reason}" if self.reason else self.path
 
 
 def decide_forward(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> Decision:
@@ -3403,14 +3417,14 @@ def signature_of(t: torch.Tensor | None) -> Hashable:
 
 
 # ==== dispatch/plans.py: From a decision to its plan.
-WARNED: set[tuple[str, str]] = set()
+WARNED: set[str] = set()
 
 
-def warn_once(path: str, reason: str, level: int) -> None:
-    """`level` is the caller's own `stacklevel`."""
-    if (path, reason) not in WARNED:
-        warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, level + 1)
-        WARNED.add((path, reason))
+def warn_once(text: str, level: int) -> None:
+    """`text` follows the word "trimul". `level` is the caller's own `stacklevel`."""
+    if text not in WARNED:
+        warnings.warn(f"trimul {text}.", RuntimeWarning, level + 1)
+        WARNED.add(text)
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:

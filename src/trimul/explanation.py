@@ -15,8 +15,8 @@ from trimul.forward.sharded import shares
 from trimul.functional import (
     check_memory_options,
     checked_eps,
-    is_ieee,
     is_incoming,
+    parse_precision,
     triangle_multiplicative_update,
 )
 from trimul.hosts.survey import explain_model
@@ -46,7 +46,7 @@ def explain(*args: Any, **kwargs: Any) -> str:
     x, mask, add, bound = call["x"], call["mask"], call["add_to_input"], call["max_workspace_bytes"]
     weights = weights_by_name(call)
     variant = model_variant(
-        x, is_incoming(call["direction"]), checked_eps(call["eps"]), is_ieee(call["precision"]), add
+        x, is_incoming(call["direction"]), checked_eps(call["eps"]), parse_precision(call["precision"]), add
     )
     check_memory_options(add, bound)
     check_call(x, mask, weights)

@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 
-from trimul.dispatch.call import model_variant, update
+from trimul.dispatch.call import Accuracy, model_variant, update
 from trimul.problem.weights import Weights
 
-PRECISIONS = dict.fromkeys(("none", "default", "bfloat16", "tf32"), False) | {"tf32x3": True, "ieee": True}
-"""Whether each needs full float32. These are cuEquivariance's names, and none gets less than it asks for."""
+PRECISIONS: dict[str, Accuracy] = {
+    "tf32": "tf32",
+    "ieee": "ieee",
+    "torch": "torch",
+    # cuEquivariance's other names. None gets less than it asks for.
+    "none": "tf32",
+    "default": "tf32",
+    "bfloat16": "tf32",
+    "tf32x3": "ieee",
+}
 LEAST_EPS = 1e-37  # It must stay positive in float32.
 
 
@@ -21,12 +29,12 @@ def is_incoming(direction: str) -> bool:
     return direction == "incoming"
 
 
-def is_ieee(precision: str | enum.Enum | None) -> bool:
+def parse_precision(precision: str | enum.Enum | None) -> Accuracy:
     if precision is None:
-        return False
+        return "tf32"
     name = precision.name if isinstance(precision, enum.Enum) else precision
     if not isinstance(name, str) or name.lower() not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}; expected None, 'tf32' or 'ieee'")
+        raise ValueError(f"precision is {precision!r}; expected None, 'tf32', 'ieee' or 'torch'")
     return PRECISIONS[name.lower()]
 
 
@@ -79,8 +87,9 @@ def triangle_multiplicative_update(
     `p_in_weight` and `g_in_weight` are [2H, C], `p_out_weight` is [C, H] and `g_out_weight` is [C, C]. Every
     weight is required, and every bias is optional. The mask broadcasts to [..., N, N].
 
-    A float32 x gets TF32-class accuracy unless `precision="ieee"`. The result has x's dtype, or autocast's.
-    Of cuEquivariance's other precisions, `tf32x3` is taken as `ieee`, and the rest as the default.
+    A float32 x gets TF32-class accuracy unless `precision="ieee"`. With `precision="torch"`, a float32 call
+    outside autocast follows torch's own TF32 setting. Of cuEquivariance's other precisions, `tf32x3` is taken
+    as `ieee`, and the rest as the default. The result has x's dtype, or autocast's.
 
     Without gradients, `add_to_input=True` adds the update to x in place and returns x, and
     `max_workspace_bytes` bounds the memory that the call takes beyond x and its result. In compiled code,
@@ -104,6 +113,8 @@ def triangle_multiplicative_update(
         "out_gate_bias": g_out_bias,
     }
     weights = Weights(**given, right=None, right_gate=None)
-    variant = model_variant(x, is_incoming(direction), checked_eps(eps), is_ieee(precision), add_to_input)
+    variant = model_variant(
+        x, is_incoming(direction), checked_eps(eps), parse_precision(precision), add_to_input
+    )
     check_memory_options(add_to_input, max_workspace_bytes)
     return update(x, mask, weights, variant, max_workspace_bytes)

@@ -60,7 +60,7 @@ def plan_leaderboard(data: Data) -> Plan:
     weights = Weights(*in_order(named))
     decision = decide_forward(x, mask, weights, Variant())
     if decision.surprising:
-        warn_once(decision.path, decision.reason, 4)  # at the call of custom_kernel
+        warn_once(f"is using {decision.summary}", 4)  # at the call of custom_kernel
     return plan_forward(decision, x, mask, weights)
 
 

@@ -5,9 +5,11 @@ from torch import nn
 
 from trimul.dispatch.call import model_variant, update
 from trimul.dispatch.checks import MAX_DIM, MAX_HIDDEN
-from trimul.functional import check_memory_options, checked_eps, is_ieee, is_incoming
+from trimul.dispatch.notices import warn_of_global_hooks
+from trimul.functional import check_memory_options, checked_eps, is_incoming, parse_precision
 from trimul.hosts.boltz import SUBLAYERS
 from trimul.hosts.sublayers import read_eps, read_weights
+from trimul.runtime.compat import has_global_hooks
 
 
 class TriangleMultiplication(nn.Module):
@@ -36,7 +38,7 @@ class TriangleMultiplication(nn.Module):
             if not 1 <= size <= limit:
                 raise ValueError(f"{name} is {size}; expected 1 to {limit}")
         is_incoming(direction)
-        is_ieee(precision)
+        parse_precision(precision)
         self.direction, self.precision, eps = direction, precision, checked_eps(eps)
         self.norm_in = nn.LayerNorm(dim, eps, device=device, dtype=dtype)
         self.p_in = nn.Linear(dim, 2 * hidden, bias, device, dtype)
@@ -54,9 +56,12 @@ class TriangleMultiplication(nn.Module):
         max_workspace_bytes: int | None = None,
     ) -> torch.Tensor:
         """The update of x, [..., N, N, dim], without the residual. The options are the function's."""
-        incoming, ieee = is_incoming(self.direction), is_ieee(self.precision)
-        variant = model_variant(x, incoming, checked_eps(read_eps(self, SUBLAYERS)), ieee, add_to_input)
+        incoming = is_incoming(self.direction)
+        precision = parse_precision(self.precision)
+        variant = model_variant(x, incoming, checked_eps(read_eps(self, SUBLAYERS)), precision, add_to_input)
         check_memory_options(add_to_input, max_workspace_bytes)
+        if has_global_hooks():
+            warn_of_global_hooks()
         return update(x, mask, read_weights(self, SUBLAYERS), variant, max_workspace_bytes)
 
     def extra_repr(self) -> str:

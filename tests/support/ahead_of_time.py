@@ -22,7 +22,8 @@ import torch
 from inputs import Source, draw_fields
 
 from trimul.dispatch import decision, plans
-from trimul.dispatch.autograd import plan_gradients
+from trimul.dispatch.autograd import SAVED, plan_gradients
+from trimul.forward.passes import pass_buffers
 from trimul.problem.sizes import Problem, Variant
 from trimul.problem.weights import Weights
 from trimul.runtime.release import HOPPER_RELEASES, triton_release
@@ -160,7 +161,8 @@ def compile_call(target_name, call, bundle=None):
         decided = decider.decide_forward(x, mask, weights, call.problem.variant)
         if call.backward:
             wanted = [tensor is not None for tensor in (x, *weights)]
-            saved = [torch.empty(2**22, dtype=dtype) for dtype in (call.problem.plane_dtype, torch.uint8)]
+            buffers = pass_buffers(decided.problem)
+            saved = [torch.empty(buffers[name].shape, dtype=buffers[name].dtype) for name in SAVED]
             plan_gradients(decision.with_backward(decided, of_x=True), x, weights, wanted)(
                 x.to(decided.problem.variant.output), x, *saved, weights
             )

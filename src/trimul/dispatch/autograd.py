@@ -10,6 +10,7 @@ from trimul.dispatch.decision import Decision, is_virtual
 from trimul.dispatch.notices import warn_of_pytorch
 from trimul.dispatch.plans import plan_forward
 from trimul.dispatch.pytorch import in_pytorch
+from trimul.dispatch.saved import SavedCheck
 from trimul.problem.parameters import View, split, views_of
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
@@ -43,7 +44,14 @@ def plan_gradients(decision: Decision, x: torch.Tensor, weights: Weights, wanted
 
     names = frozenset(name for name, want in zip(("x", *Weights._fields), wanted, strict=True) if want)
     assert decision.backward is not None
-    return plan_backward(decision.problem, decision.backward, decision.support.num_sms, x, weights, names)
+    backward = plan_backward(decision.problem, decision.backward, decision.support.num_sms, x, weights, names)
+    check_saved = SavedCheck(decision.problem, x, weights)
+
+    def checked(dy: torch.Tensor, *saved: Any) -> Sequence[torch.Tensor]:
+        check_saved(*saved)
+        return backward(dy, *saved)
+
+    return checked
 
 
 class Update(torch.autograd.Function):

@@ -60,7 +60,7 @@ def check_mask(value: object, x: torch.Tensor) -> None:
         raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
 
 
-def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
+def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str, limit_n: bool = True) -> None:
     """x ends in [N, N, dim], and everything is within the kernels' limits."""
     *_, rows, columns, dim = x.shape
     if rows != columns:
@@ -70,7 +70,7 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
     if not 1 <= hidden <= MAX_HIDDEN:
         raise ValueError(f"{hidden_source} gives a hidden width of {hidden}; expected 1 to {MAX_HIDDEN}")
     width = math.prod(x.shape[:-3]) * round_up(columns, TILE)
-    if width > MAX_WIDTH or width * rows > MAX_POSITIONS:
+    if limit_n and (width > MAX_WIDTH or width * rows > MAX_POSITIONS):
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected batch * N at most {MAX_WIDTH} and batch * N * N at most "
             f"{MAX_POSITIONS}, with N rounded up to a multiple of {TILE}"

@@ -30,6 +30,10 @@ class Decision(NamedTuple):
     kernels: Kernels | None = None  # None for plain PyTorch
     backward: BackwardChoice | None = None  # if the kernels are to give gradients
 
+    @property
+    def summary(self) -> str:
+        return f"{self.path}, because {self.reason}" if self.reason else self.path
+
 
 def decide(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> Decision:
     """It depends on the tensors' signatures, the machine and TRIMUL_KERNELS, and changes nothing."""

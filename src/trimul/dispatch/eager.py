@@ -10,7 +10,7 @@ from trimul.dispatch.cache import MALFORMED, Plan, find_plan
 from trimul.dispatch.decision import decide
 from trimul.dispatch.notices import announce
 from trimul.dispatch.plans import plan_forward
-from trimul.dispatch.workspace import into_x, plan_bounded
+from trimul.dispatch.workspace import apart_from_x, into_x, plan_bounded
 from trimul.forward.passes import is_dense
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Weights
@@ -41,6 +41,11 @@ def run_eagerly(
     x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
 ) -> torch.Tensor:
     try:
+        if bound is not None and variant.in_place:
+            check_options(
+                x, mask, weights, variant.in_place, bound
+            )  # Copies would hide a need for gradients.
+            mask, weights, bound = apart_from_x(x, mask, weights, bound)
         options = variant if bound is None else (variant, bound, is_dense(x))
         plan = find_plan(options, (x, mask, *weights), plan_model, x, mask, weights, variant, bound)
     except MALFORMED:

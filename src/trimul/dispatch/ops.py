@@ -17,7 +17,7 @@ from trimul.dispatch.autograd import (
     through_op,
 )
 from trimul.dispatch.cache import Plan, find_plan
-from trimul.dispatch.decision import decide, decide_forward, describe_problem, with_backward
+from trimul.dispatch.decision import Decision, decide, decide_forward, describe_problem, with_backward
 from trimul.dispatch.eager import run_eagerly
 from trimul.dispatch.notices import announce
 from trimul.dispatch.plans import plan_forward
@@ -89,13 +89,17 @@ def saving_arguments(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tens
     return x, mask, Weights._make(weights), variant_of(incoming, eps, ieee, output)
 
 
-def plan_saving(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Plan:
-    check_call(x, mask, weights)
-    decision = announce(decide(x, mask, weights, variant))
+def with_kernels(decision: Decision) -> Decision:
     if decision.kernels is None:
         raise RuntimeError(
             f"this graph was traced for trimul's kernels, but {decision.reason}; trace it again"
         )
+    return decision
+
+
+def plan_saving(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> Plan:
+    check_call(x, mask, weights)
+    decision = with_kernels(announce(decide(x, mask, weights, variant)))
     return plan_forward(decision, x, mask, weights, *SAVED)
 
 
@@ -117,8 +121,9 @@ def describe_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
 def plan_traced_gradients(
     x: torch.Tensor, weights: Weights, variant: Variant, wanted: Sequence[bool]
 ) -> Backward:
-    decision = with_backward(decide_forward(x, None, weights, variant), of_x=wanted[0])
-    return plan_gradients(decision, x, weights, wanted)
+    check_call(x, None, weights)
+    decision = with_kernels(decide_forward(x, None, weights, variant))
+    return plan_gradients(with_backward(decision, of_x=wanted[0]), x, weights, wanted)
 
 
 @torch.library.custom_op(

@@ -16,14 +16,14 @@ from trimul.forward.whole import plan_whole
 from trimul.problem.weights import Mask, Weights
 from trimul.runtime.launch import Tensors, address_of
 
-WARNED: set[tuple[str, str]] = set()
+WARNED: set[str] = set()
 
 
-def warn_once(path: str, reason: str, level: int) -> None:
-    """`level` is the caller's own `stacklevel`."""
-    if (path, reason) not in WARNED:
-        warnings.warn(f"trimul is using {path}, because {reason}.", RuntimeWarning, level + 1)
-        WARNED.add((path, reason))
+def warn_once(text: str, level: int) -> None:
+    """`text` follows the word "trimul". `level` is the caller's own `stacklevel`."""
+    if text not in WARNED:
+        warnings.warn(f"trimul {text}.", RuntimeWarning, level + 1)
+        WARNED.add(text)
 
 
 def batch_strides(mask: torch.Tensor, x: torch.Tensor) -> tuple[int, ...] | None:

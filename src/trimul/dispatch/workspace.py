@@ -2,19 +2,20 @@
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 
 from trimul.dispatch.arguments import check_writable
 from trimul.dispatch.cache import Plan
-from trimul.dispatch.decision import Decision
+from trimul.dispatch.decision import Decision, is_virtual
 from trimul.dispatch.plans import batch_strides, mask_strides, prepared
 from trimul.dispatch.pytorch import wide_dtype, without_autocast
 from trimul.forward.chunked import Chunked, divide, too_small
 from trimul.forward.passes import is_dense
 from trimul.naive import naive_finish, naive_project, weights_as
 from trimul.problem.sizes import Variant
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.launch import Tensors
 
 ALLOCATOR_SLACK = 2**20 + 512
@@ -89,6 +90,30 @@ def plan_bounded(
     return prepared(
         Chunked(problem, decision.kernels, division, mask_strides(x, mask), x.device), x, mask, weights
     )
+
+
+def span_in_memory(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def apart_from_x(x: torch.Tensor, mask: Mask, weights: Weights, bound: int) -> tuple[Mask, Weights, int]:
+    """Copies of any arguments that lie within x, and what those leave of the bound.
+
+    A bounded schedule reads the mask and the weights again after it has written to a part of x.
+    """
+    if not x.numel() or is_virtual(x):
+        return mask, weights, bound
+    written = span_in_memory(x)
+    arguments: list[Any] = [mask, *weights]
+    for index, tensor in enumerate(arguments):
+        if tensor is not None and tensor.numel() and not is_virtual(tensor):
+            read = span_in_memory(tensor)
+            if read.start < written.stop and written.start < read.stop:
+                arguments[index] = tensor.detach().clone()
+                bound -= tensor.nbytes
+    mask, *copies = arguments
+    return mask, Weights._make(copies), bound
 
 
 def into_x(plan: Plan, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:

@@ -1,34 +1,51 @@
 """What the patched layers of every host share."""
 
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
-from trimul.dispatch.call import model_variant, update
+from trimul.dispatch.call import Accuracy, model_variant, update
 from trimul.dispatch.decision import wants_gradients
-from trimul.hosts.sublayers import Sublayers, read_eps, read_weights
+from trimul.hosts.sublayers import Sublayers, check_activation, check_plain, read_eps, read_weights, unbundled
+from trimul.problem.sizes import Variant
+from trimul.problem.weights import Mask, Weights
+from trimul.runtime.compat import has_global_hooks
 
 
 class PatchedLayer:
     """Mixed in ahead of a host's class. A subclass gives `forward` the host's own signature."""
 
-    trimul_host: ClassVar[type]
-    trimul_ieee: ClassVar[bool]
+    trimul_host: ClassVar[Any]
+    trimul_precision: ClassVar[Accuracy]
     trimul_mixins: ClassVar[tuple[type, ...]]
     trimul_sublayers: ClassVar[Sublayers]
-    trimul_vendored: ClassVar[bool] = False  # Projects copy the host and edit it, so its path proves little.
+    trimul_trials: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
+    """The options of `forward` with which a host is tried against its replacement, on a CPU."""
 
-    def trimul_update(
-        self, x: torch.Tensor, mask: torch.Tensor | None, incoming: bool, add: bool = False
-    ) -> torch.Tensor:
-        """The update, or with `add`, x after the update has been added to it."""
+    @staticmethod
+    def trimul_rival() -> str:
+        """Why another library is to serve this host's layers, if one is."""
+        return ""
+
+    def trimul_update(self, x: torch.Tensor, mask: Mask, incoming: bool, add: bool = False) -> torch.Tensor:
+        """The update, or with `add`, x after the update has been added to it.
+
+        It raises NotImplementedError for a call that only the host's own code can serve.
+        """
         names = self.trimul_sublayers
         weights = read_weights(self, names)
+        check_activation(self, names)
+        check_plain(weights)
+        if has_global_hooks():
+            raise NotImplementedError("global module hooks are waiting for the layer's sublayers")
         if add and wants_gradients((x, mask, *weights)):
             return x.add_(self.trimul_update(x.clone(), mask, incoming))  # Autograd keeps the copy.
-        return update(
-            x, mask, weights, model_variant(x, incoming, read_eps(self, names), self.trimul_ieee, add)
-        )
+        variant = model_variant(x, incoming, read_eps(self, names), self.trimul_precision, add)
+        return self.trimul_call(x, mask, weights if names.left_gate else unbundled(weights), variant)
+
+    def trimul_call(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
+        return update(x, mask, weights, variant)
 
 
 Replacements = dict[str, list[type[PatchedLayer]]]

@@ -20,6 +20,7 @@ SUBLAYERS = Sublayers(
     out_gate="linear_g",
     out_norm="layer_norm_out",
     out="linear_z",
+    activation="sigmoid",
     linears=LINEAR.including("openfold.model.primitives.Linear", f"{ESMFOLD}.EsmFoldLinear"),
     norms=NORM.including("openfold.model.primitives.LayerNorm", f"{ESMFOLD}.EsmFoldLayerNorm"),
 )
@@ -32,6 +33,7 @@ def fused(names: Sublayers) -> Sublayers:
 class OpenFoldFamily(PatchedLayer):
     _outgoing: bool
     trimul_sublayers = SUBLAYERS
+    trimul_trials = ({}, {"inplace_safe": True}, {"inplace_safe": True, "_add_with_inplace": True})
 
     def trimul_forward(
         self, z: torch.Tensor, mask: torch.Tensor | None, in_place: bool, add: bool, overwrite: bool
@@ -45,7 +47,7 @@ class OpenFoldFamily(PatchedLayer):
         return z + update if add else update
 
 
-class EsmFoldLayer(OpenFoldFamily):
+class OpenFoldLayer(OpenFoldFamily):
     def forward(
         self,
         z: torch.Tensor,
@@ -58,18 +60,12 @@ class EsmFoldLayer(OpenFoldFamily):
         return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, overwrite)
 
 
-class OpenFoldLayer(EsmFoldLayer):
-    trimul_vendored = True
-
-
 class FusedOpenFoldLayer(OpenFoldLayer):
     trimul_sublayers = fused(SUBLAYERS)
 
 
 class SwitchedOpenFoldLayer(OpenFoldFamily):
     """With NVIDIA's switch for cuEquivariance among its arguments."""
-
-    trimul_vendored = True
 
     def forward(
         self,
@@ -93,5 +89,5 @@ class FusedSwitchedOpenFoldLayer(SwitchedOpenFoldLayer):
 REPLACEMENTS: Replacements = {
     f"{OPENFOLD}.TriangleMultiplicativeUpdate": [OpenFoldLayer, SwitchedOpenFoldLayer],
     f"{OPENFOLD}.FusedTriangleMultiplicativeUpdate": [FusedOpenFoldLayer, FusedSwitchedOpenFoldLayer],
-    f"{ESMFOLD}.EsmFoldTriangleMultiplicativeUpdate": [EsmFoldLayer],
+    f"{ESMFOLD}.EsmFoldTriangleMultiplicativeUpdate": [OpenFoldLayer],
 }

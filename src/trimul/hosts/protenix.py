@@ -1,5 +1,9 @@
 """Protenix and its descendant OpenDDE, which name their choice of kernels in each call."""
 
+import importlib.util
+import os
+import sys
+
 import torch
 
 from trimul.hosts import openfold
@@ -14,6 +18,7 @@ def sublayers_of(package: str) -> Sublayers:
             f"{package}.model.triangular.layers.OpenFoldLayerNorm",
             f"{package}.model.layer_norm.layer_norm.FusedLayerNorm",
         ),
+        gpu_only=("FusedLayerNorm",),
     )
 
 
@@ -44,6 +49,14 @@ class ProtenixLayer(openfold.OpenFoldFamily):
 
 class OpenDdeLayer(openfold.OpenFoldFamily):
     trimul_sublayers = sublayers_of("opendde")
+
+    @staticmethod
+    def trimul_rival() -> str:
+        """It fuses more than this layer, and knows the layers by their exact class."""
+        if os.environ.get("OPENDDE_KERNEL", "").strip() == "0":
+            return ""
+        installed = sys.modules.get("opendde_kernel") or importlib.util.find_spec("opendde_kernel")
+        return "opendde-kernel serves it; set OPENDDE_KERNEL=0 to use trimul instead" if installed else ""
 
     def forward(
         self, z: torch.Tensor, mask: torch.Tensor | None = None, triangle_multiplicative: str = "torch"

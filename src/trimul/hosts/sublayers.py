@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from trimul.hosts.wrappers import is_offloaded, is_only_placed
 from trimul.problem.weights import Weights
-from trimul.runtime.compat import look_inside
+from trimul.runtime.compat import constant_when_traced, look_inside
 
 
 class Role(NamedTuple):
@@ -22,6 +24,11 @@ LINEAR = Role("Linear", frozenset()).including("torch.nn.modules.linear.Linear")
 NORM = Role("LayerNorm", frozenset()).including("torch.nn.modules.normalization.LayerNorm")
 
 
+PLAIN_TYPES = (torch.nn.Parameter, type(None), torch.Tensor)
+TRANSPARENT_TENSORS = ("Tensor", "TensorBase", "Parameter", "FakeTensor", "FunctionalTensor", "DTensor")
+"""Those of torch's own classes whose operators give what their values say."""
+
+
 class Sublayers(NamedTuple):
     """What a layer calls each of its sublayers, and the classes that they may have."""
 
@@ -35,6 +42,8 @@ class Sublayers(NamedTuple):
     right_gate: str | None = None
     linears: Role = LINEAR
     norms: Role = NORM
+    activation: str | None = None  # a module for the sigmoid, which a fork need not have
+    gpu_only: tuple[str, ...] = ()  # the names of those norms' classes that cannot run on a CPU
 
     def roles(self) -> dict[str, Role]:
         linears = self.left, self.left_gate, self.right, self.right_gate, self.out_gate, self.out
@@ -70,6 +79,10 @@ def inherits_forward(kind: Any, role: Role) -> bool:
     )
 
 
+def known_base(kind: type, role: Role) -> type:
+    return next(base for base in kind.__mro__ if (base.__module__, base.__name__) in role.classes)
+
+
 def interference(layer: Any, part: Any, name: str, role: Role) -> ValueError:
     if is_offloaded(part):
         return ValueError(
@@ -94,10 +107,9 @@ def read_weights(layer: Any, names: Sublayers) -> Weights:
     linears, norms = names.linears, names.norms
     norm_weight, norm_bias = read_sublayer(layer, names.norm, norms)
     left, left_bias = read_sublayer(layer, names.left, linears)
-    if names.left_gate is None:
-        left, left_gate = left.chunk(2)  # views
-        left_bias, left_gate_bias = (None, None) if left_bias is None else left_bias.chunk(2)
-    else:
+    left_gate: Any = None  # until `unbundled` gives it
+    left_gate_bias = None
+    if names.left_gate is not None:
         left_gate, left_gate_bias = read_sublayer(layer, names.left_gate, linears)
     if names.right is None or names.right_gate is None:
         right = right_bias = right_gate = right_gate_bias = None
@@ -128,9 +140,44 @@ def read_weights(layer: Any, names: Sublayers) -> Weights:
     )
 
 
+def unbundled(weights: Weights) -> Weights:
+    """For a layer whose `left` holds the gates too. These are views."""
+    left, left_gate = weights.left.chunk(2)
+    left_bias, left_gate_bias = (None, None) if weights.left_bias is None else weights.left_bias.chunk(2)
+    return weights._replace(
+        left=left, left_gate=left_gate, left_bias=left_bias, left_gate_bias=left_gate_bias
+    )
+
+
+def check_plain(weights: Weights) -> None:
+    for weight in weights:
+        if type(weight) not in PLAIN_TYPES and has_own_operators(type(weight)):
+            raise NotImplementedError(f"a weight is a {type(weight).__name__}, which has its own operators")
+
+
+@constant_when_traced
+def has_own_operators(kind: type) -> bool:
+    """As a quantised tensor does, whose linear layer need not be the product with its values."""
+    subclasses = (base for base in kind.__mro__ if base.__name__ not in TRANSPARENT_TENSORS)
+    return any(vars(base).keys() & {"__torch_function__", "__torch_dispatch__"} for base in subclasses)
+
+
+def check_activation(layer: Any, names: Sublayers, path: str = "") -> None:
+    if names.activation is None:
+        return
+    try:
+        part, _, hooked = look_inside(layer, names.activation)
+    except (KeyError, AttributeError):
+        return
+    if type(part) is not torch.nn.Sigmoid or hooked:
+        state = "hooked" if hooked else f"a {type(part).__name__}"
+        raise TypeError(f"sublayer '{path}{names.activation}' is {state}; expected a plain Sigmoid")
+
+
 def check_sublayers(layer: Any, names: Sublayers, path: str = "") -> None:
     """Refuse what a call would. It computes nothing, since the weights may be sharded between calls."""
     for name, role in names.roles().items():
         if read_sublayer(layer, name, role, path)[0] is None:
             raise TypeError(f"sublayer '{path}{name}' has no weight; expected a {role.name} with one")
     read_eps(layer, names)
+    check_activation(layer, names, path)

@@ -54,7 +54,8 @@ def state_of(name: str, layer: nn.Module) -> str:
     except (TypeError, ValueError) as refusal:
         return f"refused: {refusal}"
     if isinstance(layer, PatchedLayer):
-        return "patched, with precision 'ieee'" if layer.trimul_ieee else "patched"
+        precision = layer.trimul_precision
+        return "patched" if precision == "tf32" else f"patched, with precision {precision!r}"
     return "known, and not patched"
 
 

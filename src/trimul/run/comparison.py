@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from trimul.dispatch.call import update
+from trimul.dispatch.call import allows_tf32, update
 from trimul.dispatch.pytorch import wide_dtype
 from trimul.dispatch.workspace import in_pytorch_blocks, pytorch_lines
 from trimul.problem.sizes import Variant
@@ -12,11 +12,6 @@ from trimul.problem.weights import Weights
 
 BLOCK_BYTES = 2**28
 """For temporaries, beyond the two results and one operand."""
-
-
-def allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
 
 @torch.no_grad()

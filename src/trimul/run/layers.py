@@ -1,21 +1,33 @@
 """Patching each layer as it is built or loaded. One that is refused later goes back to its own code."""
 
-import functools
+import copyreg
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from trimul.dispatch.call import model_variant
-from trimul.hosts import PicklesAsPatched, patched_class
+from trimul.dispatch.arguments import check_call
+from trimul.dispatch.call import update
+from trimul.dispatch.notices import divert_warnings
+from trimul.hosts.classes import Patched, patched_class
 from trimul.hosts.layer import PatchedLayer
-from trimul.hosts.recognise import host_of, is_ours, is_triangle_layer, reason_to_leave_out, replacement_for
-from trimul.hosts.sublayers import read_eps, read_weights
+from trimul.hosts.recognise import (
+    can_be_tried,
+    host_of,
+    is_ours,
+    is_triangle_layer,
+    reason_to_leave_out,
+    replacement_for,
+)
 from trimul.hosts.survey import label_of
 from trimul.hosts.wrappers import is_replaced, set_inner_class
+from trimul.problem.sizes import Variant
+from trimul.problem.weights import Mask, Weights
 from trimul.run.ledger import LEDGER, Entry
-from trimul.run.observe import ENTRIES, IEEE, REFUSALS, note_compiled, note_refusal, observe
+from trimul.run.observe import ENTRIES, REFUSALS, RUN_PRECISION, note_compiled, note_refusal, observe
+from trimul.runtime.threads import unobserved
 
 UNSEEN: set[int] = set()
 """The ids of the patched layers whose first call is still to come."""
@@ -25,67 +37,77 @@ os.register_at_fork(after_in_child=lambda: UNSEEN.update(map(id, ENTRIES)))
 class Watched:
     """Mixed in ahead of a patched class."""
 
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        """As the host's own layer, so that what a job saves loads without trimul."""
-        if self.trimul_ieee != IEEE:  # The job has asked for that itself, and a copy must keep it.
-            return PicklesAsPatched.__reduce_ex__(self, protocol)
-        return object.__new__, (self.trimul_host,), self.__getstate__()
+    trimul_refusals = REFUSALS
 
-    def trimul_update(
-        self: Any, x: torch.Tensor, mask: torch.Tensor | None, incoming: bool, add: bool = False
-    ) -> torch.Tensor:
+    def trimul_decline(self, reason: str) -> None:
+        if self in ENTRIES:
+            note_refusal(ENTRIES[self], reason)
+
+    def trimul_call(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
         if torch.compiler.is_compiling():
             note_compiled()
         elif id(self) in UNSEEN and self in ENTRIES:
-            if reason := reason_to_leave_out(self):  # A layer with no parent has not been seen whole.
-                raise ValueError(reason)
-            weights, eps = read_weights(self, self.trimul_sublayers), read_eps(self, self.trimul_sublayers)
-            observe(ENTRIES[self], x, mask, weights, model_variant(x, incoming, eps, self.trimul_ieee, add))
+            observe(ENTRIES[self], x, mask, weights, variant)
             UNSEEN.discard(id(self))
-        return PatchedLayer.trimul_update(self, x, mask, incoming, add)
+        elif torch.jit.is_tracing():
+            unobserved(check_call, x, mask, weights)  # The op would refuse it after it had been recorded.
+        return update(x, mask, weights, variant)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        """As the host's own layer, so that what a job saves loads without trimul, and with `weights_only`.
+
+        pickle writes that form only for an object that has the host's class at the time. It then asks for the
+        object's list items, of which there are none, and that gives the layer our class back.
+        """
+        if (
+            self.trimul_precision != RUN_PRECISION
+        ):  # The job has asked for that itself, and a copy must keep it.
+            return Patched.__reduce_ex__(self, protocol)
+        patched = type(self)
+        host = self.trimul_host
+
+        def no_items() -> Iterator[None]:
+            self.__class__ = patched
+            yield from ()
+
+        self.__class__ = host
+        return copyreg.__newobj__, (host,), self.__getstate__(), no_items()  # type: ignore[attr-defined]
 
 
-@functools.cache
-def mixin_for(host: Any) -> type:
-    replacement: Any = replacement_for(host)
-    ours, theirs = replacement.forward, host.forward
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return ours(self, *args, **kwargs)
-        except REFUSALS as refusal:
-            if not torch.compiler.is_compiling() and self in ENTRIES:
-                note_refusal(ENTRIES[self], str(refusal))
-        return theirs(self, *args, **kwargs)
-
-    return type(Watched.__name__, (Watched,), {"forward": functools.wraps(ours)(forward)})
-
-
-def take(layer: nn.Module, entry: Entry) -> None:
+def take(layer: nn.Module, entry: Entry, built: bool) -> None:
     if is_replaced(layer) and not isinstance(layer, PatchedLayer):
         entry.left_alone = "its forward has been replaced"
         return
-    host, ieee = host_of(layer), IEEE or getattr(layer, "trimul_ieee", False)
-    set_inner_class(layer, patched_class(host, ieee, mixin_for(host)))
+    # A layer that the job has patched for itself keeps its precision, unless the run asks for more.
+    precision = "ieee" if RUN_PRECISION == "ieee" else getattr(layer, "trimul_precision", RUN_PRECISION)
+    set_inner_class(
+        layer, patched_class(host_of(layer), precision, Watched, tried=built and can_be_tried(layer))
+    )
     entry.patched = True
     UNSEEN.add(id(layer))
+    divert_warnings(LEDGER.note)
 
 
 def meet(module: nn.Module, built: bool) -> None:
     """Patch it, or note why not, if it is a triangle layer. Unless `built`, it is still in `__init__`."""
-    host, new = host_of(module), module not in ENTRIES
-    known = replacement_for(host) is not None
-    if not (new and known) and not (built and is_triangle_layer(module) and not is_ours(module)):
+    host = host_of(module)
+    replacement = replacement_for(host)
+    new = module not in ENTRIES
+    if not (new and replacement) and not (built and is_triangle_layer(module) and not is_ours(module)):
         return
     if new:
         ENTRIES[module] = LEDGER.add(Entry(label_of("", module)))
     entry = ENTRIES[module]
+    if entry.kernels:
+        return
     try:
-        if built and not entry.kernels and (reason := reason_to_leave_out(module)):
+        if reason := reason_to_leave_out(module) if built else replacement and replacement.trimul_rival():
             set_inner_class(module, host)
-            entry.patched, entry.left_alone = False, reason
-        elif new and known:
-            take(module, entry)
+            entry.patched = False
+            entry.left_alone = reason
+            entry.has_rival = bool(replacement and replacement.trimul_rival())
+        elif replacement and (new or isinstance(module, Watched)):
+            take(module, entry, built)
     except Exception as error:  # Its class is anybody's code, and the job must go on.
         entry.left_alone = f"it could not be patched ({type(error).__name__}: {error})"
     LEDGER.save()

@@ -18,6 +18,7 @@ class Entry:
     patched: bool = False
     redirected: bool = False  # It called cuEquivariance's function.
     left_alone: str = ""  # why its own code served some call
+    has_rival: bool = False  # Another library serves it, so even its calls of cuEquivariance are left alone.
     kernels: str = ""  # those of its first call
     error: float | None = None
     dtype: str = ""
@@ -32,11 +33,17 @@ class Ledger:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.compiled = False
+        self.notes: list[str] = []  # what trimul would otherwise have warned of
         self.file_name = ""  # It has one once this process has met a layer.
 
     def add(self, entry: Entry) -> Entry:
         self.entries.append(entry)
         return entry
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            self.save()
 
     def line(self) -> str:
         served = [
@@ -49,6 +56,8 @@ class Ledger:
             parts = ["no eager call was served" if self.compiled else "nothing was patched"]
         for kernels, count in Counter(entry.kernels for entry in served).items():
             parts.append(f"{count} ran on {kernels}" if kernels else f"{count} not called")
+        told = {f"is using {entry.kernels}" for entry in served}
+        parts += [f"it {note}" for note in self.notes if note not in told]
         if self.compiled:
             parts.append("calls inside torch.compile are served, but neither counted nor checked")
         if left := [(entry.label, entry.left_alone) for entry in self.entries if entry.left_alone]:
@@ -75,7 +84,9 @@ class Ledger:
 
     def after_fork(self) -> None:
         """A child has its parent's layers and none of its calls. It is silent unless it makes its own."""
-        self.file_name, self.compiled = "", False
+        self.file_name = ""
+        self.compiled = False
+        self.notes.clear()
         for entry in self.entries:
             entry.kernels, entry.error, entry.unchecked = "", None, ""
 

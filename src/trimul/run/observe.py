@@ -1,25 +1,26 @@
 """Noting a layer's first call: its name in the model, its kernels and, with --check, its error."""
 
 import os
-import traceback
 
 import torch
-from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trimul.dispatch.arguments import check_call, is_sharded
-from trimul.dispatch.decision import decide
+from trimul.dispatch.decision import decide, is_virtual
+from trimul.functional import parse_precision
 from trimul.hosts.survey import label_of
 from trimul.problem.sizes import Variant
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
+from trimul.run.callers import calling_modules
 from trimul.run.command import CHECK, PRECISION
 from trimul.run.comparison import first_call_error
 from trimul.run.ledger import LEDGER, Entry
-from trimul.runtime.compat import constant_when_traced
+from trimul.runtime.compat import constant_when_traced, is_transformed
+from trimul.runtime.threads import unobserved
 
 CHECKING = bool(os.environ.get(CHECK))
-IEEE = os.environ.get(PRECISION) == "ieee"
-REFUSALS = (TypeError, ValueError)
+RUN_PRECISION = parse_precision(os.environ.get(PRECISION) or "torch")
+REFUSALS = (NotImplementedError, TypeError, ValueError)
 """What trimul raises before it has changed anything, so that the host's own code can still take the call."""
 
 ENTRIES = WeakIdKeyDictionary()
@@ -28,14 +29,8 @@ NAMED = WeakIdKeyDictionary()
 """The models whose layers have been given their names."""
 
 
-def calling_modules() -> list[nn.Module]:
-    """Innermost first. Nobody hands us the model, but it is on the stack while it runs."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_varnames[:1] == ("self",))
-    return [owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]
-
-
 def name_layers() -> None:
-    for model in calling_modules()[-1:]:
+    for model in list(calling_modules())[-1:]:
         if model not in NAMED:
             NAMED[model] = True
             for name, layer in model.named_modules():
@@ -58,34 +53,50 @@ def note_refusal(entry: Entry, reason: str) -> None:
         LEDGER.save()
 
 
-def observe(
-    entry: Entry, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
-) -> None:
-    """Before the call. It refuses what the call would."""
-    check_call(x, mask, weights)
-    name_layers()
-    if is_sharded(x):
-        entry.kernels = "shards of x"
+def observe(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
+    """Before the call. It refuses what the call would, and none of the job's modes sees it."""
+    call = x, mask, weights, variant
+    if torch.jit.is_tracing():  # That tracer records even the reading of a size.
+        gradient_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+        kernels = unobserved(gradient_mode(describe_kernels), *call)
     else:
-        decision = decide(x, mask, weights, variant)
-        entry.kernels = decision.path + (f", because {decision.reason}" if decision.reason else "")
+        kernels = describe_kernels(*call)
+    name_layers()
+    entry.kernels = kernels
     if CHECKING:
-        check(entry, x, mask, weights, variant)
+        check(entry, *call)
     LEDGER.save()
 
 
-def check(
-    entry: Entry, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
-) -> None:
+def describe_kernels(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> str:
+    check_call(x, mask, weights)
+    if is_sharded(x):
+        return "shards of x"
+    return decide(x, mask, weights, variant).summary
+
+
+def check(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
     if is_sharded(x):
         entry.unchecked = "x is sharded"
     elif torch.jit.is_tracing() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         entry.unchecked = "its first call was being recorded"
+    elif is_transformed((x, mask, *weights)) or is_virtual(x):
+        entry.unchecked = "its first x did not hold its values in plain memory"
     else:
+        stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
         try:
-            entry.error = first_call_error(x, mask, weights, variant)
+            entry.error = unobserved(error_on_stream, stream, x, mask, weights, variant)
             entry.dtype = str(variant.output).removeprefix("torch.")
         except torch.OutOfMemoryError:
             entry.unchecked = "there was too little free memory"
-        except (RuntimeError, *REFUSALS) as error:  # The job does not depend on this.
+        except Exception as error:  # The job does not depend on this.
             entry.unchecked = str(error)
+
+
+def error_on_stream(
+    stream: torch.cuda.Stream | None, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant
+) -> float:
+    if stream is not None:
+        torch.cuda.set_device(stream.device)
+        torch.cuda.set_stream(stream)
+    return first_call_error(x, mask, weights, variant)

@@ -27,6 +27,7 @@ HAS_LEVEL = forward_level() is not None
 DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
 HOOK_DICTS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
 MODULE_DICTS = vars(torch.nn.Module()).keys() >= {"_modules", "_parameters", *HOOK_DICTS}
+GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}", None) for name in sorted(HOOK_DICTS))
 LAST_KNOWN_TORCH = "2.15"
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
 """The Triton releases whose C launcher has been called directly on a GPU."""
@@ -52,6 +53,11 @@ def look_inside(layer: Any, name: str) -> tuple[Any, Mapping[str, Any], Any]:
         with getattr(probe, f"register_{kind}_hook")(print) as handle:
             found.append(len(handle.hooks_dict_ref()) > 1)
     return part, dict(part.named_parameters(recurse=False)), any(found)
+
+
+def has_global_hooks() -> bool:
+    """Whether some hook is waiting for the call of every module."""
+    return any(GLOBAL_HOOKS)
 
 
 def may_be_watched() -> bool:

@@ -157,7 +157,7 @@ class LaunchList:
 
     A buffer is allocated for its first step, and freed after its last unless it is an output. Every call must
     bring tensors of the same dtypes and on the current device, aligned to 16 bytes unless a kernel lists them
-    in `do_not_specialize`. A None must stay None.
+    in `do_not_specialize`. A None must stay None. The first step has no descriptors: see `lower_project`.
     """
 
     def __init__(
@@ -214,15 +214,22 @@ class LaunchList:
             raise TypeError(f"a fast start's launch must allocate {buffer} alone, and free nothing")
         return stage.fresh[self.slots[buffer]]
 
-    def lower_fast_start(self, tables: int, planes: int, queue: int) -> tuple[Lowered, Lowered]:
-        """For buffers at these addresses. The inputs are left out of the tails."""
+    def lower_fast_launch(self, index: int, inputs: int, key: tuple[int, int, int]) -> Lowered:
+        """The key is the two buffers' addresses and the queue. The tail lacks the leading `inputs`."""
+        tables, planes, queue = key
         addresses = [0] * len(self.inputs) + [tables, planes]
         addresses += [0] * (len(self.slots) - len(addresses)) + [queue]
-        pack, project = (cast(Launch, stage.step).lower(*stage.pick(addresses)) for stage in self.stages[:2])
+        stage = self.stages[index]
+        lowered = cast(Launch, stage.step).lower(*stage.pick(addresses))
+        return lowered._replace(tail=lowered.tail[inputs:])
+
+    def lower_project(self, key: tuple[int, int, int], pack: Lowered) -> Lowered:
+        """Call it after pack's launch, which gives a new thread the CUDA context that descriptors need."""
+        project = self.lower_fast_launch(1, inputs=1, key=key)
         if len(self.known_starts) >= KNOWN_ADDRESSES:
             self.known_starts.clear()
-        both = pack._replace(tail=pack.tail[len(self.inputs) :]), project._replace(tail=project.tail[1:])
-        return self.known_starts.setdefault((tables, planes, queue), both)
+        self.known_starts[key] = pack, project
+        return project
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
         """It turns the list of inputs into that of the outputs."""
@@ -238,10 +245,13 @@ class LaunchList:
             tables = self.new_tables()
             planes = self.new_planes()
             key = address_of(tables), address_of(planes), queue
-            pack, project = self.known_starts.get(key) or self.lower_fast_start(*key)
+            pack, project = self.known_starts.get(key) or (
+                self.lower_fast_launch(0, len(addresses), key),
+                None,
+            )
             start, flat, fixed, head, tail = pack
             start(*fixed, *head, *addresses, *tail) if flat else start(*fixed, (*head, *addresses, *tail))
-            start, flat, fixed, head, tail = project
+            start, flat, fixed, head, tail = project or self.lower_project(key, pack)
             start(*fixed, *head, addresses[0], *tail) if flat else start(*fixed, (*head, addresses[0], *tail))
             tensors += tables, planes
             addresses += key[:2]

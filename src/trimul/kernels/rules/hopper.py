@@ -151,6 +151,8 @@ def gate_last_finish(problem: Problem, support: Support) -> GateLastFinish:
 def hopper_backward(problem: Problem, support: Support, of_x: bool) -> BackwardChoice:
     _, forward = hopper_forward(operands_problem(problem), support)
     choice = replace(portable_backward(problem, support, of_x), project=forward.project)
+    if problem.variant.ieee:
+        return replace(choice, fallback=hopper_obstacle(problem))
     if choice.dtype != torch.bfloat16:
         return replace(choice, fallback="the Hopper backward kernels take only a bfloat16 or float16 result")
     choice = replace(choice, contract=forward.contract)

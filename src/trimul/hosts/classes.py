@@ -1,0 +1,101 @@
+"""The class that a patched layer gets, which hands a call back to the host's own code when it has to."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from trimul.dispatch.call import Accuracy
+from trimul.dispatch.notices import warn_at_users_line
+from trimul.hosts.layer import PatchedLayer
+from trimul.hosts.recognise import can_be_tried, path_of, reason_to_leave_out, replacement_for
+from trimul.hosts.wrappers import inner_class, set_inner_class
+
+Forward = Callable[..., Any]
+
+
+class Patched:
+    """Mixed in ahead of a replacement."""
+
+    trimul_tried: ClassVar[Forward | None]
+    """The host's `forward` that passed its trial, or None if the trial is still to come."""
+    trimul_refusals: ClassVar[tuple[type[Exception], ...]] = (NotImplementedError,)
+    """After these, which are raised before anything has changed, the host's own code takes the call."""
+
+    def trimul_decline(self, reason: str) -> None:
+        warn_at_users_line(f"is using the model's own code, because {reason}")
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return new_layer, (self.trimul_host, self.trimul_precision), self.__getstate__()
+
+    def __setstate__(self: Any, state: Any) -> None:
+        self.trimul_host.__setstate__(self, state)
+        if isinstance(self, PatchedLayer):
+            try_again(self)  # The host that is installed here may be another than the one that was saved.
+
+
+def new_layer(host: type, precision: Accuracy | bool) -> Any:
+    """An empty patched layer. Pickles of format 1 give a bool, which says whether it is "ieee"."""
+    if isinstance(precision, bool):
+        precision = "ieee" if precision else "tf32"
+    return object.__new__(patched_class(host, precision, tried=False))
+
+
+new_layer.__module__ = "trimul.hosts"  # Pickles of patched models know it by that name.
+
+
+def patched_class(host: Any, precision: Accuracy, *mixins: type, tried: bool) -> Any:
+    replacement: Any = replacement_for(host)
+    if replacement is None:
+        raise TypeError(f"{path_of(host)}, as installed here, is not a layer that trimul knows")
+    return build_class(host, replacement, precision, mixins, host.forward if tried else None)
+
+
+@functools.cache
+def build_class(
+    host: Any, replacement: Any, precision: Accuracy, mixins: tuple[type, ...], tried: Forward | None
+) -> type:
+    members = {
+        # Wrapping policies, hooks and other libraries' kernels look layers up by these names.
+        "__module__": host.__module__,
+        "__qualname__": host.__qualname__,
+        "forward": guarded(replacement.forward),
+        "trimul_host": host,
+        "trimul_precision": precision,
+        "trimul_mixins": mixins,
+        "trimul_tried": tried and staticmethod(tried),
+    }
+    return type(host.__name__, (*mixins, Patched, replacement, host), members)
+
+
+def guarded(ours: Forward) -> Forward:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        theirs = self.trimul_host.forward
+        if theirs is not self.trimul_tried:
+            if torch.compiler.is_dynamo_compiling():
+                return theirs(self, *args, **kwargs)
+            if try_again(self):
+                kind: Any = inner_class(type(self))
+                return kind.forward(self, *args, **kwargs)
+        try:
+            return ours(self, *args, **kwargs)
+        except self.trimul_refusals as refusal:
+            if not torch.compiler.is_dynamo_compiling():
+                self.trimul_decline(str(refusal))
+        return theirs(self, *args, **kwargs)
+
+    return functools.wraps(ours)(forward)
+
+
+def try_again(layer: Any) -> bool:
+    """Give it the class that the host's present code deserves. False if a call would refuse its sublayers."""
+    host = layer.trimul_host
+    if reason := reason_to_leave_out(layer):
+        layer.trimul_decline(reason)
+        set_inner_class(layer, host)
+        return True
+    if not can_be_tried(layer):
+        return False
+    set_inner_class(layer, patched_class(host, layer.trimul_precision, *layer.trimul_mixins, tried=True))
+    return True
