@@ -1,28 +1,20 @@
-"""What passes through `trimul run`, and what it says when it cannot help. Few of these import torch."""
+"""What passes through `trimul run`, and what it says when it cannot help. Only one job imports torch."""
 
-import fcntl
 import os
-import select
 import signal
 import subprocess
 import sys
-import termios
-import venv
 
 import pytest
-from running import QUICKLY, TRIMUL_RUN, environment, reports, trimul_run
+from running import TRIMUL_RUN, environment, reports, trimul_run
 
-WAITS = "import os, sys; print(os.getpid(), flush=True); sys.stdin.read()"
+from trimul.run.lines import NOTHING
 
-
-def start(code, **options):
-    """It is running once this returns."""
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    job = subprocess.Popen(
-        [*QUICKLY, sys.executable, "-c", code], env=environment(), text=True, **pipes | options
-    )
-    assert job.stdout.readline()
-    return job
+SCRIPT = (sys.executable, "-c", "from trimul_command import main; main()", "run")
+"""What the installed `trimul` script does."""
+LAUNCHERS = {"module": TRIMUL_RUN, "joined": (sys.executable, "-umtrimul", "run"), "script": SCRIPT}
+each_launcher = pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
+OPTIONS = ("sh", "-c", 'echo "$TRIMUL_RUN_CHECK,$TRIMUL_RUN_PRECISION"')
 
 
 def test_arguments_input_output_and_status_pass_through():
@@ -44,42 +36,84 @@ def test_a_command_need_not_be_python_and_keeps_its_open_files(tmp_path):
     assert len(reports(run)) == 1
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1"])
-def test_a_signal_reaches_the_command(name):
-    with start(f"import signal, sys; signal.signal(signal.{name}, lambda *_: sys.exit(42)); {WAITS}") as job:
-        job.send_signal(signal.Signals[name])
-        assert job.wait(30) == 42
+@each_launcher
+def test_the_launcher_imports_nothing_heavy(tmp_path, launcher):
+    for name in ("torch", "triton", "numpy"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    path = os.pathsep.join([str(tmp_path), environment()["PYTHONPATH"]])
+    trimul_run("true", launcher=launcher, variables={"PYTHONPATH": path})
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL, signal.SIGPIPE])
-def test_it_dies_of_the_signal_that_the_command_died_of(number):
-    trimul_run("sh", "-c", f"kill -{int(number)} $$", status=-number)
+def test_any_other_import_registers_the_operators(tmp_path):
+    """Even in another package's `python -m other run`, which has the same sys.argv as the launcher."""
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "__init__.py").write_text("import trimul")
+    (tmp_path / "other" / "__main__.py").write_text("import torch; torch.ops.trimul.update")
+    trimul_run("-m", "trimul", "run", launcher=(sys.executable, "-m", "other", "run"), cwd=tmp_path)
 
 
-def test_killing_it_ends_the_command(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with start(WAITS) as job:
-        job.kill()
-        assert select.select([job.stdout], [], [], 30)[0], "the command still holds its output open"
+@each_launcher
+def test_the_job_inherits_cores_and_signals_as_it_would_alone(launcher):
+    def as_a_scheduler_might():
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+
+    job = ("grep", "-E", "^(SigBlk|SigIgn|Cpus_allowed):", "/proc/self/status")
+    for prepare in (None, as_a_scheduler_might):
+        options = {"preexec_fn": prepare, "variables": {"OMP_PROC_BIND": "close", "OMP_PLACES": "cores"}}
+        alone = trimul_run(*job, launcher=(), **options)
+        assert trimul_run(*job, launcher=launcher, **options).stdout == alone.stdout
 
 
-def test_ctrl_c_reaches_the_command_once():
-    code = """
-import signal
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-print(flush=True)
-senders = [signal.sigwaitinfo([signal.SIGINT]).si_pid]
-while another := signal.sigtimedwait([signal.SIGINT], 0.5):
-    senders.append(another.si_pid)
-print(senders)
-"""
-    keyboard, terminal = os.openpty()
-    take_terminal = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
-    with start(code, stdin=terminal, **take_terminal) as job:
-        os.write(keyboard, b"\x03")
-        assert job.communicate(timeout=30)[0] == "[0]\n"  # only the kernel
-    os.close(keyboard)
-    os.close(terminal)
+@each_launcher
+def test_the_environment_gains_only_the_launchers_own_variables(tmp_path, launcher):
+    """With no locale, Python sets LC_CTYPE for itself."""
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['ADDED'] = os.environ.pop('TAKEN')")
+    path = os.fsencode(os.pathsep.join([str(tmp_path), environment()["PYTHONPATH"]]))
+    given = {b"PATH": os.environb[b"PATH"], b"PYTHONPATH": path, b"TAKEN": b"a=b", b"BYTES": b"\xff\n"}
+    printed = subprocess.run([*launcher, "env", "-0"], env=given, capture_output=True, check=True).stdout
+    seen = dict(entry.split(b"=", 1) for entry in printed.split(b"\0")[:-1])
+    seen[b"PYTHONPATH"] = seen[b"PYTHONPATH"].partition(b":")[2]
+    assert {name: value for name, value in seen.items() if not name.startswith(b"TRIMUL_RUN_")} == given
+
+
+@pytest.mark.parametrize("name", ["./job", "job"])
+def test_a_script_with_no_interpreter_line_runs_under_sh(tmp_path, name):
+    (tmp_path / "job").write_text('echo "$#: $1"; exit 3')
+    (tmp_path / "job").chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.environ["PATH"]])
+    run = trimul_run(name, "two words", cwd=tmp_path, variables={"PATH": path}, status=3)
+    assert run.stdout == "1: two words\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "seen"),
+    [
+        ([], ",torch"),
+        (["--precision", "tf32"], ",tf32"),
+        (["--check", "--precision", "ieee", *TRIMUL_RUN], "1,ieee"),
+        (["--check", "--precision", "ieee", *TRIMUL_RUN, "--precision", "torch"], "1,torch"),
+        (["--precision", "tf32", *TRIMUL_RUN, "--check"], "1,tf32"),
+    ],
+)
+def test_outer_options_hold_unless_the_inner_gives_its_own(arguments, seen):
+    run = trimul_run(*arguments, *OPTIONS)
+    assert run.stdout == f"{seen}\n"
+    assert reports(run) == [NOTHING]
+
+
+def test_a_temporary_folder_that_cannot_be_used_is_passed_over(tmp_path):
+    assert reports(trimul_run("true", variables={"TMPDIR": tmp_path / "absent"})) == [NOTHING]
+
+
+def test_a_job_may_clear_the_temporary_folder(tmp_path):
+    run = trimul_run("sh", "-c", 'rmdir "$TRIMUL_RUN_FOLDER"', variables={"TMPDIR": tmp_path})
+    assert run.stderr == ""
+
+
+def test_a_closed_standard_error_stays_closed():
+    trimul_run("sh", "-c", "test ! -e /proc/$$/fd/2", preexec_fn=lambda: os.close(2))
 
 
 @pytest.mark.parametrize(
@@ -99,19 +133,3 @@ def test_a_command_that_cannot_start_gets_one_line(arguments, status, message):
 
 def test_a_bad_precision_is_refused():
     assert "invalid choice: 'full'" in trimul_run("--precision", "full", "true", status=2).stderr
-
-
-def test_an_existing_sitecustomize_still_runs_and_nothing_heavy_is_imported(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("print('theirs ran'); mark = 5")
-    code = "import sys, sitecustomize; print(sitecustomize.mark, {'torch', 'trimul'} & set(sys.modules))"
-    run = trimul_run(sys.executable, "-c", code, variables={"PYTHONPATH": tmp_path})
-    assert run.stdout == "theirs ran\n5 set()\n"
-
-
-def test_a_python_without_trimul_gets_one_line_and_runs_its_job(tmp_path):
-    venv.create(tmp_path / "other", symlinks=True)
-    (tmp_path / "torch.py").touch()
-    python = tmp_path / "other" / "bin" / "python"
-    run = trimul_run(python, "-c", "import torch; print('done')", cwd=tmp_path, variables={"PYTHONPATH": ""})
-    assert run.stdout == "done\n"
-    assert run.stderr == f"trimul: nothing was patched, because trimul is not installed in {python}\n"

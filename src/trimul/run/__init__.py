@@ -1,6 +1,17 @@
 """`trimul run`: patching every model that a command builds, with no edit to the command.
 
-`command` starts it with `startup/sitecustomize.py` on its path. In each Python process, that hands triangle
-layers to `layers` and cuEquivariance's function to `redirect`. Both show first calls to `observe`, which
-writes in the `ledger`.
+The launcher is `command`, `supervisor` and `lines`, which use only the standard library. It starts the job
+with `startup/sitecustomize.py` on its path. In each Python process, that hands triangle layers to `layers`
+and cuEquivariance's function to `redirect`. Both show first calls to `observe`, which writes in the `ledger`.
 """
+
+import re
+import sys
+
+
+def is_launcher() -> bool:
+    """Whether this process is `python -m trimul run`, while Python imports the package to find `__main__`."""
+    if sys.argv[:2] != ["-m", "run"] or len(sys.orig_argv) < len(sys.argv):
+        return False
+    module = sys.orig_argv[-len(sys.argv)]  # Flags may be joined to it, as in -umtrimul.
+    return re.fullmatch(r"(-\w*m)?trimul", module) is not None

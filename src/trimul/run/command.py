@@ -1,36 +1,31 @@
 """Run a command with trimul's kernels in every triangle multiplicative update that it builds."""
 
-# This file runs as a script, with only the standard library.
-
 import argparse
-import contextlib
-import ctypes
 import os
-import signal
-import subprocess
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Sequence
 from pathlib import Path
 
-FOLDER = "TRIMUL_RUN_FOLDER"
-"""Each process that has something to say keeps a file there, which holds its line until it has printed it."""
+if __name__ == "__main__":  # An empty package stands in for trimul's __init__, which imports torch.
+    sys.modules["trimul"] = types.ModuleType("trimul")
+    sys.modules["trimul"].__path__ = [str(Path(__file__).resolve().parents[1])]
+
+from trimul.run.lines import FOLDER, folder_for_lines, keep_line, say, unsaid_lines
+
+__all__ = ["CHECK", "PRECISION", "keep_line", "say"]
+
 CHECK = "TRIMUL_RUN_CHECK"
 PRECISION = "TRIMUL_RUN_PRECISION"
+PRECISIONS = ("torch", "tf32", "ieee")
 
 STARTUP = Path(__file__).resolve().parent / "startup"
-FORWARDED = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM"
-PR_SET_PDEATHSIG = 1
-NOTHING = (
-    "trimul: nothing was patched, because no process met a triangle layer. It reaches a Python that has "
-    "trimul installed and keeps PYTHONPATH"
-)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="trimul run",
-        usage="%(prog)s [--check] [--precision {tf32,ieee}] COMMAND ...",
+        usage="%(prog)s [--check] [--precision {torch,tf32,ieee}] COMMAND ...",
         description=__doc__,
         allow_abbrev=False,
     )
@@ -40,9 +35,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         help="also compute each layer's first call in float32 PyTorch, and report the worst error",
     )
     parser.add_argument(
-        "--precision", choices=("tf32", "ieee"), default="tf32", help="ieee is float32 throughout, and slower"
+        "--precision",
+        choices=PRECISIONS,
+        default="torch",
+        help="with torch, the default, float32 outside autocast follows torch's own TF32 setting; "
+        "tf32 is TF32-class accuracy whatever that setting; ieee is float32 throughout, and slower",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
+    if FOLDER in os.environ:  # This is inside another `trimul run`, whose options hold.
+        parser.set_defaults(check=bool(os.environ.get(CHECK)), precision=os.environ.get(PRECISION, "torch"))
     options = parser.parse_args(argv)
     if options.command[:1] == ["--"]:
         del options.command[0]
@@ -57,68 +58,60 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Pass signals on to the command until it ends, and return its status as subprocess gives it."""
-    awaited = {signal.SIGCHLD, *(signal.Signals[name] for name in FORWARDED)}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, it never comes.
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    prctl = ctypes.CDLL(None).prctl
-
-    def in_child() -> None:
-        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be passed on
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-    child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
-    while child.poll() is None:
-        received = signal.sigwaitinfo(awaited)
-        # A positive code is the kernel's, and a key such as Ctrl-C has reached the command too.
-        from_keyboard = received.si_code > 0 and received.si_signo in (signal.SIGINT, signal.SIGQUIT)
-        if received.si_signo != signal.SIGCHLD and not from_keyboard and received.si_pid != child.pid:
-            child.send_signal(received.si_signo)
-    return child.returncode
+def given_environment() -> dict[bytes, bytes]:
+    """As it was at exec. Since then Python may have set LC_CTYPE, and a sitecustomize anything."""
+    try:
+        entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    except OSError:
+        return dict(os.environb)
+    environment: dict[bytes, bytes] = {}
+    for entry in entries:
+        name, equals, value = entry.partition(b"=")
+        if name and equals:
+            environment.setdefault(name, value)
+    return environment
 
 
-def die_of(number: int) -> None:
-    import resource  # Not every platform has it.
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would replace the command's.
-    if number != signal.SIGKILL:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.raise_signal(number)
-
-
-def say(line: str) -> None:
-    """In one write, since processes may end together. A closed standard error is no reason to fail."""
-    with contextlib.suppress(OSError):
-        os.write(2, f"{line}\n".encode(errors="replace"))
+def job_environment(options: argparse.Namespace, folder: str) -> dict[bytes, bytes]:
+    environment = given_environment()
+    given_path = os.fsdecode(environment.get(b"PYTHONPATH", b""))
+    entries = given_path.split(os.pathsep) if given_path else []
+    others = [entry for entry in entries if entry != str(STARTUP)]
+    settings = {
+        "PYTHONPATH": os.pathsep.join([str(STARTUP), *others]),
+        FOLDER: folder,
+        CHECK: "1" if options.check else "",
+        PRECISION: options.precision,
+    }
+    return environment | {os.fsencode(name): os.fsencode(value) for name, value in settings.items()}
 
 
-def keep_line(name: str, text: str) -> None:
-    """In a process of the job: leave its line for `trimul run` to print, or "" once it has printed it."""
-    with contextlib.suppress(KeyError, OSError):  # The process may outlive the run, or be on another node.
-        Path(os.environ[FOLDER], name).write_text(text, errors="replace")
+def run(options: argparse.Namespace) -> int:
+    from trimul.run import supervisor  # It needs Linux.
 
-
-def main(argv: Sequence[str]) -> int:
-    options = parse(argv)
-    with tempfile.TemporaryDirectory(prefix="trimul-run-", ignore_cleanup_errors=True) as folder:
-        path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
-        settings = {FOLDER: folder, CHECK: "1" if options.check else "", PRECISION: options.precision}
+    in_child = supervisor.hold_signals()
+    keep_line(f"launcher-{os.getpid()}", "")  # An outer `trimul run` leaves the reporting to this one.
+    with folder_for_lines() as folder:
         try:
-            status = supervise(options.command, os.environ | settings | {"PYTHONPATH": path})
+            job = supervisor.start(options.command, job_environment(options, folder), in_child)
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             why = "not found" if missing else error.strerror
             say(f"trimul run: cannot start {options.command[0]!r}: {why}")
             return 127 if missing else 126  # as a shell does
-        # A process that was killed, or that multiprocessing forked, ends with its line unsaid.
-        lines = [file.read_text(errors="replace") for file in sorted(Path(folder).glob("*"))]
-    for line in filter(None, lines or [NOTHING]):
+        status = supervisor.supervise(job)
+        lines = unsaid_lines(folder)
+    for line in lines:
         say(line)
-    if status < 0:
-        die_of(-status)
-    return status if status >= 0 else 128 - status
+    return supervisor.end_as(status)
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(argv)
+    if not sys.flags.no_site:
+        # Start afresh, without the threads of any .pth file or sitecustomize: they would take signals.
+        os.execve(sys.executable, [sys.executable, "-I", "-S", __file__, *argv], given_environment())
+    return run(options)
 
 
 if __name__ == "__main__":
