@@ -46,18 +46,19 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         files = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src" / "trimul").rglob("*.py")}
-    assert files == modules | {"trimul/py.typed"}
+    assert files == modules | {"trimul/py.typed", "trimul_command.py"}
 
 
-def test_the_wheel_accepts_what_protenix_pins(wheel):
+def test_the_wheel_accepts_what_protenix_pins_and_never_replaces_torchs_triton(wheel):
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
-        requirements = map(Requirement, email.message_from_bytes(archive.read(name)).get_all("Requires-Dist"))
+        lines = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist")
+    requirements = list(map(Requirement, lines))
     linux = {"sys_platform": "linux", "extra": ""}
     needed = {r.name: r.specifier for r in requirements if r.marker is None or r.marker.evaluate(linux)}
-    assert set(needed) == {"torch", "triton", "numpy"}
+    assert set(needed) == {"torch", "numpy"}
     assert "2.7.1" in needed["torch"]
-    assert "3.3.1" in needed["triton"]
+    assert not [r for r in requirements if "triton" in r.name]  # Nor does any extra.
 
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])

@@ -54,14 +54,21 @@ def worst_error(line):
 
 
 @pytest.mark.parametrize(
-    ("flags", "least", "most"),
-    [([], IEEE_BOUND, BOUNDS[torch.float32]), (["--precision", "ieee"], 0, IEEE_BOUND)],
-    ids=["tf32", "ieee"],
+    ("flags", "allowed", "full"),
+    [
+        ([], False, True),
+        ([], True, False),
+        (["--precision", "tf32"], False, False),
+        (["--precision", "ieee"], True, True),
+    ],
+    ids=["torch's default", "torch allows TF32", "tf32", "ieee"],
 )
-def test_the_kernels_run_and_check_reports_their_true_error(tmp_path, flags, least, most):
+def test_the_kernels_run_and_check_reports_their_true_error(tmp_path, flags, allowed, full):
     pytest.importorskip("triton")
-    source = """
+    least, most = (0, IEEE_BOUND) if full else (IEEE_BOUND, BOUNDS[torch.float32])
+    source = f"""
         model = Model(layer())
+        torch.backends.cuda.matmul.allow_tf32 = {allowed}
         (total,) = model(inplace_safe=True, _add_with_inplace=True)
         print(relative_error(total - z, own_code(model.layers[0])))
     """
@@ -122,6 +129,9 @@ def test_a_loaded_model_is_patched_and_what_is_saved_does_not_need_trimul(tmp_pa
         model = torch.load("before.pt", weights_only=False)
         assert relative_error(copy.deepcopy(model)(z), own_code(model[0], None)) < 1e-5
         torch.save(model, "after.pt")
+        with torch.serialization.safe_globals([set, *{type(part) for part in model[0].children()}]):
+            with torch.serialization.safe_globals([nn.Sequential, host.TriangleMultiplicationOutgoing]):
+                torch.load("after.pt", weights_only=True)
 
         import trimul
         print(trimul.explain(model))
@@ -131,8 +141,8 @@ def test_a_loaded_model_is_patched_and_what_is_saved_does_not_need_trimul(tmp_pa
     """
     run = job(tmp_path, source)
     states = [line.partition(": ")[2] for line in run.stdout.splitlines()]
-    assert states == ["patched", "patched, with precision 'ieee'"]
-    assert reports(run) == [f"trimul: 3 layers patched; 2 ran on {PLAIN}; 1 not called"]
+    assert states == ["patched, with precision 'torch'", "patched, with precision 'ieee'"]
+    assert reports(run) == [f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called"]
     assert not is_patched(torch.load(tmp_path / "after.pt", weights_only=False)[0])
 
 
@@ -192,7 +202,7 @@ def test_calls_of_cuequivariance_get_ours_and_its_other_functions_stay(tmp_path)
     assert run.stdout == "their attention, their update\n"
     (line,) = reports(run)
     assert line.startswith(f"trimul: 3 layers redirected from cuEquivariance; 3 ran on {PLAIN}; left alone: ")
-    assert re.search(r"left alone: caller 4, because norm_in_weight[^;]*;", line)
+    assert re.search(r"left alone: a caller outside any module, because norm_in_weight[^;]*;", line)
     assert worst_error(line)[0] == 3
 
 
@@ -215,3 +225,93 @@ def test_a_compiled_model_is_served_in_one_graph(tmp_path):
     run = job(tmp_path, source)
     assert run.stdout == "[2]\n"
     assert "calls inside torch.compile are served, but neither counted nor checked" in reports(run)[0]
+
+
+def test_watching_changes_nothing_in_the_job(tmp_path):
+    source = """
+        import functools, weakref
+        from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+        from torch.utils.flop_counter import FlopCounterMode
+
+        warnings.simplefilter("error", RuntimeWarning)
+
+        class Deleting(Model):
+            def forward(self):
+                large = torch.empty(10)
+                alive = weakref.ref(large)
+                self.layers[0](z, mask)
+                del large
+                assert alive() is None, "a deleted tensor was kept alive"
+
+        Deleting(layer())()
+        torch.jit.trace(randomise(layer()), (z, mask))  # The tracer checks a second trace against the first.
+
+        def flops(model):
+            with FlopCounterMode(display=False) as counter:
+                model()
+            return counter.get_total_flops()
+
+        model = Model(layer())
+        assert flops(model) == flops(model)
+
+        model = Model(layer(), nn.Linear(32, 32, bias=False))
+        block = lambda z: model.layers[1](z + model.layers[0](z, mask)).square().sum()
+        keep = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        with torch.enable_grad():
+            losses = [checkpoint(block, z, use_reentrant=False, context_fn=keep) for _ in range(2)]
+            assert torch.equal(*(torch.autograd.grad(loss, model.layers[1].weight)[0] for loss in losses))
+        model.layers[0](z.double(), mask)
+    """
+    (line,) = reports(job(tmp_path, source, "--check"))
+    assert "global module hooks" in line
+    assert "its first call was being recorded" in line
+    assert worst_error(line)[0] == 2
+    assert "; it is using plain PyTorch, because x is float64" in line
+
+
+def test_a_layer_beyond_the_kernels_keeps_its_own_code_under_any_tracer(tmp_path):
+    source = """
+        from model_helpers import Recorder
+
+        class Halved(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                if function is nn.functional.linear:
+                    return function(args[0], args[1].as_subclass(torch.Tensor) / 2, *args[2:])
+                return super().__torch_function__(function, types, args, kwargs or {})
+
+        wide, quantised = Model(host.TriangleMultiplicationIncoming(32, 520), layer()).layers
+        quantised.linear_z.weight = nn.Parameter(quantised.linear_z.weight.as_subclass(Halved))
+        calls = torch.compile(wide, fullgraph=True, backend=Recorder()), torch.jit.trace(wide, (z, mask))
+        assert all(relative_error(call(z, mask), own_code(wide)) < 1e-5 for call in calls)
+        assert torch.equal(quantised(z, mask), own_code(quantised))
+
+        # This one has no parent, so nothing has tried it by the time that it is compiled.
+        fork = randomise(layer())
+        fork.sigmoid = torch.nn.Tanh()
+        compiled = torch.compile(lambda: fork(z, mask), backend=Recorder())
+        assert relative_error(compiled(), own_code(fork)) < 1e-5
+    """
+    (line,) = reports(job(tmp_path, source))
+    assert "520" in line and "a weight is a Halved" in line
+
+
+def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer(tmp_path):
+    source = """
+        import cuequivariance_torch as cuet
+
+        class Casting(nn.Module):
+            weights = random_weights(32, 16)
+
+            def forward(self, z):
+                cast = {name: weight.clone() for name, weight in self.weights.items()}
+                return cuet.triangle_multiplicative_update(z, **cast), cast
+
+        casting = Casting()
+        kept = [casting(z) for _ in range(5)]
+        print(relative_error(kept[0][0], formula(z, **casting.weights)))
+    """
+    pytest.importorskip("triton")
+    run = job(tmp_path, source, TRITON_INTERPRET=1)
+    assert reports(run) == [f"trimul: 1 layer redirected from cuEquivariance; 1 ran on {INTERPRETER}"]
+    assert float(run.stdout) <= IEEE_BOUND  # As theirs does, it follows torch's setting.

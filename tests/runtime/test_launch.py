@@ -211,6 +211,20 @@ def test_a_fast_start_gives_the_launchers_what_the_loop_would(started, buffers):
         assert {call[:5] for call in started} == {(3, 1, 1, queue, "fixed")}
 
 
+def test_a_fast_start_encodes_projects_descriptors_only_after_packs_launch(monkeypatch):
+    """In a new thread, that launch is what makes a CUDA context current."""
+    events = []
+    launcher = compat.Launcher(
+        lambda *_: events.append("launch"), encoders=[lambda _: events.append("encode") or []]
+    )
+    launchers = iter([launcher._replace(encoders=[]), *[launcher] * 3])
+    monkeypatch.setattr(launch, "make_launcher", lambda *_: next(launchers))
+    launches = pair()
+    for _ in range(2):
+        launches(torch.ones(4), torch.ones(4))
+    assert events[:3] == ["launch", "encode", "launch"]
+
+
 def test_a_fast_start_remembers_a_bounded_number_of_addresses_and_no_buffer(started, monkeypatch):
     rows, made = iter(torch.ones(3 * ADDRESSES, 4)), []
 

@@ -85,6 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(", ".join(f"{name} {version}" for name, version in found.items() if version))
     if found["triton"] is None:
         print("Triton is not installed, so this runs trimul's plain PyTorch path and none of its kernels.")
+        print("A GPU build of torch brings it. Beside a CPU build, run: pip install triton")
     kernel = choose_kernel(has_triton=found["triton"] is not None)
 
     if has_gpu and not interpreting():

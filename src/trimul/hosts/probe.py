@@ -47,7 +47,7 @@ def options_of_module(module: nn.Module) -> dict[str, Any]:
 
 def fingerprint(module: nn.Module, kind: type) -> Hashable:
     """Its attributes, its classes' members, and the globals that their functions name."""
-    classes = [base for base in kind.__mro__ if base not in nn.Module.__mro__ and "forward" in dir(base)]
+    classes = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
     members = [member for base in classes for member in vars(base).values()]
     functions = filter(inspect.isfunction, members)
     named = [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
