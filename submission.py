@@ -1068,11 +1068,6 @@ if has_gluon():
             x.dtype.element_ty, [X_STAGES * C_BLOCKS, SUBTILE_ROWS, 64], plain
         )
         source = SubtileSource(x, subtiles, tiling)
-        # These come before the PDL wait, since they take longest to arrive. The last kernel does not write these
-        # positions of x, and has itself waited for any that do.
-        for subtile in range(X_STAGES):
-            request_subtile(source, subtile, C_BLOCKS)
-
         normed = gl.allocate_shared_memory(gl.float16, [C_BLOCKS, 64, 64], weights.layout)
         tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         full = make_barriers(WARPGROUPS, ARRIVALS=2)
@@ -1084,6 +1079,8 @@ if has_gluon():
             stagings = stagings + (allocate_blocks(planes, STAGING),)
         outs = [StagedOutput(planes, staging) for staging in stagings]
         end_prologue()
+        for subtile in range(X_STAGES):
+            request_subtile(source, subtile, C_BLOCKS)
         gl.store(next_tile, 0, gl.program_id(0) == 0)
 
         steps = first_step(count_iterations(tiling) - 1, WARPGROUPS, STEPS) + STEPS

@@ -1,9 +1,11 @@
-"""What users of the first release have on disk, and the names that their code calls, keep working.
+"""What users of earlier releases have on disk, and the names that their code calls, keep working.
 
 The files in format-1/ were written by the code of commit c227a46, on a CPU with torch 2.13.0 and Boltz 2.2.1:
 
     git worktree add ../first c227a46
     TRITON_INTERPRET=1 PYTHONPATH=../first/src python tests/release/write_format_1.py tests/release/format-1
+
+Those in format-2/ were written in the same way by commit 7e90065 and write_format_2.py.
 
 Each NAME.case.pt holds an input and the result that this commit gave for it in float64. The programs were
 exported at another length than their case's, and saved without their stack traces. control.pt2 is a program
@@ -37,8 +39,13 @@ BOLTZ = "boltz.model.layers.triangular_mult"
 BOUND, GRADIENT_BOUND = 2e-3, 5e-3
 
 
+def find(name):
+    (path,) = FOLDER.parent.glob(f"format-*/{name}")
+    return path
+
+
 def load_case(name, device):
-    return torch.load(FOLDER / f"{name}.case.pt", map_location=device, weights_only=True)
+    return torch.load(find(f"{name}.case.pt"), map_location=device, weights_only=True)
 
 
 def load_pickle(name, device):
@@ -53,7 +60,7 @@ def load_program(name, device):
         if torch.__version__ >= WRITTEN_BY_TORCH:
             raise
         pytest.skip(f"torch {torch.__version__} cannot read what {WRITTEN_BY_TORCH} exports: {error}")
-    program = torch.export.load(FOLDER / f"{name}.pt2")
+    program = torch.export.load(find(f"{name}.pt2"))
     assert getattr(torch.ops.trimul, name).default in [node.target for node in program.graph.nodes]
     return program.module().to(device)
 
@@ -91,15 +98,20 @@ def test_a_pickled_patched_layer(device):
     assert_gives_its_result(layer, case, BOUND)
 
 
-def test_a_pickled_patched_layer_runs_none_of_its_hosts_code(device, monkeypatch):
+def test_a_pickled_patched_layer_runs_none_of_its_hosts_code_once_loaded(device, monkeypatch):
     def forward(self, x, mask):
-        raise AssertionError("the layer is not patched")
+        assert loading, "the layer is not patched"
+        x = self.norm_in(x)
+        a, b = (self.p_in(x) * self.g_in(x).sigmoid() * mask[..., None]).chunk(2, -1)
+        return self.p_out(self.norm_out(torch.einsum("bkih,bkjh->bijh", a, b))) * self.g_out(x).sigmoid()
 
     host = type("TriangleMultiplicationIncoming", (torch.nn.Module,), dict(__module__=BOLTZ, forward=forward))
     for name in ("boltz", "boltz.model", "boltz.model.layers", BOLTZ):
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
     sys.modules[BOLTZ].TriangleMultiplicationIncoming = host
+    loading = True  # The host's code gets its trial then.
     layer = load_pickle("boltz", device)
+    loading = False
     assert_gives_its_result(layer, load_case("boltz", device), IEEE_BOUND)
     assert trimul.unpatch(layer) == 1
     assert type(layer) is host
@@ -128,8 +140,9 @@ def test_a_program_that_adds_in_place(device):
     assert relative_error(case["x"], case["y"]) <= IEEE_BOUND
 
 
-def test_a_program_that_trains(device):
-    module, case = load_program("update_saving", device), load_case("update_saving", device)
+@pytest.mark.parametrize("op", ["update_saving", "update_saving_2"])
+def test_a_program_that_trains(device, op):
+    module, case = load_program(op, device), load_case(op, device)
     leaves = {"x": case["x"].requires_grad_(), **dict(module.named_parameters())}
     y = module(case["x"], case["mask"])
     assert relative_error(y, case["y"]) <= BOUND
@@ -158,9 +171,9 @@ def paths_in(name, data):
     return [(where, match[0]) for where, part in contents(name, data) for match in PATH.finditer(part)]
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.pt*")))
+@pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.parent.glob("format-*/*.pt*")))
 def test_a_file_is_small_and_holds_no_path(name):
-    data = (FOLDER / name).read_bytes()
+    data = find(name).read_bytes()
     assert len(data) < 100_000
     assert not paths_in(name, data)
 

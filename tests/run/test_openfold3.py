@@ -3,7 +3,7 @@
 import json
 
 from host_helpers import require
-from test_boltz import SEQUENCE, checked_error, predict_twice
+from predictions import SEQUENCE, checked_error, predict_twice
 
 CHAIN = {"molecule_type": "protein", "chain_ids": ["A"], "sequence": SEQUENCE}
 SETTINGS = """

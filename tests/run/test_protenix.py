@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from host_helpers import require
-from test_boltz import SEQUENCE, checked_error, predict_twice
+from predictions import SEQUENCE, checked_error, predict_twice
 
 INPUT = [{"name": "protein", "sequences": [{"proteinChain": {"sequence": SEQUENCE, "count": 1}}]}]
 PREDICT = """pred --input protein.json --model_name protenix_tiny_default_v0.5.0 --use_msa false
