@@ -856,7 +856,10 @@ if has_gluon():
 
     @gluon.jit
     def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
-        """The weights pass by in a cycle, which a tile may join at any step. The warpgroups join evenly apart."""
+        """The weights pass through the ring in a cycle of STEPS, and a tile may start at any of them.
+
+        Each warpgroup starts a fraction of the cycle after the last, so that their epilogues do not coincide.
+        """
         return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
     @gluon.constexpr_function
@@ -1337,7 +1340,7 @@ if has_gluon():
 
     @gluon.jit
     def find_pivot(block: gl.tensor) -> gl.tensor:
-        """Each row's mean, [positions, 1]. Summed in pairs, equal values have an exact one."""
+        """Each row's mean, [positions, 1]. It is summed in pairs, so that it is exact for a constant row."""
         sums = block
         for _ in gl.static_range(3):
             first, second = halves(sums)
@@ -3255,17 +3258,21 @@ def check_mask(value: object, x: torch.Tensor) -> None:
         raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
 
 
-def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str, limit_n: bool = True) -> None:
-    """x ends in [N, N, dim], and everything is within the kernels' limits."""
-    *_, rows, columns, dim = x.shape
-    if rows != columns:
-        raise ValueError(f"x has shape {tuple(x.shape)}, which is {rows} by {columns}; expected a square")
+def check_widths(dim: int, hidden: int, hidden_source: str) -> None:
     if not 1 <= dim <= MAX_DIM:
         raise ValueError(f"x has dim {dim}; expected 1 to {MAX_DIM}")
     if not 1 <= hidden <= MAX_HIDDEN:
         raise ValueError(f"{hidden_source} gives a hidden width of {hidden}; expected 1 to {MAX_HIDDEN}")
+
+
+def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
+    """x ends in [N, N, dim], and everything is within the kernels' limits."""
+    *_, rows, columns, dim = x.shape
+    if rows != columns:
+        raise ValueError(f"x has shape {tuple(x.shape)}, which is {rows} by {columns}; expected a square")
+    check_widths(dim, hidden, hidden_source)
     width = math.prod(x.shape[:-3]) * round_up(columns, TILE)
-    if limit_n and (width > MAX_WIDTH or width * rows > MAX_POSITIONS):
+    if width > MAX_WIDTH or width * rows > MAX_POSITIONS:
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected batch * N at most {MAX_WIDTH} and batch * N * N at most "
             f"{MAX_POSITIONS}, with N rounded up to a multiple of {TILE}"
@@ -3364,7 +3371,7 @@ def is_virtual(tensor: torch.Tensor) -> bool:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
         return True
     try:
-        return tensor.numel() > 0 and not tensor.data_ptr()  # as for a tensor that only stands for zeros
+        return tensor.numel() > 0 and not tensor.untyped_storage().data_ptr()  # freed, or standing for zeros
     except RuntimeError:  # It has no storage.
         return True
 

@@ -32,6 +32,12 @@ def empty_out(layer):
     layer.p_out.weight.data = layer.p_out.weight.new_empty(0)
 
 
+def free_a_flat_parameter(layer):
+    weight = layer.p_in.weight
+    weight.data = torch.cat([weight.detach()] * 2)[len(weight) :]
+    weight.untyped_storage().resize_(0)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -39,8 +45,9 @@ def empty_out(layer):
         (lambda layer: layer.g_in.half(), r"^g_in_weight is a torch.float16 "),
         (empty_out, r"^p_out_weight is .* shape \(0,\)"),
         (lambda layer: layer.p_in.weight.untyped_storage().resize_(0), r"^p_in_weight no longer holds"),
+        (free_a_flat_parameter, r"^p_in_weight no longer holds"),
     ],
-    ids=["widened", "same size", "partitioned", "freed"],
+    ids=["widened", "same size", "partitioned", "freed", "freed view"],
 )
 def test_a_weight_that_changes_between_the_passes_is_refused(layer, x, spoil, message):
     y = layer(x)

@@ -3,8 +3,11 @@
 import inspect
 import pickle
 import random
+import subprocess
 import sys
+import threading
 import types
+from contextlib import nullcontext
 
 import numpy
 import pytest
@@ -12,8 +15,10 @@ import torch
 from host_helpers import DIM, MODULES, assert_alike, build, every_host, inputs, is_patched, patched, require
 from inputs import randomise
 from model_helpers import Recorder
+from running import environment
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from trimul import TriangleMultiplication, explain, patch
@@ -59,7 +64,7 @@ def halved(original):
         ("boltz", "self.g_out(x_in).sigmoid()", "self.g_out(x_in).tanh()"),
         ("boltz", "bikd,bjkd->bijd", "bjkd,bikd->bijd"),
         ("boltz", "x * mask.unsqueeze(-1)", "x * mask[:1].unsqueeze(-1)"),
-        ("boltz", "x_in = x", "x_in = nn.functional.dropout(x, 0.1, self.training)"),
+        ("boltz", "x_in = x", "x_in = 2 * x if self.training else x"),
         ("protenix", "p.sigmoid_()", "p.tanh_()"),
         ("protenix", "inplace_safe: bool = False", "inplace_safe: bool = True"),
         ("opendde", "self.layer_norm_out(x)", "self.layer_norm_out(x / 2)"),
@@ -69,6 +74,34 @@ def halved(original):
 def test_a_fork_keeps_its_own_code(host, old, new):
     widths = (DIM,) if host == "boltz" else (DIM, DIM)
     assert_left_out(fork(host, old, new)["TriangleMultiplicationOutgoing"](*widths).eval(), "another formula")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("self.g_out(x_in)", "self.g_out(x_in.detach())", "its gradients"),
+        ("self.g_out(x_in)", "self.g_out(x_in.data)", "its gradients"),
+        ("    def forward(", "    @torch.no_grad()\n    def forward(", "its gradients"),
+        ("x_in = x", "x_in = nn.functional.dropout(x, 0.1, self.training)", "calls dropout"),
+        ("x_in = x", "x_in = x + 0 * torch.randn_like(x)", "calls randn_like"),
+    ],
+)
+def test_a_fork_that_cuts_a_gradient_or_draws_is_left_out(old, new, reason):
+    layer = fork("boltz", old, new)["TriangleMultiplicationOutgoing"](DIM)
+    state = torch.get_rng_state()
+    assert_left_out(layer, reason)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_attribute_that_is_set_later_is_tried(plain):
+    ours = patched(layer := build("openfold3"))
+    ours.remark = "Its code never reads this."
+    ours._outgoing = layer._outgoing = False
+    assert is_patched(ours)
+    layer._combine_projections = lambda a, b: a * b
+    with pytest.warns(RuntimeWarning, match="own code, because it computes another formula"):
+        ours._combine_projections = layer._combine_projections
+    assert_alike(layer, ours, *inputs())
 
 
 def test_a_fork_that_computes_the_same_is_taken(plain):
@@ -143,12 +176,16 @@ def test_a_pickle_that_meets_a_fork_gets_the_forks_code(plain, monkeypatch):
     assert type(loaded) is type(layer)
 
 
-def test_a_swapped_activation_is_left_out_or_later_refused(plain):
+def test_a_swapped_activation_is_left_out_and_a_hooked_one_is_refused(plain):
     ours = patched(layer := build("openfold3"))
-    layer.sigmoid = ours.sigmoid = nn.Tanh()
-    assert_left_out(layer, "its sigmoid is a Tanh")
-    with pytest.raises(TypeError, match=r"^sublayer 'sigmoid' is a Tanh; expected a plain Sigmoid"):
+    ours.sigmoid.register_forward_hook(print)
+    with pytest.raises(TypeError, match=r"^sublayer 'sigmoid' is hooked; expected a plain Sigmoid"):
         ours(*inputs())
+    layer.sigmoid = nn.Tanh()
+    assert_left_out(layer, "its sigmoid is a Tanh")
+    with pytest.warns(RuntimeWarning, match="its sigmoid is a Tanh"):
+        ours.sigmoid = nn.Tanh()
+    assert_alike(layer, ours, *inputs())
 
 
 @pytest.mark.parametrize("extra", [lambda: nn.Sequential(nn.Tanh()), lambda: nn.BatchNorm1d(1, affine=False)])
@@ -158,12 +195,14 @@ def test_a_part_that_a_trial_cannot_copy_is_left_out(extra):
     assert_left_out(layer, "it has extra")
 
 
-def test_a_trial_leaves_the_random_state_even_if_the_host_draws(monkeypatch):
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_trial_puts_back_what_the_host_draws_unless_other_threads_may_draw_too(monkeypatch, threads):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
     layer = build("boltz")
     original = type(layer).forward
 
     def forward(self, x, mask):
-        return original(self, x, mask) + 0 * (torch.rand(()) + random.random() + numpy.random.rand())
+        return original(self, x, mask) + 0 * (random.random() + numpy.random.rand())
 
     def states():
         return torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[2]
@@ -171,7 +210,7 @@ def test_a_trial_leaves_the_random_state_even_if_the_host_draws(monkeypatch):
     monkeypatch.setattr(type(layer), "forward", forward)
     before = states()
     assert patch(layer) == 1
-    assert states() == before
+    assert (states() == before) == (threads == 2)
 
 
 def test_a_trial_is_outside_the_jobs_modes_and_hooks():
@@ -193,7 +232,7 @@ def test_a_trial_is_outside_the_jobs_modes_and_hooks():
 def test_one_trial_serves_every_layer_of_a_kind(monkeypatch):
     model = nn.ModuleList(build("boltz", direction) for direction in ("outgoing", "incoming") * 70)
     tried = []
-    monkeypatch.setattr(probe, "try_host", lambda *given: tried.append(given) or "")
+    monkeypatch.setattr(probe, "computes_alike", lambda *given: tried.append(given) or True)
     assert patch(model) == 140
     assert len(tried) == 2
 
@@ -247,9 +286,54 @@ def test_a_global_hook_still_sees_and_changes_the_sublayers(plain, compiled):
     call = torch.compile(lambda *given: ours(*given), backend=Recorder()) if compiled else ours
     with nn.modules.module.register_module_forward_hook(doubling):
         assert torch.allclose(call(*inputs()), layer(*inputs()), atol=1e-5)
-    assert compiled or any("global module hooks" in text for text in WARNED)
+    assert any(("compiled calls" if compiled else "global module hooks") in text for text in WARNED)
     assert torch.allclose(ours(*inputs()), untouched, atol=1e-5)
     assert is_patched(ours)
+
+
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+def test_checkpointing_repeats_a_call_in_the_way_that_it_ran(plain, hooked):
+    ours = patched(layer := build("boltz"))
+    x, mask = inputs()
+    (expected,) = torch.autograd.grad(layer(x.requires_grad_(), mask).sum(), x)
+
+    def hook_for(name):
+        return (
+            nn.modules.module.register_module_forward_hook(lambda *_: None)
+            if name == hooked
+            else nullcontext()
+        )
+
+    with hook_for("forward"):
+        y = checkpoint(ours, x, mask, use_reentrant=False)
+    with hook_for("backward"):
+        y.sum().backward()
+    assert torch.allclose(x.grad, expected, atol=1e-4)
+
+
+def test_patching_works_during_an_import_and_after_the_main_thread_has_returned(tmp_path):
+    require(MODULES["boltz"])
+    (tmp_path / "model.py").write_text(f"""if True:
+        import threading, trimul
+        from {MODULES["boltz"]} import TriangleMultiplicationOutgoing as Layer
+
+        def forward(self, x, mask):
+            from model import original
+            return original(self, x, mask)
+
+        def later():
+            threading.main_thread().join()
+            print(trimul.patch(Layer(16)))
+
+        original, Layer.forward = Layer.forward, forward
+        print(trimul.patch(Layer(8)))
+        threading.Thread(target=later).start()
+    """)
+    command = [sys.executable, "-c", "import model"]
+    run = subprocess.run(
+        command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=120
+    )
+    assert run.stdout == "1\n1\n", run.stderr
 
 
 def test_our_own_module_says_that_global_hooks_miss_its_sublayers(plain):

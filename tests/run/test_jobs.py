@@ -244,7 +244,9 @@ def test_watching_changes_nothing_in_the_job(tmp_path):
                 assert alive() is None, "a deleted tensor was kept alive"
 
         Deleting(layer())()
-        torch.jit.trace(randomise(layer()), (z, mask))  # The tracer checks a second trace against the first.
+        trace = torch.jit.trace(randomise(layer()), (z, mask))  # It checks a second trace against the first.
+        program = torch.export.export(layer(), (z, mask))
+        assert "trimul" not in f"{trace.inlined_graph}{program.graph}"
 
         def flops(model):
             with FlopCounterMode(display=False) as counter:
@@ -264,13 +266,14 @@ def test_watching_changes_nothing_in_the_job(tmp_path):
     """
     (line,) = reports(job(tmp_path, source, "--check"))
     assert "global module hooks" in line
-    assert "its first call was being recorded" in line
-    assert worst_error(line)[0] == 2
+    assert "it was traced or exported" in line
+    assert worst_error(line)[0] == 3
     assert "; it is using plain PyTorch, because x is float64" in line
 
 
 def test_a_layer_beyond_the_kernels_keeps_its_own_code_under_any_tracer(tmp_path):
     source = """
+        import contextlib, threading
         from model_helpers import Recorder
 
         class Halved(torch.Tensor):
@@ -286,6 +289,18 @@ def test_a_layer_beyond_the_kernels_keeps_its_own_code_under_any_tracer(tmp_path
         assert all(relative_error(call(z, mask), own_code(wide)) < 1e-5 for call in calls)
         assert torch.equal(quantised(z, mask), own_code(quantised))
 
+        edited = Model(layer())
+        combine = nn.Linear.forward
+        nn.Linear.forward = lambda self, x: 2 * combine(self, x)
+        assert torch.equal(edited()[0], own_code(edited.layers[0]))
+        nn.Linear.forward = combine
+
+        kind = type(wide)
+        wide.lock = threading.Lock()
+        with contextlib.suppress(TypeError):
+            copy.deepcopy(wide)
+        assert type(wide) is kind, "a copy that failed left it unpatched"
+
         # This one has no parent, so nothing has tried it by the time that it is compiled.
         fork = randomise(layer())
         fork.sigmoid = torch.nn.Tanh()
@@ -293,7 +308,7 @@ def test_a_layer_beyond_the_kernels_keeps_its_own_code_under_any_tracer(tmp_path
         assert relative_error(compiled(), own_code(fork)) < 1e-5
     """
     (line,) = reports(job(tmp_path, source))
-    assert "520" in line and "a weight is a Halved" in line
+    assert "own code for some compiled calls" in line and "a weight is a Halved" in line
 
 
 def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer(tmp_path):

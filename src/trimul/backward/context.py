@@ -35,13 +35,20 @@ class Layer(NamedTuple):
     grads: Pointer  # of its outputs
     planes: Planes  # the layout of those, or for the result that of the product's gradient
     scales: Pointer  # that an operand's gradient is in
-    weights: bool  # The folded weights' gradients are needed,
-    biases: bool  # or at least the folded biases'.
+    weights: bool  # as in Needs
+    biases: bool
     last: bool = False  # It completes the gradient of the first norm's output.
 
     @property
     def result(self) -> bool:
         return self.value_norm.product
+
+
+class Needs(NamedTuple):
+    """Which of the folded layers' gradients some parameters' gradients take."""
+
+    weights: bool
+    biases: bool  # Any parameter's does.
 
 
 class Context:
@@ -50,18 +57,27 @@ class Context:
     def __init__(
         self, problem: Problem, choice: BackwardChoice, num_sms: int, wanted: Collection[str]
     ) -> None:
-        self.problem, self.choice, self.num_sms, self.wanted = problem, choice, num_sms, wanted
-        self.tables, self.positions = lay_out_tables(problem), problem.tiles * TILE
+        self.problem = problem
+        self.choice = choice
+        self.num_sms = num_sms
+        self.wanted = wanted
+        self.tables = lay_out_tables(problem)
+        self.positions = problem.tiles * TILE
         self.buffers: dict[str, Buffer] = {}
         dim, hidden = problem.dim, problem.hidden
-        rows, entries = 4 * hidden + 2 * dim, dim * (5 * hidden + dim)
-        self.weights, self.bias = self.buffer("folded", entries), self.floats("folded bias", rows)
-        self.dweights, self.dbias = self.floats("dfolded", entries), self.floats("dfolded bias", rows)
+        # Each gated layer's first folded row. It has rows for its logit, and as many for its value.
+        self.first_rows = {"left": 0, "right": 2 * hidden, "result": 4 * hidden}
+        rows = self.first_rows["result"] + 2 * dim
+        entries = dim * (5 * hidden + dim)
+        self.weights = self.buffer("folded", entries)
+        self.bias = self.floats("folded bias", rows)
+        self.dweights = self.floats("dfolded", entries)
+        self.dbias = self.floats("dfolded bias", rows)
         self.scaled_mask = self.floats("scaled mask", self.positions)
         self.shifts = self.floats("shifts", dim + hidden)
         self.norm = self.describe_norm(product=False, wanted="x" in wanted)
         self.out_norm = self.describe_norm(
-            product=True, wanted="x" in wanted or self.needs("operands", "norm")[1]
+            product=True, wanted="x" in wanted or self.needs("operands", "norm").biases
         )
 
     def buffer(self, name: str, count: int, dtype: torch.dtype | None = None) -> Pointer:
@@ -72,10 +88,9 @@ class Context:
     def floats(self, name: str, count: int) -> Pointer:
         return self.buffer(name, count, torch.float32)
 
-    def needs(self, *groups: str) -> tuple[bool, bool]:
-        """Whether these groups' gradients take those of (folded weights, folded biases)."""
+    def needs(self, *groups: str) -> Needs:
         fields = [field for group in groups for field in GROUPS[group] if field in self.wanted]
-        return any(not field.endswith("bias") for field in fields), bool(fields)
+        return Needs(weights=any(not field.endswith("bias") for field in fields), biases=bool(fields))
 
     def describe_norm(self, product: bool, wanted: bool) -> Norm:
         name, width = ("product", self.problem.hidden) if product else ("x", self.problem.dim)

@@ -69,12 +69,12 @@ def fold(context: Context, weights: Weights) -> Iterator[Launch]:
 
 def unfold(context: Context) -> Iterator[Step]:
     dim, hidden = context.problem.dim, context.problem.hidden
-    if not context.needs(*GROUPS)[1]:
+    if not context.needs(*GROUPS).biases:
         yield HostStep(torch.Tensor.zero_, ["gradients"])
         return
     for layer_needed, rows in (
-        (context.needs("operands", "norm")[1], slice(4 * hidden)),
-        (result_layer(context).biases, slice(4 * hidden, None)),
+        (context.needs("operands", "norm").biases, slice(context.first_rows["result"])),
+        (result_layer(context).biases, slice(context.first_rows["result"], None)),
     ):
         if not layer_needed:  # Even the gradients that nobody asked for must not depend on fresh memory.
             entries = slice(rows.start and rows.start * dim, rows.stop and rows.stop * dim)
@@ -102,21 +102,39 @@ def zero_part(vector: Pointer, part: slice) -> HostStep:
 
 
 def result_layer(context: Context) -> Layer:
-    problem, needs = context.problem, context.needs("result", "norm", "out_norm")
+    needs = context.needs("result", "norm", "out_norm")
     return Layer(
-        "result",
-        4 * problem.hidden,
-        problem.dim,
-        context.out_norm,
-        Pointer("dy"),
-        problem.product,
-        NOTHING,
-        *needs,
+        name="result",
+        row=context.first_rows["result"],
+        outputs=context.problem.dim,
+        value_norm=context.out_norm,
+        grads=Pointer("dy"),
+        planes=context.problem.product,
+        scales=NOTHING,
+        weights=needs.weights,
+        biases=needs.biases,
+    )
+
+
+def operand_layer(context: Context, name: str, grads: Operand, other: ProductAffine, last: bool) -> Layer:
+    """Its gradient comes in the scales of the `other` operand."""
+    needs = context.needs("operands", "norm")
+    return Layer(
+        name=name,
+        row=context.first_rows[name],
+        outputs=context.problem.hidden,
+        value_norm=context.norm,
+        grads=grads.start,
+        planes=grads.planes,
+        scales=context.tables.product_affine.plus(other * context.problem.padded_hidden),
+        weights=needs.weights,
+        biases=needs.biases,
+        last=last,
     )
 
 
 def operands_backward(context: Context) -> Iterator[Step]:
-    problem, hidden = operands_problem(context.problem), context.problem.hidden
+    problem = operands_problem(context.problem)
     start = context.buffer("planes", problem.planes.elements, problem.plane_dtype)
     left = Operand(start, problem.planes)
     right = Operand(start.plus(problem.padded_hidden * problem.planes.strides[1]), problem.planes)
@@ -127,15 +145,13 @@ def operands_backward(context: Context) -> Iterator[Step]:
     yield project_again(context, problem)
     yield from contractions(context, (left, right), (dleft, dright))
 
-    left_scales = context.tables.product_affine.plus(ProductAffine.LEFT_SCALE * problem.padded_hidden)
-    right_scales = context.tables.product_affine.plus(ProductAffine.RIGHT_SCALE * problem.padded_hidden)
-    needs = context.needs("operands", "norm")
     # Right comes first, so that the planes are freed sooner.
-    for layer in (
-        Layer("right", 2 * hidden, hidden, context.norm, dright.start, dright.planes, left_scales, *needs),
-        Layer("left", 0, hidden, context.norm, dleft.start, dleft.planes, right_scales, *needs, last=True),
-    ):
-        yield from layer_backward(context, layer)
+    yield from layer_backward(
+        context, operand_layer(context, "right", dright, ProductAffine.LEFT_SCALE, last=False)
+    )
+    yield from layer_backward(
+        context, operand_layer(context, "left", dleft, ProductAffine.RIGHT_SCALE, last=True)
+    )
 
 
 def project_again(context: Context, problem: Problem) -> Launch:

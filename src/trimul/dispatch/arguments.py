@@ -43,7 +43,7 @@ def majority(first: int, second: int, third: int) -> int:
     return second if second == third else first
 
 
-def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, limit_n: bool = True) -> None:
+def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, limits: bool = True) -> None:
     if check_floats("x", x).dim() < 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [..., N, N, dim]")
     if missing := [NAMES[field] for field in REQUIRED if getattr(weights, field) is None]:
@@ -55,7 +55,8 @@ def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, lim
         size_of(weights.out_norm_weight, -1), size_of(weights.out, -1), size_of(weights.left, 0) // sides
     )
     check_fit(x, dim, given)
-    check_sizes(x, hidden, "norm_out_weight", limit_n)
+    if limits or x.shape[-3] != x.shape[-2]:
+        check_sizes(x, hidden, "norm_out_weight")
     check_mask(mask, x)
     shapes: dict[str, tuple[int, ...]] = {"out_gate": (dim, dim), "out": (dim, hidden)}
     shapes |= dict.fromkeys(("left", "left_gate", "right", "right_gate"), (sides * hidden, dim))

@@ -72,8 +72,8 @@ def update(
         return plain_update(x, mask, weights, variant._replace(ieee=False))
     if torch.jit.is_tracing():
         return record_update(x, mask, weights, variant, bound)
-    # The limits on N would constrain a graph's dynamic shapes, and the ops check them when they run.
-    check_call(x, mask, weights, limit_n=is_sharded(x) or not torch.compiler.is_compiling())
+    # The limits on size would constrain a graph's dynamic shapes, and the ops check them when they run.
+    check_call(x, mask, weights, limits=is_sharded(x) or not torch.compiler.is_compiling())
     if is_sharded(x):
         from trimul.dispatch.dtensor import sharded_update
 

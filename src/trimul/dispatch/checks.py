@@ -60,17 +60,21 @@ def check_mask(value: object, x: torch.Tensor) -> None:
         raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
 
 
-def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str, limit_n: bool = True) -> None:
-    """x ends in [N, N, dim], and everything is within the kernels' limits."""
-    *_, rows, columns, dim = x.shape
-    if rows != columns:
-        raise ValueError(f"x has shape {tuple(x.shape)}, which is {rows} by {columns}; expected a square")
+def check_widths(dim: int, hidden: int, hidden_source: str) -> None:
     if not 1 <= dim <= MAX_DIM:
         raise ValueError(f"x has dim {dim}; expected 1 to {MAX_DIM}")
     if not 1 <= hidden <= MAX_HIDDEN:
         raise ValueError(f"{hidden_source} gives a hidden width of {hidden}; expected 1 to {MAX_HIDDEN}")
+
+
+def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
+    """x ends in [N, N, dim], and everything is within the kernels' limits."""
+    *_, rows, columns, dim = x.shape
+    if rows != columns:
+        raise ValueError(f"x has shape {tuple(x.shape)}, which is {rows} by {columns}; expected a square")
+    check_widths(dim, hidden, hidden_source)
     width = math.prod(x.shape[:-3]) * round_up(columns, TILE)
-    if limit_n and (width > MAX_WIDTH or width * rows > MAX_POSITIONS):
+    if width > MAX_WIDTH or width * rows > MAX_POSITIONS:
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected batch * N at most {MAX_WIDTH} and batch * N * N at most "
             f"{MAX_POSITIONS}, with N rounded up to a multiple of {TILE}"

@@ -137,7 +137,7 @@ def is_virtual(tensor: torch.Tensor) -> bool:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
         return True
     try:
-        return tensor.numel() > 0 and not tensor.data_ptr()  # as for a tensor that only stands for zeros
+        return tensor.numel() > 0 and not tensor.untyped_storage().data_ptr()  # freed, or standing for zeros
     except RuntimeError:  # It has no storage.
         return True
 

@@ -43,7 +43,7 @@ class SavedCheck:
     ) -> None:
         tensors: Sequence[torch.Tensor | None] = (x, product, tables, *weights)
         # The guard does not see a storage that was freed, as FSDP's are between the passes.
-        if self.guard(*tensors) and all(tensor.data_ptr() for tensor in tensors if tensor is not None):
+        if self.guard(*tensors) and all(t.untyped_storage().data_ptr() for t in tensors if t is not None):
             return
         for name, tensor, expected in zip(NAMES, tensors, self.expected, strict=True):
             if kind_of(tensor) != expected:

@@ -1,6 +1,7 @@
 """The class that a patched layer gets, which hands a call back to the host's own code when it has to."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,11 +9,17 @@ import torch
 
 from trimul.dispatch.call import Accuracy
 from trimul.dispatch.notices import warn_at_users_line
-from trimul.hosts.layer import PatchedLayer
+from trimul.hosts.layer import PatchedLayer, in_backward_pass
+from trimul.hosts.probe import is_named_by
 from trimul.hosts.recognise import can_be_tried, path_of, reason_to_leave_out, replacement_for
+from trimul.hosts.twins import NOT_OPTIONS
 from trimul.hosts.wrappers import inner_class, set_inner_class
+from trimul.runtime.compat import constant_when_traced
 
 Forward = Callable[..., Any]
+
+DECLINED: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The layers whose last call took the host's code. Checkpointing must repeat a call just as it ran."""
 
 
 class Patched:
@@ -25,6 +32,13 @@ class Patched:
 
     def trimul_decline(self, reason: str) -> None:
         warn_at_users_line(f"is using the model's own code, because {reason}")
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        self.trimul_host.__setattr__(self, name, value)
+        if name in NOT_OPTIONS or name == "__class__" or torch.compiler.is_dynamo_compiling():
+            return
+        if getattr(self, "trimul_tried", None) and is_named_by(self.trimul_host, name):
+            try_again(self)
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         return new_layer, (self.trimul_host, self.trimul_precision), self.__getstate__()
@@ -69,20 +83,34 @@ def build_class(
     return type(host.__name__, (*mixins, Patched, replacement, host), members)
 
 
+@constant_when_traced
+def decline_compiled() -> None:
+    warn_at_users_line("is using the model's own code for some compiled calls; an eager call would say why")
+
+
 def guarded(ours: Forward) -> Forward:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = self.trimul_host.forward
+        eager = not torch.compiler.is_dynamo_compiling()
         if theirs is not self.trimul_tried:
-            if torch.compiler.is_dynamo_compiling():
+            if not eager:
+                decline_compiled()
                 return theirs(self, *args, **kwargs)
             if try_again(self):
                 kind: Any = inner_class(type(self))
                 return kind.forward(self, *args, **kwargs)
+        if eager and DECLINED and self in DECLINED:
+            if in_backward_pass():
+                return theirs(self, *args, **kwargs)
+            DECLINED.discard(self)
         try:
             return ours(self, *args, **kwargs)
         except self.trimul_refusals as refusal:
-            if not torch.compiler.is_dynamo_compiling():
+            if eager:
+                DECLINED.add(self)
                 self.trimul_decline(str(refusal))
+            else:
+                decline_compiled()
         return theirs(self, *args, **kwargs)
 
     return functools.wraps(ours)(forward)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from trimul.dispatch.call import Accuracy, model_variant, update
 from trimul.dispatch.decision import wants_gradients
@@ -11,6 +12,10 @@ from trimul.hosts.sublayers import Sublayers, check_activation, check_plain, rea
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.runtime.compat import has_global_hooks
+
+
+def in_backward_pass() -> bool:
+    return bool(ModuleTracker().is_bw)
 
 
 class PatchedLayer:
@@ -37,7 +42,8 @@ class PatchedLayer:
         weights = read_weights(self, names)
         check_activation(self, names)
         check_plain(weights)
-        if has_global_hooks():
+        # Checkpointing gets this far in a backward pass only to repeat a call that the kernels served.
+        if has_global_hooks() and (torch.compiler.is_dynamo_compiling() or not in_backward_pass()):
             raise NotImplementedError("global module hooks are waiting for the layer's sublayers")
         if add and wants_gradients((x, mask, *weights)):
             return x.add_(self.trimul_update(x.clone(), mask, incoming))  # Autograd keeps the copy.

@@ -110,7 +110,8 @@ def main(argv: Sequence[str]) -> int:
     options = parse(argv)
     if not sys.flags.no_site:
         # Start afresh, without the threads of any .pth file or sitecustomize: they would take signals.
-        os.execve(sys.executable, [sys.executable, "-I", "-S", __file__, *argv], given_environment())
+        isolation = "-s" if "PYTHONHOME" in os.environ else "-I"  # -I would ignore that variable.
+        os.execve(sys.executable, [sys.executable, isolation, "-S", __file__, *argv], given_environment())
     return run(options)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from trimul.dispatch.arguments import check_call
 from trimul.dispatch.call import update
 from trimul.dispatch.notices import divert_warnings
 from trimul.hosts.classes import Patched, patched_class
@@ -26,8 +25,15 @@ from trimul.hosts.wrappers import is_replaced, set_inner_class
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.run.ledger import LEDGER, Entry
-from trimul.run.observe import ENTRIES, REFUSALS, RUN_PRECISION, note_compiled, note_refusal, observe
-from trimul.runtime.threads import unobserved
+from trimul.run.observe import (
+    ENTRIES,
+    REFUSALS,
+    RUN_PRECISION,
+    note_refusal,
+    observe,
+    observe_compiled,
+    refuse_if_recorded,
+)
 
 UNSEEN: set[int] = set()
 """The ids of the patched layers whose first call is still to come."""
@@ -43,14 +49,20 @@ class Watched:
         if self in ENTRIES:
             note_refusal(ENTRIES[self], reason)
 
+    def trimul_update(
+        self: Any, x: torch.Tensor, mask: Mask, incoming: bool, add: bool = False
+    ) -> torch.Tensor:
+        refuse_if_recorded()
+        if not torch.compiler.is_compiling() and id(self) in UNSEEN and (reason := reason_to_leave_out(self)):
+            raise NotImplementedError(reason)  # The job has changed it since it was built.
+        return PatchedLayer.trimul_update(self, x, mask, incoming, add)
+
     def trimul_call(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
         if torch.compiler.is_compiling():
-            note_compiled()
+            observe_compiled(x, mask, weights)
         elif id(self) in UNSEEN and self in ENTRIES:
             observe(ENTRIES[self], x, mask, weights, variant)
             UNSEEN.discard(id(self))
-        elif torch.jit.is_tracing():
-            unobserved(check_call, x, mask, weights)  # The op would refuse it after it had been recorded.
         return update(x, mask, weights, variant)
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
@@ -58,6 +70,7 @@ class Watched:
 
         pickle writes that form only for an object that has the host's class at the time. It then asks for the
         object's list items, of which there are none, and that gives the layer our class back.
+        So does a failure.
         """
         if (
             self.trimul_precision != RUN_PRECISION
@@ -66,12 +79,16 @@ class Watched:
         patched = type(self)
         host = self.trimul_host
 
-        def no_items() -> Iterator[None]:
-            self.__class__ = patched
-            yield from ()
+        def as_the_hosts() -> Iterator[None]:
+            self.__class__ = host
+            try:
+                yield
+            finally:
+                self.__class__ = patched
 
-        self.__class__ = host
-        return copyreg.__newobj__, (host,), self.__getstate__(), no_items()  # type: ignore[attr-defined]
+        no_items = as_the_hosts()
+        next(no_items)
+        return copyreg.__newobj__, (host,), self.__getstate__(), no_items  # type: ignore[attr-defined]
 
 
 def take(layer: nn.Module, entry: Entry, built: bool) -> None:

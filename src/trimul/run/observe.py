@@ -6,6 +6,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trimul.dispatch.arguments import check_call, is_sharded
+from trimul.dispatch.checks import check_widths
 from trimul.dispatch.decision import decide, is_virtual
 from trimul.functional import parse_precision
 from trimul.hosts.survey import label_of
@@ -46,6 +47,23 @@ def note_compiled() -> bool:
     return True
 
 
+@constant_when_traced  # Some releases' compilers would answer yes for themselves.
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def refuse_if_recorded() -> None:
+    if torch.jit.is_tracing() or is_exporting():
+        raise NotImplementedError("it was traced or exported, and what a job saves must load without trimul")
+
+
+def observe_compiled(x: torch.Tensor, mask: Mask, weights: Weights) -> None:
+    """An op would refuse these widths only when it ran, too late for the host's code to take the call."""
+    note_compiled()
+    check_call(x, mask, weights, limits=False)
+    check_widths(x.shape[-1], weights.out.shape[1], "norm_out_weight")
+
+
 def note_refusal(entry: Entry, reason: str) -> None:
     if not entry.left_alone or not LEDGER.file_name:
         name_layers()
@@ -55,16 +73,11 @@ def note_refusal(entry: Entry, reason: str) -> None:
 
 def observe(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
     """Before the call. It refuses what the call would, and none of the job's modes sees it."""
-    call = x, mask, weights, variant
-    if torch.jit.is_tracing():  # That tracer records even the reading of a size.
-        gradient_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
-        kernels = unobserved(gradient_mode(describe_kernels), *call)
-    else:
-        kernels = describe_kernels(*call)
+    kernels = describe_kernels(x, mask, weights, variant)
     name_layers()
     entry.kernels = kernels
     if CHECKING:
-        check(entry, *call)
+        check(entry, x, mask, weights, variant)
     LEDGER.save()
 
 
@@ -78,7 +91,7 @@ def describe_kernels(x: torch.Tensor, mask: Mask, weights: Weights, variant: Var
 def check(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
     if is_sharded(x):
         entry.unchecked = "x is sharded"
-    elif torch.jit.is_tracing() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    elif x.is_cuda and torch.cuda.is_current_stream_capturing():
         entry.unchecked = "its first call was being recorded"
     elif is_transformed((x, mask, *weights)) or is_virtual(x):
         entry.unchecked = "its first x did not hold its values in plain memory"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trimul.dispatch.arguments import check_call, weights_by_name
+from trimul.dispatch.arguments import weights_by_name
 from trimul.dispatch.call import model_variant
 from trimul.dispatch.notices import divert_warnings
 from trimul.functional import checked_eps, is_incoming, parse_precision, triangle_multiplicative_update
@@ -16,8 +16,15 @@ from trimul.hosts.sublayers import check_plain
 from trimul.hosts.survey import label_of
 from trimul.run.callers import calling_modules
 from trimul.run.ledger import LEDGER, Entry
-from trimul.run.observe import ENTRIES, REFUSALS, RUN_PRECISION, note_compiled, note_refusal, observe
-from trimul.runtime.threads import unobserved
+from trimul.run.observe import (
+    ENTRIES,
+    REFUSALS,
+    RUN_PRECISION,
+    note_refusal,
+    observe,
+    observe_compiled,
+    refuse_if_recorded,
+)
 
 Callers = dict[str, Entry]
 """A function has no layers. So a layer is the module that calls it in one direction, whatever its weights."""
@@ -66,20 +73,19 @@ def redirected(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     divert_warnings(LEDGER.note)
 
     def triangle_update(*args: Any, **kwargs: Any) -> torch.Tensor:
-        call = {**dict(zip(names, args, strict=False)), **kwargs}
+        call: Any = {**dict(zip(names, args, strict=False)), **kwargs}
         call["precision"] = precision_for(call.get("precision"))
         entry = None if torch.compiler.is_compiling() else find_entry(str(call.get("direction", "outgoing")))
         if entry is not None and entry.has_rival:
             return theirs(*args, **kwargs)
         try:
             weights = weights_by_name(call)
+            refuse_if_recorded()
             check_plain(weights)
             if entry is None:
-                note_compiled()
+                observe_compiled(call.get("x"), call.get("mask"), weights)
             elif not entry.kernels:
                 observe_first(entry, call)
-            elif torch.jit.is_tracing():
-                unobserved(check_call, call.get("x"), call.get("mask"), weights)
             return triangle_multiplicative_update(**call)
         except REFUSALS as refusal:
             if entry is not None:

@@ -1,7 +1,8 @@
 """Work of our own that the caller's job must not notice."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -13,5 +14,15 @@ def unobserved(function: Callable[..., Result], *arguments: Any) -> Result:
     torch keeps its modes for each thread. So this call is outside the job's autocast, gradient mode, default
     device, tracer, checkpointing and dispatch modes. On a GPU it starts on the default device and stream.
     """
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *arguments).result()
+    outcome: Future[Result] = Future()  # An executor would refuse work once the main thread has returned.
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*arguments))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    return outcome.result()

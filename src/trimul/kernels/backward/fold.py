@@ -24,6 +24,12 @@ from trimul.kernels.backward.common import (
     span_of,
     store_tile,
 )
+from trimul.kernels.common import constant
+
+# The folded rows of the operands' layers, in parts of HIDDEN rows
+LEFT_PART = constant(1)
+RIGHT_GATE_PART = constant(2)
+OPERAND_PARTS = constant(4)
 
 
 class FoldArrays(NamedTuple):
@@ -90,15 +96,15 @@ def find_rows(
             exist=folded.exist,
         )
     else:
-        part = row // HIDDEN  # When joined, the two gates come first.
-        joined_row = row + tl.where(part == 1, HIDDEN, tl.where(part == 2, -HIDDEN, 0))
+        part = row // HIDDEN  # When joined, the two gates come first, so left and right's gate change places.
+        joined_row = row + tl.where(part == LEFT_PART, HIDDEN, tl.where(part == RIGHT_GATE_PART, -HIDDEN, 0))
         folded = in_matrix(0, rows, channels, DIM)
         joined = in_matrix(4 * HIDDEN, Indices(joined_row, rows.exist, 0), channels, DIM)
         return RowOffsets(
             folded_weights=folded.pointers,
             folded_biases=row,
             joined_weights=joined.pointers,
-            joined_biases=joined_row + tl.where(part < 4, 0, LATER_BIASES),
+            joined_biases=joined_row + tl.where(part < OPERAND_PARTS, 0, LATER_BIASES),
             exist=folded.exist,
         )
 

@@ -47,7 +47,7 @@ def layer_backward_kernel(
     # Written, or None
     x_out: tl.tensor,  # the gradient of `normed`, or of x
     product_out: tl.tensor,  # the gradient of `normed_product`, or of the product
-    partials: tl.tensor,  # each split's sums for the WEIGHTS' gradients, or else zeros, and then the biases'
+    partials: tl.tensor,  # for each split: the weights' gradients (zeros unless WEIGHTS), then the biases'
     # Layout
     n: tl.int32,
     positions: tl.int32,
@@ -95,7 +95,7 @@ def layer_backward_kernel(
         so_far = load_tile(in_matrix(earlier, first_run.by_position, channels, DIM))
     tl.assume(steps > 0)  # Otherwise ptxas makes every product wait for the one before.
     for step in range(steps):
-        # The same run twice. Loads that the compiler starts early use `ahead`, and the rest use `run`.
+        # `ahead` equals `run`. The compiler prefetches its loads, and so computes it some steps early.
         ahead = find_run((step * splits + tl.program_id(0)) * POSITIONS, n, positions, POSITIONS)
         run = find_run(first, n, positions, POSITIONS)
         first += splits * POSITIONS

@@ -367,7 +367,7 @@ def operand_backward_hopper_kernel(
     weights: TMA,
     earlier: TMA,  # the gradient of `normed` from the layers so far
     # Written
-    out: TMA,  # that with this layer's added; or given `rstd`, x's gradient
+    out: TMA,  # `earlier` plus this layer's part. Given `rstd`, x's gradient instead.
     # Vectors that are read
     bias: gl.tensor,
     shifts: gl.tensor,

@@ -84,7 +84,10 @@ def count_iterations(tiling: Tiling) -> gl.tensor:
 
 @gluon.jit
 def first_step(iteration: gl.tensor, WARPGROUPS: gl.constexpr, STEPS: gl.constexpr) -> gl.tensor:
-    """The weights pass by in a cycle, which a tile may join at any step. The warpgroups join evenly apart."""
+    """The weights pass through the ring in a cycle of STEPS, and a tile may start at any of them.
+
+    Each warpgroup starts a fraction of the cycle after the last, so that their epilogues do not coincide.
+    """
     return iteration // WARPGROUPS * STEPS + iteration % WARPGROUPS * (STEPS // WARPGROUPS)
 
 

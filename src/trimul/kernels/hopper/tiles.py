@@ -102,7 +102,7 @@ def channel_row(table: Smem, row: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_pivot(block: gl.tensor) -> gl.tensor:
-    """Each row's mean, [positions, 1]. Summed in pairs, equal values have an exact one."""
+    """Each row's mean, [positions, 1]. It is summed in pairs, so that it is exact for a constant row."""
     sums = block
     for _ in gl.static_range(3):
         first, second = halves(sums)
