@@ -131,7 +131,7 @@ class ProductAffine(IntEnum):
     SCALE = 0  # The stored product times this, and times the mask's scale squared, is the true one.
     GAMMA = 1  # of the second LayerNorm
     BETA = 2
-    LEFT_SCALE = 3  # The two factors of SCALE, which only the backward pass reads.
+    LEFT_SCALE = 3  # The two factors of SCALE, which only the gradients need.
     RIGHT_SCALE = 4
 
 
@@ -3292,7 +3292,7 @@ class Decision(NamedTuple):
     problem: Problem
     support: Support
     kernels: Kernels | None = None  # None for plain PyTorch
-    backward: object | None = None  # if the kernels are to give gradients
+    gradients: object | None = None  # if the kernels are to give them
 
     @property
     def summary(self) -> str:

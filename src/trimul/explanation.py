@@ -61,8 +61,8 @@ def explain(*args: Any, **kwargs: Any) -> str:
 
     decision = decide(x, mask, weights, variant)
     lines = kernel_lines(decision)
-    if decision.backward:
-        lines["backward"] = backward_kernels(decision.backward, decision)
+    if decision.gradients:
+        lines["backward"] = backward_kernels(decision.gradients, decision)
     if bound is not None and x.numel():
         lines["memory"] = schedule(decision, x, mask, weights, bound)
     if add and decision.kernels:

@@ -513,7 +513,7 @@ def test_nothing_depends_on_fresh_memory(device, monkeypatch, direction, bmm, od
     dtype, function, bound = IEEE if kind == "ieee" else (kind, update, None)
     call = draw(device, n, pick(gpu=(2,), interpreter=(1,)), dtype=dtype, direction=direction, **options)
     decision = decision_for(outline(ODD if odd else WIDTHS, dtype, n, ieee=kind == "ieee"))
-    assert isinstance(decision.backward.contract, CublasContract) == bmm
+    assert isinstance(decision.gradients.contract, CublasContract) == bmm
     upstream = draw_upstream(call)
     with fresh_memory_holding(0x00):
         clean = check(call, upstream, function, bound)

@@ -55,8 +55,8 @@ def test_they_agree_on_which_passes_fall_back_and_why(pretend, monkeypatch, dim,
 def test_it_covers_the_backward_pass(pretend, width, fused):
     pretend(*H100)
     x, named = torch.zeros(5, 5, width, dtype=torch.bfloat16), random_weights(width, width)
-    assert decide(x, None, weights_by_name(named), MODEL).backward is None
-    backward = decide(x.requires_grad_(), None, weights_by_name(named), MODEL).backward
+    assert decide(x, None, weights_by_name(named), MODEL).gradients is None
+    backward = decide(x.requires_grad_(), None, weights_by_name(named), MODEL).gradients
     assert isinstance(backward.layers, HopperFused) == fused
     assert bool(backward.fallback) != fused
     assert backward.fallback in explain(x, **named).splitlines()[-1]

@@ -75,7 +75,7 @@ def path_of(choice):
     if isinstance(kernels.finish, GateFirstFinish):
         matrices = 2 if problem.recompute_gate else 1
         path["finish_resident"] = kernels.finish.weight_stages >= matrices * c_blocks * problem.hidden // 64
-    if backward := choice.backward:
+    if backward := choice.gradients:
         path["backward"] = LAYERS[type(backward.layers)]
         path["backward_contract"] = LABELS[backward.contract.label]
         path |= {f"backward_{field}": value for field, value in vars(backward.layers).items()}

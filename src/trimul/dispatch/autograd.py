@@ -43,8 +43,9 @@ def plan_gradients(decision: Decision, x: torch.Tensor, weights: Weights, wanted
     from trimul.backward.steps import plan_backward  # Only now is Triton known to be there.
 
     names = frozenset(name for name, want in zip(("x", *Weights._fields), wanted, strict=True) if want)
-    assert decision.backward is not None
-    backward = plan_backward(decision.problem, decision.backward, decision.support.num_sms, x, weights, names)
+    choice = decision.gradients
+    assert choice is not None
+    backward = plan_backward(decision.problem, choice, decision.support.num_sms, x, weights, names)
     check_saved = SavedCheck(decision.problem, x, weights)
 
     def checked(dy: torch.Tensor, *saved: Any) -> Sequence[torch.Tensor]:

@@ -28,7 +28,7 @@ class Decision(NamedTuple):
     problem: Problem
     support: Support
     kernels: Kernels | None = None  # None for plain PyTorch
-    backward: BackwardChoice | None = None  # if the kernels are to give gradients
+    gradients: BackwardChoice | None = None  # if the kernels are to give them
 
     @property
     def summary(self) -> str:
@@ -64,7 +64,7 @@ def decide_forward(x: torch.Tensor, mask: Mask, weights: Weights, variant: Varia
 
 
 def with_backward(decision: Decision, of_x: bool) -> Decision:
-    return decision._replace(backward=choose_backward(decision.problem, decision.support, of_x))
+    return decision._replace(gradients=choose_backward(decision.problem, decision.support, of_x))
 
 
 def describe_path(kernels: Kernels, support: Support) -> str:

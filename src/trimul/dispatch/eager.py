@@ -28,7 +28,7 @@ def plan_model(
         check_writable(x)  # First, since its advice also meets the next check.
     check_options(x, mask, weights, variant.in_place, bound)
     decision = announce(decide(x, mask, weights, variant))
-    if decision.backward:
+    if decision.gradients:
         return plan_training(decision, x, mask, weights)
     if bound is None or x.numel() == 0:
         plan = plan_forward(decision, x, mask, weights)

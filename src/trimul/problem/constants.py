@@ -23,7 +23,7 @@ class ProductAffine(IntEnum):
     SCALE = 0  # The stored product times this, and times the mask's scale squared, is the true one.
     GAMMA = 1  # of the second LayerNorm
     BETA = 2
-    LEFT_SCALE = 3  # The two factors of SCALE, which only the backward pass reads.
+    LEFT_SCALE = 3  # The two factors of SCALE, which only the gradients need.
     RIGHT_SCALE = 4
 
 
