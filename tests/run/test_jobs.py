@@ -1,5 +1,6 @@
 """Python jobs under `trimul run`. Each takes seconds to start, so each shows several things."""
 
+import os
 import re
 import textwrap
 
@@ -330,3 +331,23 @@ def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer(tmp_path
     run = job(tmp_path, source, TRITON_INTERPRET=1)
     assert reports(run) == [f"trimul: 1 layer redirected from cuEquivariance; 1 ran on {INTERPRETER}"]
     assert float(run.stdout) <= IEEE_BOUND  # As theirs does, it follows torch's setting.
+
+
+@pytest.mark.gpu
+def test_check_follows_the_jobs_stream_on_a_gpu(tmp_path):
+    source = """
+        model, x = Model(layer()).cuda(), torch.zeros(1, 5, 5, 32, device="cuda")
+        values, on_gpu = z.cuda(), mask.cuda()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda", torch.bfloat16):
+            x.fill_(torch.nan)
+            torch.cuda._sleep(10**9)
+            x.copy_(values)  # A check on another stream would still see the NaNs.
+            model.layers[0](x, on_gpu)
+    """
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    count, error, dtype, _ = worst_error(
+        *reports(job(tmp_path, source, "--check", CUDA_VISIBLE_DEVICES=visible))
+    )
+    assert (count, dtype) == (1, "bfloat16")
+    assert 1e-3 < error <= 2 * BOUNDS[torch.bfloat16]
