@@ -1071,6 +1071,12 @@ if has_gluon():
             x.dtype.element_ty, [X_STAGES * C_BLOCKS, SUBTILE_ROWS, 64], plain
         )
         source = SubtileSource(x, subtiles, tiling)
+        # These loads of x come before the PDL wait, which saves about a microsecond. That relies on two things.
+        # The kernel before this one does not write these positions. And it lets this one start only after its own
+        # wait, so all earlier kernels have completed. tests/kernels/test_pdl.py pins both.
+        for subtile in range(X_STAGES):
+            request_subtile(source, subtile, C_BLOCKS)
+
         normed = gl.allocate_shared_memory(gl.float16, [C_BLOCKS, 64, 64], weights.layout)
         tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         full = make_barriers(WARPGROUPS, ARRIVALS=2)
@@ -1082,8 +1088,6 @@ if has_gluon():
             stagings = stagings + (allocate_blocks(planes, STAGING),)
         outs = [StagedOutput(planes, staging) for staging in stagings]
         end_prologue()
-        for subtile in range(X_STAGES):
-            request_subtile(source, subtile, C_BLOCKS)
         gl.store(next_tile, 0, gl.program_id(0) == 0)
 
         steps = first_step(count_iterations(tiling) - 1, WARPGROUPS, STEPS) + STEPS
@@ -2164,6 +2168,8 @@ class LaunchList:
         device: torch.device,
         fast_start: FastStart | None = None,
     ) -> None:
+        if len(set(inputs)) < len(inputs):
+            raise TypeError(f"a launch list's inputs must have distinct names, not {', '.join(inputs)}")
         self.steps = list(steps)
         self.inputs = inputs
         names = dict.fromkeys((*inputs, *(fast_start or ()), *buffers, NOTHING.tensor))
@@ -2943,11 +2949,13 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     c = view(gemm.out, rows, columns, False)
     names = [operand.start.tensor for operand in gemm.operands.values()]
     settings = torch.backends.cuda.matmul
-    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device))
+    distinct = list(dict.fromkeys(names))  # Left and right may lie in one buffer.
+    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], distinct, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
-            ours(out.device)(left, right, out)
+            by_name = dict(zip(names, (left, right, out), strict=True))
+            ours(out.device)(*by_name.values())
         else:
             torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from allocations import fresh_memory_holding, on_allocation
-from helpers import assert_accurate, in_float64, need_memory, setting
+from helpers import assert_accurate, contracting_by_bmm, in_float64, need_memory, setting
 from inputs import GPU_N, GPU_NARROW, GPU_WIDE, LAYOUTS, NARROW, N, Source, draw, each_width, pick
 from paths import GPUS, Outline, assert_path
 from torch.nn.functional import layer_norm, linear
@@ -592,6 +592,15 @@ def test_cublas_is_avoided_once_it_may_accumulate_in_float16(family, device, mon
     with setting(torch.backends.cuda.matmul, allow_fp16_accumulation=True):
         y = custom_kernel(data)
     assert len(calls) == 1
+    assert_accurate(data, y)
+
+
+def test_our_contraction_stands_in_for_torch_bmm_then(fastest_family, device, monkeypatch):
+    monkeypatch.setattr(torch, "bmm", lambda *_, **__: pytest.fail("it was called"))
+    data = draw(device)
+    with contracting_by_bmm(), setting(torch.backends.cuda.matmul, allow_fp16_accumulation=True):
+        y = custom_kernel(data)
+    monkeypatch.undo()
     assert_accurate(data, y)
 
 

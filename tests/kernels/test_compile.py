@@ -101,6 +101,11 @@ def assert_fit(binaries, target):
         assert binary.arch == TARGETS[target].arch
         assert binary.shared_memory <= TARGETS[target].shared_memory, binary.name
         assert binary.tensor_memory <= TENSOR_MEMORY, binary.name
+        # The Hopper projection's early loads rely on this order: see test_pdl.py.
+        dependent = target == "hopper" and any(
+            name in binary.name for name in ("pack", "hopper", "gate_last")
+        )
+        assert binary.dependent_launch == (("wait", "launch_dependents") if dependent else ()), binary.name
 
 
 TRAINING = EVERY_OPTION._replace(backward=True)

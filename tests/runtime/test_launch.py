@@ -61,6 +61,11 @@ def test_an_unknown_kernel_argument_fails_when_planning():
         Launch(Kernel(), 1, arguments(cuont=4))
 
 
+def test_an_input_that_is_named_twice_fails_when_planning():
+    with pytest.raises(TypeError, match=r"inputs must have distinct names, not x, x$"):
+        LaunchList([], ["x", "x"], {}, (), CPU)
+
+
 def test_a_scalar_in_place_of_a_pointer_fails_when_planning():
     with pytest.raises(TypeError, match=r"^copy_kernel must take descriptors, then pointers, then scalars"):
         Launch(Kernel(), 1, arguments(target=4))

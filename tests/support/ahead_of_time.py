@@ -100,6 +100,7 @@ class Binary(NamedTuple):
     shared_memory: int
     tensor_memory: int  # columns, on Blackwell
     spill_bytes: int  # of stack for each thread, which is where registers spill to
+    dependent_launch: tuple[str, ...]  # its griddepcontrol instructions, in order
     identity: int  # the same for two launches only if Triton gave them the same specialisation key
 
 
@@ -132,6 +133,10 @@ def spill_bytes(binary):
     return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
+def dependent_launch(binary):
+    return tuple(re.findall(r"griddepcontrol\.(\w+)", binary.asm.get("ptx", "")))
+
+
 def compile_call(target_name, call, bundle=None):
     """The binaries of a call, in the order of their launches: from the package, or the module `bundle`."""
     import triton
@@ -148,7 +153,9 @@ def compile_call(target_name, call, bundle=None):
         about = binary.metadata
         columns = getattr(about, "tmem_size", 0) or 0
         resources = about.shared, columns, spill_bytes(binary)
-        binaries.append(Binary(binary.name, about.target.arch, *resources, id(binary)))
+        binaries.append(
+            Binary(binary.name, about.target.arch, *resources, dependent_launch(binary), id(binary))
+        )
 
     triton.runtime.driver.set_active(Driver(target))
     torch.backends.cuda.matmul.allow_fp16_accumulation = not call.cublas

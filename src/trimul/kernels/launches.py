@@ -152,11 +152,13 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     c = view(gemm.out, rows, columns, False)
     names = [operand.start.tensor for operand in gemm.operands.values()]
     settings = torch.backends.cuda.matmul
-    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], names, {}, (), device))
+    distinct = list(dict.fromkeys(names))  # Left and right may lie in one buffer.
+    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], distinct, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
-            ours(out.device)(left, right, out)
+            by_name = dict(zip(names, (left, right, out), strict=True))
+            ours(out.device)(*by_name.values())
         else:
             torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
 

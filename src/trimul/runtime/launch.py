@@ -169,6 +169,8 @@ class LaunchList:
         device: torch.device,
         fast_start: FastStart | None = None,
     ) -> None:
+        if len(set(inputs)) < len(inputs):
+            raise TypeError(f"a launch list's inputs must have distinct names, not {', '.join(inputs)}")
         self.steps = list(steps)
         self.inputs = inputs
         names = dict.fromkeys((*inputs, *(fast_start or ()), *buffers, NOTHING.tensor))

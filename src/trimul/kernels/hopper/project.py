@@ -301,6 +301,12 @@ def project_hopper_kernel(
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     subtiles = gl.allocate_shared_memory(x.dtype.element_ty, [X_STAGES * C_BLOCKS, SUBTILE_ROWS, 64], plain)
     source = SubtileSource(x, subtiles, tiling)
+    # These loads of x come before the PDL wait, which saves about a microsecond. That relies on two things.
+    # The kernel before this one does not write these positions. And it lets this one start only after its own
+    # wait, so all earlier kernels have completed. tests/kernels/test_pdl.py pins both.
+    for subtile in range(X_STAGES):
+        request_subtile(source, subtile, C_BLOCKS)
+
     normed = gl.allocate_shared_memory(gl.float16, [C_BLOCKS, 64, 64], weights.layout)
     tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full = make_barriers(WARPGROUPS, ARRIVALS=2)
@@ -312,8 +318,6 @@ def project_hopper_kernel(
         stagings = stagings + (allocate_blocks(planes, STAGING),)
     outs = [StagedOutput(planes, staging) for staging in stagings]
     end_prologue()
-    for subtile in range(X_STAGES):
-        request_subtile(source, subtile, C_BLOCKS)
     gl.store(next_tile, 0, gl.program_id(0) == 0)
 
     steps = first_step(count_iterations(tiling) - 1, WARPGROUPS, STEPS) + STEPS
