@@ -194,7 +194,7 @@ class LaunchList:
         if fast_start:
             self.new_tables = self.check_fast_launch(self.stages[0], fast_start.tables, inputs)
             self.new_planes = self.check_fast_launch(self.stages[1], fast_start.planes, inputs[:1])
-            self.known_starts: dict[tuple[int, int, int], tuple[Lowered, Lowered]] = {}
+            self.known_starts: dict[tuple[int, int, int], tuple[Any, Any]] = {}
         self.enter, self.hooks = with_queue(self.run, device)
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -225,12 +225,12 @@ class LaunchList:
         lowered = cast(Launch, stage.step).lower(*stage.pick(addresses))
         return lowered._replace(tail=lowered.tail[inputs:])
 
-    def lower_project(self, key: tuple[int, int, int], pack: Lowered) -> Lowered:
+    def lower_project(self, key: tuple[int, int, int], pack: Iterable[Any]) -> Lowered:
         """Call it after pack's launch, which gives a new thread the CUDA context that descriptors need."""
         project = self.lower_fast_launch(1, inputs=1, key=key)
         if len(self.known_starts) >= KNOWN_ADDRESSES:
             self.known_starts.clear()
-        self.known_starts[key] = pack, project
+        self.known_starts[key] = tuple(pack), tuple(project)  # Python unpacks plain tuples faster.
         return project
 
     def run(self, _grid: Any, queue: int, tensors: list[Any]) -> None:
