@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 from running import QUICKLY, environment, trimul_run
 
+from trimul.run import supervisor
+
 WAITS = "import os, sys; print(os.getpid(), flush=True); sys.stdin.read()"
 LISTENS = """
 import os, signal
@@ -111,6 +113,25 @@ def test_it_stops_and_continues_with_the_job(send):
             wait_until(lambda: not is_stopped(job))
         launcher.stdin.close()
         assert launcher.wait(30) == 0
+
+
+def test_a_second_request_to_stop_that_is_still_pending_does_not_stop_it_twice():
+    code = """
+import os, runpy, signal, sys
+supervisor = runpy.run_path(sys.argv[1])
+supervisor["hold_signals"]()
+os.kill(os.getpid(), signal.SIGTSTP)
+supervisor["take_default_action"](signal.SIGTSTP)
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code, supervisor.__file__], preexec_fn=os.setpgrp
+    ) as process:
+        try:
+            wait_until(lambda: is_stopped(process.pid))
+            process.send_signal(signal.SIGCONT)
+            assert process.wait(10) == 0
+        finally:
+            process.kill()
 
 
 def test_a_job_that_is_stopped_and_continued_by_its_own_pid_still_ends():

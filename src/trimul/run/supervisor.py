@@ -83,8 +83,8 @@ def take_default_action(number: int) -> None:
     """Stop or die of this signal."""
     if number in CATCHABLE:
         signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)  # While it is blocked, so that it and one that is pending act as one.
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, CATCHABLE & {number})
-    os.kill(os.getpid(), number)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
