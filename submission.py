@@ -181,6 +181,8 @@ MAX_SPLITS = constant(MAX_MASK_SPLITS)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 INTERPRETED = constant(interpreting())
 
+DROPOUT_STEPS = ("dropout_batch_step", "dropout_row_step", "dropout_column_step")
+
 # The rows of the tables
 INPUT_GAMMA = constant(InputAffine.GAMMA.value)
 INPUT_BETA = constant(InputAffine.BETA.value)
@@ -200,6 +202,16 @@ class Place(NamedTuple):
     column: tl.tensor
     plane_row: tl.tensor
     plane_offset: tl.tensor  # in that row of a channel
+
+
+class DropoutMask(NamedTuple):
+    """Its steps count its own positions, and are 0 along an axis that shares it."""
+
+    start: tl.tensor
+    batch_step: tl.tensor
+    row_step: tl.tensor
+    column_step: tl.tensor
+    rows: tl.tensor  # of the window, in each batch element
 
 
 class RowStats(NamedTuple):
@@ -272,6 +284,14 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
     column = (tile - line * row_tiles) * WIDTH
     element = line // rows
     return Place(line, column, line - element * rows, element * padded(columns) + column)
+
+
+@triton.jit
+def dropout_at(dropout: DropoutMask, line: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Pointers to the mask for these positions of x. It has WIDTH values for each: 1, or x's channels."""
+    element = line // dropout.rows
+    start = element * dropout.batch_step + (line - element * dropout.rows) * dropout.row_step
+    return dropout.start + (start + column * dropout.column_step).to(tl.int64) * WIDTH
 
 
 @triton.jit
@@ -1768,11 +1788,13 @@ def contract_kernel(
     tl.store(out, rounded(acc, out.dtype.element_ty), (i < rows) & (j < padded(columns)))
 
 
-# ==== kernels/finish.py: Pass 3: LayerNorm over the channels, output gate and output projection.
-@triton.jit(do_not_specialize=["n", "rows", "columns"])
+# ==== kernels/finish.py: Pass 3: LayerNorm over the channels, output gate and output projection, and any dropout and residual.
+@triton.jit(do_not_specialize=["n", "rows", "columns", *DROPOUT_STEPS])
 def finish_kernel(
     product: tl.tensor,
     gate: tl.tensor,
+    residual: tl.tensor,  # x, or None. It may be y.
+    dropout: tl.tensor,  # or None
     y: tl.tensor,
     # Tables
     weights: tl.tensor,
@@ -1787,13 +1809,18 @@ def finish_kernel(
     product_channel_stride: tl.int64,
     gate_stride: tl.int64,
     gate_channel_stride: tl.int64,
+    # The dropout mask's layout
+    dropout_batch_step: tl.int32,
+    dropout_row_step: tl.int32,
+    dropout_column_step: tl.int32,
+    DROPOUT_WIDTH: tl.constexpr,
     # The layer
     eps: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
     GATE_LAST: tl.constexpr,
-    RESIDUAL: tl.constexpr,  # y is x, and the update is added to it.
+    IN_PLACE: tl.constexpr,
     # One product's tile
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -1827,7 +1854,11 @@ def finish_kernel(
         z *= gates.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
-    y += (place.line.to(tl.int64) * n + place.column + position[:, None]) * DIM
+    column = place.column + position[:, None]
+    pair = (place.line.to(tl.int64) * n + column) * DIM
+    if dropout is not None:
+        layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
+        factors = dropout_at(layout, place.line, column, DROPOUT_WIDTH)
     for first in range(0, DIM, OUTPUTS):
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
@@ -1837,11 +1868,16 @@ def finish_kernel(
         if GATE_LAST:
             update += tl.load(output_affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
-        real = (place.column + position < columns)[:, None] & (outputs < DIM)[None, :]
-        if RESIDUAL:
-            update += tl.load(y + outputs[None, :], real).to(tl.float32)
+        real = (column < columns) & (outputs < DIM)[None, :]
+        if DROPOUT_WIDTH > 1:
+            update *= tl.load(factors + outputs[None, :], real).to(tl.float32)
+        elif DROPOUT_WIDTH == 1:
+            update *= tl.load(factors, column < columns).to(tl.float32)
+        if residual is not None:
+            update += tl.load(residual + pair + outputs[None, :], real).to(tl.float32)
+        if IN_PLACE:
             tl.debug_barrier()  # Several threads may read an element that one of them writes.
-        tl.store(y + outputs[None, :], rounded(update, y.dtype.element_ty), real)
+        tl.store(y + pair + outputs[None, :], rounded(update, y.dtype.element_ty), real)
 
 
 # ==== runtime/support.py: Which family of kernels a device can run.
@@ -2298,6 +2334,13 @@ class Variant(NamedTuple):
     output: torch.dtype = torch.float32
     residual: bool = False  # The result is x plus the update.
     in_place: bool = False  # The result is written over x.
+    update: torch.dtype | None = None  # The update's dtype, if the residual or the dropout widens the result.
+    dropout: object | None = None  # The update is multiplied by such a mask.
+
+    @property
+    def update_dtype(self) -> torch.dtype:
+        """It decides the accuracy."""
+        return self.update or self.output
 
     @property
     def target(self) -> str:
@@ -2349,8 +2392,8 @@ class Problem:
 
     @property
     def plane_dtype(self) -> torch.dtype:
-        """A bfloat16 result gets float32's range throughout."""
-        ranged = self.variant.output == torch.bfloat16 and not self.variant.ieee
+        """A bfloat16 update gets float32's range throughout."""
+        ranged = self.variant.update_dtype == torch.bfloat16 and not self.variant.ieee
         return torch.bfloat16 if ranged else self.operand
 
     @property
@@ -2821,7 +2864,10 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
 
 # ==== kernels/launches.py: From a configuration to its launch: the portable kernels and cuBLAS.
 #
-# The tensors are named "x", "mask", "tables", "product" and "y", and the weights as in `Weights`.
+# The tensors are named "x", "mask", "dropout", "tables", "product" and "y", and the weights as in `Weights`.
+NO_DROPOUT = dict(dict.fromkeys(DROPOUT_STEPS, 0), dropout=NOTHING, DROPOUT_WIDTH=0)
+
+
 @singledispatch
 def plan_pass(config: Config, *work: Any) -> Step:
     """Every implementation of a pass takes the same `work`."""
@@ -2850,6 +2896,25 @@ def window_arguments(problem: Problem, *tables: str) -> Arguments:
     named = window_tables(problem).named("mask_scale", *tables)
     window = problem.window
     return dict(named, n=problem.n, rows=window.rows, columns=window.columns, eps=problem.variant.eps)
+
+
+def dropout_arguments(problem: Problem) -> Arguments:
+    """The dropout mask, from the corner of the window."""
+    if (dropout := problem.variant.dropout) is None:
+        return dict(NO_DROPOUT)
+    width = problem.dim if dropout.by_channel else 1
+    columns = problem.n if dropout.by_column else 1
+    rows = problem.height if dropout.by_row else 1
+    row_step = columns if dropout.by_row else 0
+    column_step = 1 if dropout.by_column else 0
+    corner = problem.window.row * row_step + problem.window.column * column_step
+    return dict(
+        dropout=Pointer("dropout", 0, dropout.dtype).plus(corner * width),
+        dropout_batch_step=rows * columns if dropout.by_batch else 0,
+        dropout_row_step=row_step,
+        dropout_column_step=column_step,
+        DROPOUT_WIDTH=width,
+    )
 
 
 def project_arguments(problem: Problem) -> Arguments:
@@ -2969,9 +3034,10 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
     gate = operand_in(planes, problem, problem.operand_channels)
     gate_stride, gate_channel_stride, _ = gate.planes.strides
     arguments = dict(
-        window_arguments(problem, "output_affine", "product_affine"),
+        window_arguments(problem, "output_affine", "product_affine") | dropout_arguments(problem),
         product=product.start,
         gate=gate.start,
+        residual=window_corner(problem) if problem.variant.residual else NOTHING,
         y=window_corner(problem, result=True),
         weights=lay_out_tables(problem).output,
         product_stride=product_stride,
@@ -2982,7 +3048,7 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         HIDDEN=problem.hidden,
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         GATE_LAST=problem.variant.gate_last,
-        RESIDUAL=problem.variant.residual,
+        IN_PLACE=problem.variant.in_place,
         OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
     )
     return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
@@ -3117,6 +3183,10 @@ class Schedule(NamedTuple):
     after: Mapping[str, Sequence[Step]] = {}  # what follows the pass that writes a buffer
 
 
+def pass_inputs(problem: Problem) -> Names:
+    return (*INPUTS, "dropout") if problem.variant.dropout else INPUTS
+
+
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
     planes = Buffer((problem.planes.elements,), problem.plane_dtype)
@@ -3148,13 +3218,15 @@ def whole_schedule(problem: Problem) -> Schedule:
 def plan_whole(
     problem: Problem, kernels: Kernels, x: torch.Tensor, strides: Sizes, saved: Names = ()
 ) -> LaunchList:
-    """Called with INPUTS. It returns the result, and then the `saved` buffers."""
+    """Called with `pass_inputs`. It returns the result, and then the `saved` buffers."""
     # A small buffer of their own would move from call to call, and new addresses need new descriptors.
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    fast_start = FastStart(tables=problem.tables_tensor, planes="planes")
-    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device, fast_start)
+    # A fast start gives every input to pack, which takes no dropout mask.
+    fast_start = None if problem.variant.dropout else FastStart(tables=problem.tables_tensor, planes="planes")
+    outputs = problem.variant.target, *saved
+    return LaunchList(steps, pass_inputs(problem), buffers, outputs, x.device, fast_start)
 
 
 # ==== naive.py: The formula in plain PyTorch: read this first. It also serves where kernels cannot.
@@ -3207,10 +3279,18 @@ def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def in_pytorch(variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors) -> torch.Tensor:
+def result_of(update: torch.Tensor, x: torch.Tensor, dropout: Mask, variant: Variant) -> torch.Tensor:
+    if dropout is not None:
+        update = update * dropout
+    return (update + x if variant.residual else update).to(variant.output).contiguous()
+
+
+def in_pytorch(
+    variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors, dropout: Mask = None
+) -> torch.Tensor:
     with without_autocast(x):
         update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
-        return (update + x if variant.residual else update).to(variant.output).contiguous()
+        return result_of(update, x, dropout, variant)
 
 
 # ==== dispatch/checks.py: What is refused, before anything is launched.
@@ -3254,16 +3334,23 @@ def check_fit(x: torch.Tensor, dim: int, weights: Sequence[torch.Tensor]) -> Non
         raise ValueError(f"x is on {x.device}; expected {weights[0].device}, where the weights are")
 
 
-def check_mask(value: object, x: torch.Tensor) -> None:
-    if value is None:
-        return
-    mask = check_tensor("mask", value, x.device)
+def check_real(name: str, value: object, device: torch.device | None = None) -> torch.Tensor:
+    mask = check_tensor(name, value, device)
     if mask.is_complex() or mask.is_quantized or (mask.is_floating_point() and mask.dtype not in FLOATS):
-        raise TypeError(f"mask has dtype {mask.dtype}; expected bool, an integer, or a float of 16+ bits")
-    shape, target = tuple(mask.shape), tuple(x.shape[:-1])
+        raise TypeError(f"{name} has dtype {mask.dtype}; expected bool, an integer, or a float of 16+ bits")
+    return mask
+
+
+def check_broadcast(name: str, value: object, target: Sequence[int], device: torch.device) -> None:
+    shape = tuple(check_real(name, value, device).shape)
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    if mask.dim() > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
-        raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
+    if len(shape) > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise ValueError(f"{name} has shape {shape}; expected one that broadcasts to {tuple(target)}")
+
+
+def check_mask(value: object, x: torch.Tensor) -> None:
+    if value is not None:
+        check_broadcast("mask", value, x.shape[:-1], x.device)
 
 
 def check_widths(dim: int, hidden: int, hidden_source: str) -> None:
@@ -3289,6 +3376,7 @@ def check_sizes(x: torch.Tensor, hidden: int, hidden_source: str) -> None:
 
 # ==== dispatch/decision.py: The one decision: a checked call's path, its kernels, and why.
 PLAIN_PYTORCH = "plain PyTorch"
+TRANSFORMED = "the kernels cannot serve torch.func or forward-mode differentiation"
 
 
 class Decision(NamedTuple):
@@ -3359,7 +3447,7 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
     if variant.gate_last and x.dtype == torch.float64:
         return "x is float64, and the kernels compute in float32"
     if is_transformed((x, mask, *weights)):
-        return "the kernels cannot serve torch.func or forward-mode differentiation"
+        return TRANSFORMED
     if not wants_gradients((x, mask, *weights)):
         return ""
     if not variant.gate_last:
@@ -3391,8 +3479,8 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 # ==== dispatch/cache.py: One plan for each signature: a call's types, shapes, strides, dtypes, devices.
-Plan = Callable[[torch.Tensor, torch.Tensor | None, Tensors], Any]
-"""Called with (x, mask, weights)."""
+Plan = Callable[..., Any]
+"""Called with (x, mask, weights), and then with the dropout mask if it was planned for one."""
 Built = TypeVar("Built")
 
 PLANS: dict[object, tuple[Callable[..., bool], Any, Any]] = {}

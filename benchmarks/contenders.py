@@ -9,19 +9,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 import reference
 import trimul
+from benchmarks.formula import then_summed
 from benchmarks.measuring import progress
 from benchmarks.model_cases import BASELINES, SLOW_SHARE, Baseline, ModelCase
-from benchmarks.saved import OUR_NAMES, OURS, OURS_IN_PLACE, Outcome
+from benchmarks.saved import OUR_NAMES, OURS, OURS_ALONE, OURS_IN_PLACE, Outcome
 from benchmarks.settings import PrivateSettings
 from trimul.harness.cases import Input
 from trimul.harness.measure import Kernel
 from trimul.harness.upload import load_submission
+
+AS_CALLED = " as models call it"
 
 Function = TypeVar("Function")
 Update = Callable[..., torch.Tensor]
@@ -84,11 +87,19 @@ def leaderboard_field(
     return files | built_in
 
 
-def model_contender(baseline: Baseline, tf32: bool) -> Contender[Update]:
+def model_contender(baseline: Baseline, tf32: bool, best: bool = True) -> Contender[Update]:
+    """On its best footing, or else as models call it."""
+
     def load() -> Update:
         update: Update = pkgutil.resolve_name(baseline.function)
+
+        def alone(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
+            if best and baseline.autocast_precision and torch.is_autocast_enabled(x.device.type):
+                arguments["precision"] = baseline.autocast_precision
+            return update(x, **arguments)
+
         torch.backends.cuda.matmul.allow_tf32 = tf32  # A contender's settings hold only around its own calls.
-        return update
+        return then_summed(alone, one_pass=best)
 
     return Contender(load, baseline.budget_share)
 
@@ -101,20 +112,24 @@ def model_field(baselines: Sequence[str] | None) -> ModelField:
             progress(f"Leaving out {baseline.name}: {baseline.package} is not installed")
         elif baselines is None or flag in baselines:
             found[baseline.name] = model_contender(baseline, tf32=True)
+            if baseline.autocast_precision:
+                found[baseline.name + AS_CALLED] = model_contender(baseline, tf32=True, best=False)
     return found
 
 
 def field_for(case: ModelCase, everyone: ModelField) -> ModelField:
-    """ieee has contenders of its own, and bfloat16 without gradients has one more."""
-    ours = trimul.triangle_multiplicative_update
+    """ieee has contenders of its own. We have a second row for a sum, and in bfloat16 without gradients."""
+    update = trimul.triangle_multiplicative_update
+    others = {name: contender for name, contender in everyone.items() if name != OURS}
+    if not case.autocast and case.form != "dropout":  # Models then give a baseline its best footing.
+        others = {name: contender for name, contender in others.items() if not name.endswith(AS_CALLED)}
+    ours = {OURS: everyone[OURS]}
     if case.precision == "ieee":
         pytorch = BASELINES["pytorch"]
-        exact: ModelField = {
-            OURS: Contender(lambda: partial(ours, precision="ieee")),
-            pytorch.name: model_contender(pytorch, tf32=False),
-        }
-        return {name: contender for name, contender in exact.items() if name in everyone}
-    if case.precision == "bfloat16" and not case.backward:
-        in_place: Contender[Update] = Contender(lambda: partial(ours, add_to_input=True))
-        return {OURS: everyone[OURS], OURS_IN_PLACE: in_place, **everyone}
-    return everyone
+        ours = {OURS: Contender(lambda: partial(update, precision="ieee"))}
+        others = {pytorch.name: model_contender(pytorch, tf32=False)} if pytorch.name in everyone else {}
+    if case.form != "alone":
+        ours[OURS_ALONE] = ours[OURS]
+    elif case.precision == "bfloat16" and not case.backward:
+        ours[OURS_IN_PLACE] = Contender(lambda: partial(update, add_to_input=True))
+    return ours | others

@@ -1,6 +1,7 @@
 """The model variant in plain PyTorch, as a baseline and as a reference that shares no code with trimul."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch.nn import functional as F
@@ -37,3 +38,20 @@ def finish(z: torch.Tensor, normed: torch.Tensor, w: Weights) -> torch.Tensor:
 def update(x: torch.Tensor, direction: str, mask: torch.Tensor, **weights: torch.Tensor) -> torch.Tensor:
     normed, left, right = project(x, mask, weights)
     return finish(contract(left, right, direction), normed, weights)
+
+
+def then_summed(alone: Callable[..., torch.Tensor], one_pass: bool) -> Callable[..., torch.Tensor]:
+    """With trimul's `residual` and `dropout_mask`. Models take a pass for each, where one would do."""
+
+    def summed(
+        x: torch.Tensor, residual: bool = False, dropout_mask: torch.Tensor | None = None, **arguments: Any
+    ) -> torch.Tensor:
+        y = alone(x, **arguments)
+        if dropout_mask is None:
+            return x + y if residual else y
+        if not (one_pass and residual):
+            return x + dropout_mask * y if residual else dropout_mask * y
+        with torch.autocast(x.device.type, enabled=False):  # It would first copy y to float32.
+            return torch.addcmul(x, dropout_mask, y)
+
+    return summed

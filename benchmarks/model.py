@@ -8,14 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from benchmarks import formula
 from benchmarks.contenders import Contender, ModelField, Update, field_for, report_failure
 from benchmarks.measuring import QUEUED_BUDGET_S, QUEUED_ROUNDS, Queue, progress
-from benchmarks.model_cases import BASELINE_ERROR_BOUND, BASELINES, ModelCase
-from benchmarks.saved import ISOLATED, OUR_NAMES, OURS_IN_PLACE, Outcome, Results, Shape, now
+from benchmarks.model_cases import BASELINE_ERROR_BOUND, BASELINES, DROPOUT_RATE, ModelCase
+from benchmarks.saved import ISOLATED, OUR_NAMES, OURS_ALONE, OURS_IN_PLACE, Outcome, Results, Shape, now
 from trimul.harness.measure import relative_error, time_calls, versions
 from utils import full_float32
 
@@ -32,11 +33,13 @@ class Call:
     weights: dict[str, torch.Tensor]
     dy: torch.Tensor | None  # The gradient of the output, in training.
     autocast: bool
+    sum_options: dict[str, Any]  # Any `residual` and `dropout_mask`.
 
 
 def draw_weights(case: ModelCase, x: torch.Tensor) -> dict[str, torch.Tensor]:
     def normal(mean: float, deviation: float, *shape: int) -> torch.Tensor:
-        return x.new_empty(shape).normal_(mean, deviation).requires_grad_(case.backward)
+        weight = x.new_empty(shape, dtype=getattr(torch, case.weight_dtype))
+        return weight.normal_(mean, deviation).requires_grad_(case.backward)
 
     dim = case.dim
     weights = {}
@@ -53,18 +56,22 @@ def draw_weights(case: ModelCase, x: torch.Tensor) -> dict[str, torch.Tensor]:
 def draw(case: ModelCase, device: str) -> Call:
     torch.manual_seed(0)
     dtype = getattr(torch, case.dtype)
-    autocast = case.precision == "autocast"
     x = torch.randn(1, case.n, case.n, case.dim, dtype=dtype, device=device, requires_grad=case.backward)
     mask = (torch.rand(1, case.n, case.n, device=device) > 0.1).to(dtype)
-    dy = torch.randn_like(x, dtype=torch.bfloat16 if autocast else dtype) if case.backward else None
-    return Call(x, case.direction, mask, draw_weights(case, x), dy, autocast)
+    result = torch.bfloat16 if case.autocast and case.form == "alone" else dtype
+    dy = torch.randn_like(x, dtype=result) if case.backward else None
+    sum_options: dict[str, Any] = {} if case.form == "alone" else {"residual": True}
+    if case.form == "dropout":
+        kept = torch.rand(case.dropout_shape, device=device) < 1 - DROPOUT_RATE
+        sum_options["dropout_mask"] = kept.to(dtype) / (1 - DROPOUT_RATE)
+    return Call(x, case.direction, mask, draw_weights(case, x), dy, case.autocast, sum_options)
 
 
 def run(update: Update, call: Call) -> Sequence[torch.Tensor]:
     """The output, or in training the gradients of x and of every weight."""
     # Autocast is for the forward pass alone, and leaving it drops the weights that it has converted.
     with torch.autocast(call.x.device.type, torch.bfloat16) if call.autocast else contextlib.nullcontext():
-        output = update(call.x, direction=call.direction, mask=call.mask, **call.weights)
+        output = update(call.x, direction=call.direction, mask=call.mask, **call.weights, **call.sum_options)
     if call.dy is None:
         return (output,)
     return torch.autograd.grad(output, (call.x, *call.weights.values()), call.dy)
@@ -76,7 +83,8 @@ def expected(case: ModelCase, call: Call) -> Sequence[torch.Tensor]:
     dy = None if call.dy is None else call.dy.to(dtype)
     weights = {name: weight.to(dtype) for name, weight in call.weights.items()}
     with full_float32(call.x.device):
-        return run(formula.update, replace(call, x=call.x.to(dtype), weights=weights, dy=dy, autocast=False))
+        exact = replace(call, x=call.x.to(dtype), weights=weights, dy=dy, autocast=False)
+        return run(formula.then_summed(formula.update, one_pass=False), exact)
 
 
 @contextlib.contextmanager
@@ -86,6 +94,9 @@ def turn_of(contender: Contender[Update], case: ModelCase) -> Iterator[None]:
 
 
 def call_for(name: str, call: Call) -> Call:
+    if name == OURS_ALONE:
+        dy = call.dy.bfloat16() if call.autocast and call.dy is not None else call.dy
+        return replace(call, sum_options={}, dy=dy)
     return replace(call, x=call.x.clone()) if name == OURS_IN_PLACE else call
 
 
@@ -98,6 +109,8 @@ def time_isolated(
     checked = call_for(name, call)
     if name == OURS_IN_PLACE:
         want = (call.x + want[0],)
+    elif name == OURS_ALONE:
+        want = expected(case, checked)
     torch.cuda.synchronize()
     time.sleep(PAUSE_S)
     try:

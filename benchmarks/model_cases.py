@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 DIRECTIONS = ("outgoing", "incoming")
-ERROR_BOUNDS = {"bfloat16": 4.3e-3, "autocast": 4.3e-3, "float32": 9e-4, "ieee": 2e-6}
+ERROR_BOUNDS = {"bfloat16": 4.3e-3, "autocast": 4.3e-3, "mixed": 4.3e-3, "float32": 9e-4, "ieee": 2e-6}
 PRECISIONS = tuple(ERROR_BOUNDS)
+FORMS = {"dropout": "x + dropout_mask * update", "residual": "x + update", "alone": "the update alone"}
+USUAL_FORMS = ("dropout", "alone")
+DROPOUT_RATE = 0.25
 GRADIENT_ERROR_BOUND = 1.5e-2
 BASELINE_ERROR_BOUND = 0.1  # Baselines never promised our bounds. Rounding cannot explain more than this.
 SLOW_SHARE = 0.2  # For PyTorch, whose calls are long and steady enough that a few will do.
@@ -13,15 +16,21 @@ SLOW_SHARE = 0.2  # For PyTorch, whose calls are long and steady enough that a f
 @dataclass(frozen=True)
 class Baseline:
     name: str  # In the tables.
-    function: str  # As "module:name". It takes the arguments of `trimul.triangle_multiplicative_update`.
+    function: str  # As "module:name". It takes cuEquivariance's arguments, and gives the update alone.
     package: str | None = None  # What must be installed. Its version is saved with the results.
     budget_share: float = 1.0  # Of the time that each clock allows a contender.
+    autocast_precision: str | None = (
+        None  # Its fastest `precision` under autocast, which no model passes yet.
+    )
 
 
 BASELINES = {  # By their names on the command line.
     "pytorch": Baseline("PyTorch", "benchmarks.formula:update", budget_share=SLOW_SHARE),
     "cuequivariance": Baseline(
-        "cuEquivariance", "cuequivariance_torch:triangle_multiplicative_update", "cuequivariance_torch"
+        "cuEquivariance",
+        "cuequivariance_torch:triangle_multiplicative_update",
+        "cuequivariance_torch",
+        autocast_precision="bfloat16",
     ),
 }
 
@@ -36,15 +45,30 @@ class ModelCase:
     direction: str = "outgoing"
     biases: bool = False  # On all four linear layers. The norms always have theirs.
     backward: bool = False
+    form: str = "alone"
 
     @property
     def dtype(self) -> str:
-        """That of x, the mask and the weights."""
+        """That of x and of both masks."""
+        return "bfloat16" if self.precision in ("bfloat16", "mixed") else "float32"
+
+    @property
+    def weight_dtype(self) -> str:
         return "bfloat16" if self.precision == "bfloat16" else "float32"
 
     @property
+    def autocast(self) -> bool:
+        return self.precision in ("autocast", "mixed")
+
+    @property
+    def dropout_shape(self) -> tuple[int, ...]:
+        """Boltz's in its precision, and otherwise that of OpenFold's descendants."""
+        return (1, self.n, 1, 1) if self.precision == "autocast" else (1, 1, self.n, self.dim)
+
+    @property
     def label(self) -> str:
-        return f"N{self.n}-C{self.dim}-{self.precision}-{self.direction}{'-biases' if self.biases else ''}"
+        extras = "-biases" * self.biases + f"-{self.form}" * (self.form != "alone")
+        return f"N{self.n}-C{self.dim}-{self.precision}-{self.direction}{extras}"
 
     @property
     def error_bound(self) -> float:
@@ -54,6 +78,7 @@ class ModelCase:
 MODEL_SIZES = (
     (256, 128),
     (512, 128),
+    (768, 128),
     (1001, 128),
     (2048, 128),
     (512, 256),
@@ -65,14 +90,21 @@ IEEE_SIZES = ((512, 128),)
 TRAINING_SIZES = ((384, 128), (768, 128), (384, 256), (384, 384))
 CASES = {
     "model": [
-        ModelCase(n, dim, precision, direction)
+        ModelCase(n, dim, precision, direction, form=form)
+        for form in FORMS
         for precision in PRECISIONS
         for direction in DIRECTIONS
         for n, dim in (IEEE_SIZES if precision == "ieee" else MODEL_SIZES)
     ],
     "training": [
-        ModelCase(n, dim, precision, biases=biases, backward=True)
-        for precision, biases in (("bfloat16", False), ("bfloat16", True), ("autocast", False))
+        ModelCase(n, dim, precision, biases=biases, backward=True, form=form)
+        for form in FORMS
+        for precision, biases in (
+            ("bfloat16", False),
+            ("bfloat16", True),
+            ("autocast", False),
+            ("mixed", False),
+        )
         for n, dim in TRAINING_SIZES
     ],
 }

@@ -74,7 +74,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         nargs="+",
         choices=model_cases.PRECISIONS,
         help="only these of a model or training run's precisions. autocast is float32 x and weights under "
-        'bfloat16 autocast, and ieee is float32 with precision="ieee"',
+        'bfloat16 autocast, mixed is the same with bfloat16 x, and ieee is float32 with precision="ieee"',
+    )
+    parser.add_argument(
+        "--forms",
+        nargs="+",
+        choices=model_cases.FORMS,
+        help="what a model or training run computes: "
+        + "; ".join(f"{name} is {text}" for name, text in model_cases.FORMS.items())
+        + f". By default, {' and '.join(model_cases.USUAL_FORMS)}",
     )
     parser.add_argument(
         "--directions",
@@ -120,14 +128,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     args = parser.parse_args(argv)
     leaderboard = args.mode == saved.LEADERBOARD
-    model_only = args.precisions or args.directions
+    model_only = args.precisions or args.directions or args.forms
     choices = args.peer or args.output or args.clock or args.sizes or model_only
     if args.show and (choices or args.baselines is not None or not leaderboard):
         parser.error("--show measures nothing, so it takes no option but --chart")
     if not leaderboard and (args.peer or args.chart or args.clock):
         parser.error(f"--peer, --clock and --chart are for the leaderboard mode, not for --mode {args.mode}")
     if leaderboard and model_only:
-        parser.error("--precisions and --directions are for the model and training modes")
+        parser.error("--precisions, --directions and --forms are for the model and training modes")
     offered = LEADERBOARD_BASELINES if leaderboard else model_cases.BASELINES
     for name in args.baselines or ():
         if name not in offered:
@@ -145,7 +153,7 @@ def command_line(args: argparse.Namespace) -> str:
         words += ["--mode", args.mode]
     if args.clock:
         words += ["--clock", args.clock]
-    for option in ("sizes", "precisions", "directions"):
+    for option in ("sizes", "precisions", "directions", "forms"):
         if values := getattr(args, option):
             words += [f"--{option}", *values]
     for peer in args.peer:
@@ -178,6 +186,7 @@ def measure(args: argparse.Namespace) -> saved.Results:
         cases = only(model_cases.CASES[args.mode], "--sizes", args.sizes, lambda case: f"{case.n}/{case.dim}")
         cases = only(cases, "--precisions", args.precisions, lambda case: case.precision)
         cases = only(cases, "--directions", args.directions, lambda case: case.direction)
+        cases = only(cases, "--forms", args.forms or model_cases.USUAL_FORMS, lambda case: case.form)
         return model.measure(contenders.model_field(args.baselines), cases, DEVICE, args.mode, command)
     shapes = only(BENCHMARKS, "--sizes", args.sizes, lambda case: f"{case.seqlen}/{case.dim}")
     baselines = LEADERBOARD_BASELINES if args.baselines is None else args.baselines

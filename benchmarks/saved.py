@@ -18,7 +18,8 @@ LEADERBOARD = "leaderboard"
 MODES = (LEADERBOARD, "model", "training")
 OURS = "trimul"
 OURS_IN_PLACE = "trimul add_to_input"
-OUR_NAMES = (OURS, OURS_IN_PLACE)
+OURS_ALONE = "trimul alone"  # In a table of sums, our update without its sum.
+OUR_NAMES = (OURS, OURS_IN_PLACE, OURS_ALONE)
 
 RANKED, WARM, ISOLATED, QUEUED = "ranked", "warm", "isolated", "queued"
 CLOCKS = {
@@ -59,6 +60,11 @@ class Shape:
     @property
     def total_floor_us(self) -> float:
         return sum(self.floor_us.values())
+
+    @property
+    def table(self) -> tuple[str, str]:
+        """Its form and its precision. A file without forms has only the update alone."""
+        return self.case.get("form", "alone"), self.case.get("precision", "")
 
 
 @dataclass(frozen=True)
@@ -131,9 +137,9 @@ def migrate_format_1(fields: dict[str, Any]) -> None:
 
 def is_complete(results: Results) -> bool:
     """Whether we ran on every shape, and the shapes that share a table have the same contenders."""
-    fields: dict[str | None, set[str]] = {}
+    fields: dict[tuple[str, str], set[str]] = {}
     return bool(results.shapes) and all(
-        set(shape.outcomes) == fields.setdefault(shape.case.get("precision"), {OURS, *shape.outcomes})
+        set(shape.outcomes) == fields.setdefault(shape.table, {OURS, *shape.outcomes})
         for shape in results.shapes
     )
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from benchmarks import saved
+from benchmarks.model_cases import FORMS
 from benchmarks.saved import CLOCKS, ISOLATED, OUR_NAMES, OURS, OURS_IN_PLACE, QUEUED, Outcome, Results, Shape
 
 Variants = Mapping[str, Sequence[Shape]]
@@ -13,6 +14,7 @@ Variants = Mapping[str, Sequence[Shape]]
 MISSING = "-"
 PRECISION_NOTES = {
     "autocast": " (float32 x and weights under bfloat16 autocast)",
+    "mixed": " (bfloat16 x and float32 weights under bfloat16 autocast)",
     "float32": " (the baselines may use TF32)",
     "ieee": ' (float32 with precision="ieee", beside PyTorch without TF32)',
 }
@@ -119,11 +121,11 @@ def passes(results: Results) -> str:
     return f"{caption}\n\n{table(rows)}"
 
 
-def by_precision(results: Results) -> Mapping[str, Variants]:
-    groups: dict[str, dict[str, list[Shape]]] = defaultdict(lambda: defaultdict(list))
+def by_table(results: Results) -> Mapping[tuple[str, str], Variants]:
+    groups: dict[tuple[str, str], dict[str, list[Shape]]] = defaultdict(lambda: defaultdict(list))
     for shape in results.shapes:
         variant = shape.case["direction"] + (", biases" if shape.case["biases"] else "")
-        groups[shape.case["precision"]][variant].append(shape)
+        groups[shape.table][variant].append(shape)
     return groups
 
 
@@ -166,15 +168,16 @@ def model_times(variants: Variants, clock: str) -> str:
     return table(rows)
 
 
-def model_summary(groups: Mapping[str, Variants]) -> str:
+def model_summary(groups: Mapping[tuple[str, str], Variants]) -> str:
     rows = [["Contender", "precision", "relative error", "extra memory", "result"]]
-    for precision, variants in groups.items():
+    for (form, precision), variants in groups.items():
+        kind = precision if form == "alone" else f"{precision}, {form}"
         for variant, shapes in variants.items():
             for name in shapes[0].outcomes:
                 outcomes = [shape.outcomes[name] for shape in shapes]
                 error = worst(outcomes, "relative_error", "{:.1e}")
                 memory = worst(outcomes, "extra_memory", "{:.1f}x")
-                rows.append([f"{name}, {variant}", precision, error, memory, verdict(outcomes)])
+                rows.append([f"{name}, {variant}", kind, error, memory, verdict(outcomes)])
     return table(rows)
 
 
@@ -197,14 +200,15 @@ def render_model(results: Results) -> str:
     training = results.mode == "training"
     work = "forward plus backward" if training else "forward"
     result = "gradients" if training else "output"
-    groups = by_precision(results)
+    groups = by_table(results)
     notes = queue_notes(results)
     parts = ["\n".join([heading(results), *notes])]
-    for precision, variants in groups.items():
+    for (form, precision), variants in groups.items():
+        kind = f"{FORMS.get(form, form)}: {precision}{PRECISION_NOTES.get(precision, '')}"
         for clock in (QUEUED, ISOLATED) if notes else (ISOLATED,):
-            title = f"{precision}{PRECISION_NOTES.get(precision, '')}, {work}, {clock}, median time in us:"
+            title = f"{kind}, {work}, {clock}, median time in us:"
             parts += [title, model_times(variants, clock)]
-    exception = " (float64 for ieee)" if "ieee" in groups else ""
+    exception = " (float64 for ieee)" if any(precision == "ieee" for _, precision in groups) else ""
     caption = (
         f"The worst over the sizes. Error is that of the {result}, against true float32{exception}.\n"
         f"Memory is the peak above the call's inputs, {result} included, as a multiple of x."

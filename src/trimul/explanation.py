@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from trimul.dispatch.arguments import check_call, check_options, check_writable, is_sharded, weights_by_name
-from trimul.dispatch.call import model_variant
+from trimul.dispatch.call import model_variant, with_sum
 from trimul.dispatch.decision import Decision, decide
 from trimul.dispatch.workspace import copied_bytes, pytorch_lines
 from trimul.forward.chunked import divide, workspace_bytes
 from trimul.forward.passes import is_dense
 from trimul.forward.sharded import shares
 from trimul.functional import (
-    check_memory_options,
+    check_keywords,
     checked_eps,
     is_incoming,
     parse_precision,
@@ -23,7 +23,7 @@ from trimul.hosts.survey import explain_model
 from trimul.kernels.backward.configs import BackwardChoice, HopperFused
 from trimul.kernels.configs import Config, CublasContract
 from trimul.problem.sizes import Problem
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 
 ACCURACY = {
     torch.float32: "float32 throughout",
@@ -45,26 +45,29 @@ def explain(*args: Any, **kwargs: Any) -> str:
     call = given.arguments
     x, mask, add, bound = call["x"], call["mask"], call["add_to_input"], call["max_workspace_bytes"]
     weights = weights_by_name(call)
-    variant = model_variant(
-        x, is_incoming(call["direction"]), checked_eps(call["eps"]), parse_precision(call["precision"]), add
-    )
-    check_memory_options(add, bound)
-    check_call(x, mask, weights)
+    residual, dropout = call["residual"], call["dropout_mask"]
+    check_keywords(residual, add, bound)
+    formula = is_incoming(call["direction"]), checked_eps(call["eps"]), parse_precision(call["precision"])
+    variant = with_sum(model_variant(x, *formula), x, dropout, residual, add)
+    check_call(x, mask, weights, dropout)
     mesh = x.device_mesh if is_sharded(x) else None
     if mesh is not None:
         from trimul.dispatch.dtensor import local_call
 
-        x, mask, weights = local_call(x, mask, weights, add, bound)
+        x, mask, weights, dropout = local_call(x, mask, weights, dropout, add, bound)
     if add:
         check_writable(x)
-    check_options(x, mask, weights, add, bound)
+    check_options(x, mask, weights, dropout, add, bound)
 
-    decision = decide(x, mask, weights, variant)
+    decision = decide(x, mask, weights, variant, dropout)
     lines = kernel_lines(decision)
     if decision.gradients:
         lines["backward"] = backward_kernels(decision.gradients, decision)
     if bound is not None and x.numel():
-        lines["memory"] = schedule(decision, x, mask, weights, bound)
+        lines["memory"] = schedule(decision, x, mask, weights, dropout, bound)
+    fused = ["multiplies by the dropout mask"] * (dropout is not None) + ["adds x"] * (residual and not add)
+    if fused and decision.kernels:
+        lines["fused"] = f"the finish {' and '.join(fused)}"
     if add and decision.kernels:
         lines["in place"] = (
             "the finish adds the update to x"
@@ -116,12 +119,12 @@ def in_blocks(lines: int, problem: Problem) -> str:
 
 
 def schedule(
-    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, bound: int
+    decision: Decision, x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask, bound: int
 ) -> str:
     problem = decision.problem
     if decision.kernels is None:
         return in_blocks(pytorch_lines(x, weights, problem.variant, bound), problem)
-    copies = copied_bytes(x, mask, weights)
+    copies = copied_bytes(x, mask, weights, dropout)
     division = divide(problem, bound, copies)
     if division.lines:
         how = in_blocks(division.lines, problem)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trimul.dispatch.call import Accuracy, model_variant, update
+from trimul.dispatch.call import Accuracy, model_variant, update, with_sum
 from trimul.problem.weights import Weights
 
 PRECISIONS: dict[str, Accuracy] = {
@@ -46,7 +46,9 @@ def checked_eps(eps: float) -> float:
     return float(eps)
 
 
-def check_memory_options(add: object, bound: object) -> None:
+def check_keywords(residual: object, add: object, bound: object) -> None:
+    if not isinstance(residual, bool):
+        raise TypeError(f"residual is {type(residual).__name__}; expected True, which adds x, or False")
     if not isinstance(add, bool):
         raise TypeError(f"add_to_input is {add!r}; expected True or False")
     if bound is not None and (isinstance(bound, bool) or not isinstance(bound, (int, torch.SymInt))):
@@ -74,10 +76,12 @@ def triangle_multiplicative_update(
     eps: float = 1e-5,
     precision: str | enum.Enum | None = None,
     *,
+    residual: bool = False,
+    dropout_mask: torch.Tensor | None = None,
     add_to_input: bool = False,
     max_workspace_bytes: int | None = None,
 ) -> torch.Tensor:
-    """AlphaFold's triangle multiplicative update of x, [..., N, N, C], without the residual.
+    """AlphaFold's triangle multiplicative update of x, [..., N, N, C].
 
         xn   = LayerNorm(x)
         a, b = halves of p_in(xn) * sigmoid(g_in(xn)) * mask
@@ -89,7 +93,10 @@ def triangle_multiplicative_update(
 
     A float32 x gets TF32-class accuracy unless `precision="ieee"`. With `precision="torch"`, a float32 call
     outside autocast follows torch's own TF32 setting. Of cuEquivariance's other precisions, `tf32x3` is taken
-    as `ieee`, and the rest as the default. The result has x's dtype, or autocast's.
+    as `ieee`, and the rest as the default. The update has x's dtype, or autocast's.
+
+    With `residual=True` and a `dropout_mask` that broadcasts to x, the result is `x + dropout_mask * y`, in
+    the dtype that PyTorch would give. Either works alone. Draw and scale that mask yourself.
 
     Without gradients, `add_to_input=True` adds the update to x in place and returns x, and
     `max_workspace_bytes` bounds the memory that the call takes beyond x and its result. In compiled code,
@@ -113,8 +120,7 @@ def triangle_multiplicative_update(
         "out_gate_bias": g_out_bias,
     }
     weights = Weights(**given, right=None, right_gate=None)
-    variant = model_variant(
-        x, is_incoming(direction), checked_eps(eps), parse_precision(precision), add_to_input
-    )
-    check_memory_options(add_to_input, max_workspace_bytes)
-    return update(x, mask, weights, variant, max_workspace_bytes)
+    check_keywords(residual, add_to_input, max_workspace_bytes)
+    alone = model_variant(x, is_incoming(direction), checked_eps(eps), parse_precision(precision))
+    variant = with_sum(alone, x, dropout_mask, residual, add_to_input)
+    return update(x, mask, weights, variant, max_workspace_bytes, dropout_mask)

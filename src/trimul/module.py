@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from trimul.dispatch.call import model_variant, update
+from trimul.dispatch.call import model_variant, update, with_sum
 from trimul.dispatch.checks import MAX_DIM, MAX_HIDDEN
 from trimul.dispatch.notices import warn_of_global_hooks
-from trimul.functional import check_memory_options, checked_eps, is_incoming, parse_precision
+from trimul.functional import check_keywords, checked_eps, is_incoming, parse_precision
 from trimul.hosts.boltz import SUBLAYERS
 from trimul.hosts.sublayers import read_eps, read_weights
 from trimul.runtime.compat import has_global_hooks
@@ -52,17 +52,22 @@ class TriangleMultiplication(nn.Module):
         x: torch.Tensor,
         mask: torch.Tensor | None = None,
         *,
+        residual: bool = False,
+        dropout_mask: torch.Tensor | None = None,
         add_to_input: bool = False,
         max_workspace_bytes: int | None = None,
     ) -> torch.Tensor:
-        """The update of x, [..., N, N, dim], without the residual. The options are the function's."""
+        """The update of x, [..., N, N, dim]. The options are the function's."""
         incoming = is_incoming(self.direction)
         precision = parse_precision(self.precision)
-        variant = model_variant(x, incoming, checked_eps(read_eps(self, SUBLAYERS)), precision, add_to_input)
-        check_memory_options(add_to_input, max_workspace_bytes)
+        eps = checked_eps(read_eps(self, SUBLAYERS))
+        check_keywords(residual, add_to_input, max_workspace_bytes)
+        variant = with_sum(
+            model_variant(x, incoming, eps, precision), x, dropout_mask, residual, add_to_input
+        )
         if has_global_hooks():
             warn_of_global_hooks()
-        return update(x, mask, read_weights(self, SUBLAYERS), variant, max_workspace_bytes)
+        return update(x, mask, read_weights(self, SUBLAYERS), variant, max_workspace_bytes, dropout_mask)
 
     def extra_repr(self) -> str:
         return f"direction={self.direction!r}, precision={self.precision!r}"

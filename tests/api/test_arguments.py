@@ -22,10 +22,11 @@ def test_the_signature_is_cuequivariances():
         *(("x", inspect.Parameter.empty), ("direction", "outgoing"), ("mask", None)),
         *((f"{layer}_{part}", None) for layer in layers for part in ("weight", "bias")),
         *(("eps", 1e-5), ("precision", None)),
+        *(("residual", False), ("dropout_mask", None)),
         *(("add_to_input", False), ("max_workspace_bytes", None)),
     ]
     ours = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
-    assert ours == ["add_to_input", "max_workspace_bytes"]
+    assert ours == ["residual", "dropout_mask", "add_to_input", "max_workspace_bytes"]
 
 
 @pytest.fixture(params=[triangle_multiplicative_update, explain], ids=lambda entry: entry.__name__)

@@ -19,13 +19,14 @@ TINY = {
     mode: list(dict.fromkeys(replace(case, n=2 if case.n < 512 else 4, dim=DIM) for case in cases))
     for mode, cases in model_cases.CASES.items()
 }
+ALONE = {mode: [case for case in cases if case.form == "alone"] for mode, cases in TINY.items()}
 
 
-def exact(x, direction, mask, add_to_input=False, precision=None, **weights):
+def exact(x, direction, mask, add_to_input=False, precision=None, residual=False, dropout_mask=1, **weights):
     weights = {name: weight.float() for name, weight in weights.items()}
     with torch.autocast("cpu", enabled=False):
-        update = formula.update(x.float(), direction, mask, **weights)
-    return x.add_(update) if add_to_input else update.to(x.dtype)
+        update = formula.update(x.float(), direction, mask, **weights) * dropout_mask
+    return x.add_(update) if add_to_input else (update + residual * x).to(x.dtype)
 
 
 @pytest.fixture
@@ -45,7 +46,16 @@ def bench(run_script, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "case", [*TINY["model"][3:12:4], TINY["model"][1], TINY["model"][-1], *TINY["training"][3::2]], ids=str
+    "case",
+    [
+        *ALONE["model"][3:16:4],
+        ALONE["model"][1],
+        ALONE["model"][-1],
+        *ALONE["training"][3::2],
+        *TINY["model"][3:16:4],
+        TINY["training"][5],
+    ],
+    ids=str,
 )
 def test_the_real_function_is_within_its_bound_of_the_reference(case, device):
     call = model.draw(replace(case, n=9), device)
@@ -82,7 +92,8 @@ def test_contenders_queue_in_turns_and_get_their_medians(bench, gpu, capsys):
 
         return update
 
-    choice = "--mode model --sizes 2/16 --precisions float32 --directions incoming --baselines cuequivariance"
+    choice = "--mode model --sizes 2/16 --precisions float32 --directions incoming --forms alone"
+    choice += " --baselines cuequivariance"
     done = bench(choice, watched("ours"), watched("theirs"))
     assert turns == (["ours"] * 20 + ["theirs"] * 20) * 3
     for outcome in done.results.shapes[0].outcomes.values():
@@ -113,9 +124,11 @@ def test_each_call_gets_new_weights_and_only_the_baselines_get_tf32(mode, bench)
 
         return update
 
-    results = bench(f"--mode {mode}", watched("ours"), watched("theirs")).results
+    results = bench(
+        f"--mode {mode} --forms alone --precisions bfloat16 autocast", watched("ours"), watched("theirs")
+    ).results
     assert [results.status(name) for name in results.contenders] == ["correct"] * (
-        4 if mode == "model" else 3
+        5 if mode == "model" else 4
     )
     for weights in seen.values():
         assert len(set(map(str, weights[:24]))) == 24
@@ -130,8 +143,8 @@ def test_a_baseline_that_cannot_be_queued_gets_no_queued_time(raises, bench, gpu
         gpu.synchronize()
         return exact(x, **arguments)
 
-    done = bench("--mode training --sizes 2/16 --precisions autocast", cuequivariance=waits)
-    ours, _, theirs = done.results.shapes[0].outcomes.values()
+    done = bench("--mode training --sizes 2/16 --precisions autocast --forms alone", cuequivariance=waits)
+    ours, _, theirs, _ = done.results.shapes[0].outcomes.values()
     assert (done.code, ours.queued_us, theirs.queued_us) == (0, 50, None)
     assert theirs.status == ("error" if raises else "correct")
     printed = capsys.readouterr().out
@@ -151,18 +164,19 @@ def test_each_precision_is_called_as_it_is_named(bench, monkeypatch):
         tf32.append(torch.backends.cuda.matmul.allow_tf32)
         return update(*args, **kwargs)
 
-    shapes = bench("--mode model --sizes 4/16 --directions incoming", ours).results.shapes
+    shapes = bench("--mode model --sizes 4/16 --directions incoming --forms alone", ours).results.shapes
     assert seen == {
         (torch.bfloat16, False, None, None),
         (torch.bfloat16, False, None, True),
         (torch.float32, torch.bfloat16, None, None),
+        (torch.bfloat16, torch.bfloat16, None, None),
         (torch.float32, False, None, None),
         (torch.float32, False, "ieee", None),
     }
     assert [shape.label for shape in shapes] == [f"N4-C16-{name}-incoming" for name in model_cases.PRECISIONS]
     assert 0 < shapes[-1].outcomes["PyTorch"].relative_error < 2e-6  # Against float32 it would be zero.
 
-    tf32, case = [], TINY["model"][-1]
+    tf32, case = [], ALONE["model"][-1]
     monkeypatch.setattr(formula, "update", watched)
     with PrivateSettings().applied():
         torch.backends.cuda.matmul.allow_tf32 = True  # As some containers have it from the start.
@@ -171,12 +185,57 @@ def test_each_precision_is_called_as_it_is_named(bench, monkeypatch):
     assert set(tf32) == {False}
 
 
+@pytest.mark.parametrize("mode", ["model", "training"])
+def test_the_sum_comes_first_and_cuequivariance_runs_on_both_footings(mode, bench, capsys):
+    seen, asked = set(), set()
+
+    def ours(x, **arguments):
+        dropout = arguments.get("dropout_mask", torch.empty(0))
+        seen.add((x.dtype, arguments["p_in_weight"].dtype, arguments.get("residual"), dropout.shape))
+        return exact(x, **arguments)
+
+    def theirs(x, direction, mask, precision=None, **weights):
+        assert all(map(torch.is_tensor, weights.values())) and "dropout_mask" not in weights
+        asked.add((torch.is_autocast_enabled("cpu"), precision))
+        return exact(x, direction, mask, **weights)
+
+    done = bench(
+        f"--mode {mode} --sizes 4/16 --precisions autocast mixed --baselines cuequivariance", ours, theirs
+    )
+    assert seen == {
+        (torch.float32, torch.float32, True, (1, 4, 1, 1)),
+        (torch.bfloat16, torch.float32, True, (1, 1, 4, DIM)),
+        (torch.float32, torch.float32, None, (0,)),
+        (torch.bfloat16, torch.float32, None, (0,)),
+    }
+    assert asked == {(True, "bfloat16"), (True, None)}
+    names = ["trimul", "trimul alone", "cuEquivariance", "cuEquivariance as models call it"]
+    assert [done.results.status(name) for name in names] == ["correct"] * 4
+    assert list(done.results.shapes[0].outcomes) == names
+    printed = capsys.readouterr().out
+    assert printed.index("x + dropout_mask * update: autocast") < printed.index("the update alone: autocast")
+    assert "trimul / trimul alone, outgoing" in printed
+
+
+@pytest.mark.parametrize("ignored", ["residual", "dropout_mask"])
+def test_a_sum_that_leaves_a_part_out_fails_the_run(ignored, bench):
+    def lazy(x, **arguments):
+        return exact(x, **{name: value for name, value in arguments.items() if name != ignored})
+
+    done = bench("--mode model --sizes 4/16 --precisions bfloat16 --forms dropout --baselines", lazy)
+    assert (done.code, done.results.status("trimul"), done.results.status("trimul alone")) == (
+        1,
+        "wrong",
+        "correct",
+    )
+
+
 def test_an_in_place_call_that_adds_nothing_fails_the_run(bench):
     def lazy(x, **arguments):
         return x if arguments.get("add_to_input") else exact(x, **arguments)
 
     done = bench("--mode model --precisions bfloat16 --directions outgoing --baselines", lazy)
-    assert [done.results.status(name) for name in saved.OUR_NAMES] == ["correct", "wrong"]
+    assert [done.results.status(name) for name in saved.OUR_NAMES] == ["correct", "wrong", "correct"]
     assert done.code == 1
 
 
@@ -195,7 +254,7 @@ def test_the_training_mode_judges_by_the_worst_gradient(bench, printed_rows):
             weights["g_out_bias"].register_hook(lambda gradient: gradient * 1.05)
         return exact(x, direction, mask, **weights)
 
-    done = bench("--mode training --precisions bfloat16 --baselines", spoils_one_gradient)
+    done = bench("--mode training --precisions bfloat16 --forms alone --baselines", spoils_one_gradient)
     outcomes = done.results.outcomes("trimul")
     assert (done.code, done.results.mode, done.results.contenders) == (1, "training", ["trimul"])
     assert [outcome.status for outcome in outcomes] == ["correct", "correct", "wrong", "wrong"]
@@ -207,11 +266,12 @@ def test_only_we_are_held_to_the_bound_of_each_precision(bench):
     def slightly_off(x, **arguments):
         return exact(x.float(), **arguments) * 1.002
 
-    done = bench("--mode model --baselines cuequivariance", slightly_off, slightly_off)
+    done = bench("--mode model --forms alone --baselines cuequivariance", slightly_off, slightly_off)
     found = {(shape.case["precision"], shape.outcomes["trimul"].status) for shape in done.results.shapes}
     assert found == {
         ("bfloat16", "correct"),
         ("autocast", "correct"),
+        ("mixed", "correct"),
         ("float32", "wrong"),
         ("ieee", "wrong"),
     }
@@ -224,7 +284,7 @@ def test_a_baseline_that_fails_is_reported(bench, printed_rows):
             raise NotImplementedError
         return x * torch.nan
 
-    assert bench("--mode model --precisions float32", cuequivariance=fails).code == 0
+    assert bench("--mode model --precisions float32 --forms alone", cuequivariance=fails).code == 0
     printed = printed_rows()
     assert ["cuEquivariance, outgoing", "1000 (wrong)", "NotImplementedError", "-", "-", "-"] in printed
     assert [
@@ -241,7 +301,7 @@ def test_a_baseline_that_fails_is_reported(bench, printed_rows):
     [("", {"PyTorch": "correct"}), ("--baselines cuequivariance", {"cuEquivariance": "error"})],
 )
 def test_a_missing_library_is_left_out_unless_it_is_asked_for(baselines, statuses, bench):
-    results = bench(f"--mode training --sizes 2/16 {baselines}").results
+    results = bench(f"--mode training --sizes 2/16 --precisions bfloat16 --forms alone {baselines}").results
     assert {name: results.status(name) for name in results.contenders[1:]} == statuses
 
 

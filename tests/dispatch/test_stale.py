@@ -95,8 +95,7 @@ def test_an_argument_that_is_a_view_of_x_is_read_before_x_is_written(layer, devi
 
 def test_an_argument_beside_x_in_one_storage_is_not_copied():
     x, mask = torch.zeros(2, 4, 4, 8)
-    weights = workspace.Weights(*[None] * 10)
-    assert workspace.apart_from_x(x, mask, weights, 100) == (mask, weights, 100)
+    assert workspace.apart_from_x(x, mask, None) == ([mask, None], 0)
 
 
 @pytest.mark.gpu

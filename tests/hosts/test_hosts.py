@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from host_helpers import (
+    BLOCKS,
     DIM,
     MODULES,
     OPENFOLDS,
@@ -22,6 +23,7 @@ from host_helpers import (
     assert_alike,
     both_directions,
     build,
+    build_block,
     every_host,
     inputs,
     is_patched,
@@ -244,43 +246,7 @@ def test_a_boltz_layers_state_dict_loads_into_the_module(plain, direction):
 # Whole blocks
 
 
-def build_block(host):
-    """A block with random weights, and a function of (block, z, mask, inplace_safe) that gives its z."""
-    if host == "boltz":
-        block = require("boltz.model.layers.pairformer").PairformerNoSeqLayer(DIM, 0.0, 8, 2)
-        return block, lambda block, z, mask, safe: block(z, mask)
-    if host == "boltzgen":
-        block = require("boltzgen.model.layers.pairformer").PairformerNoSeqLayer(DIM, 0.0, 8, 2)
-        return block, lambda block, z, mask, safe: block(z, mask)
-    if host == "opendde":
-        make = require("opendde.model.modules.pairformer").PairformerBlock
-        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2)
-        return block, lambda block, z, mask, safe: block(None, z, mask)[1]
-    if host == "esm":
-        return require(MODULES[host]).PairUpdateBlock(DIM), lambda block, z, mask, safe: block(z, mask)
-    if host.startswith("openfold3"):
-        make = require("openfold3.core.model.latent.base_blocks").PairBlock
-        block = make(DIM, 16, 8, 2, "swiglu", 2, 0.0, host.endswith("fused"), 1e9)
-        return block, lambda block, z, mask, safe: block(z, mask, inplace_safe=safe)
-    if host == "protenix":
-        make = require("protenix.model.modules.pairformer").PairformerBlock
-        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2, dropout=0.0)
-        return block, lambda block, z, mask, safe: block(None, z, mask, inplace_safe=safe)[1]
-    if host == "esmfold":
-        config = SimpleNamespace(
-            sequence_state_dim=16,
-            pairwise_state_dim=DIM,
-            sequence_head_width=8,
-            pairwise_head_width=8,
-            dropout=0,
-        )
-        block = require(MODULES[host]).EsmFoldTriangularSelfAttentionBlock(config)
-        return block, lambda block, z, mask, safe: block(normal(*z.shape[:2], 16), z, mask[:, 0])[1]
-    config = SimpleNamespace(pairwise_hidden_size=DIM, pair_transition_intermediate_size=64, chunk_size=64)
-    return require(MODULES[host]).EsmFold2PairUpdateLayer(config), lambda block, z, mask, safe: block(z, mask)
-
-
-@pytest.mark.parametrize("host", [host for host in MODULES if host not in ("openfold", "openfold-fused")])
+@pytest.mark.parametrize("host", BLOCKS)
 @torch.no_grad()
 def test_a_whole_block(plain, host):
     (block, run), (z, mask) = build_block(host), inputs()

@@ -169,6 +169,7 @@ def test_explain_lists_each_layer_and_its_state():
         "c (TriangleMultiplicationOutgoing): patched, with precision 'ieee'",
         "e (TriangleMultiplicativeUpdate): left out, because it computes another formula",
         "f (TriangleMultiplication): trimul's own module",
+        "The residual has been fused in 0 of 3, in the eager calls so far",
     ]
     assert [type(part) for part in model.modules()] == before
     assert explain(parts["g"]) == "Linear has no triangle multiplicative update"

@@ -29,6 +29,8 @@ SQUARE = [
     *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256, 384)),
 ]
 SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few addresses on the stack.
+BOLTZ = Call(model=True, autocast=True, residual=True, dropout=torch.float32)
+OPENFOLD = Call(dtype=torch.bfloat16, model=True, residual=True, dropout=torch.bfloat16, by_channel=True)
 
 # A call takes seconds to compile, so each rule goes to the targets where it comes closest to not fitting.
 CALLS = {
@@ -36,12 +38,14 @@ CALLS = {
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with weights that are not resident; the gate is stored
         *SQUARE,
+        BOLTZ,
+        OPENFOLD,
         Call(384, 384, model=True, add=True),  # x does not fit the ring
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
     ],
     "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
     "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512), Call(320, 320, ieee=True)],
-    "sm_86": [LONG, Call(512, 256), Call(256, 128, ieee=True)],
+    "sm_86": [LONG, OPENFOLD, Call(512, 256), Call(256, 128, ieee=True)],
     "sm_100": [LONG, Call(192, 64, dtype=torch.float16, model=True)],
     "gfx942": [LONG, Call(1024, 512), Call(320, 64, ieee=True)],
 }
@@ -133,6 +137,22 @@ def test_a_backward_pass_compiles_and_fits(build, target, call, layers):
     assert {binary.name for binary in binaries} == {f"{kernel}_kernel" for kernel in kernels}
     assert_fit(binaries, target)
     assert_no_spills(binary for binary in binaries if "hopper" in binary.name)
+
+
+@pytest.mark.parametrize(
+    ("target", "call"),
+    [
+        on("hopper", BOLTZ, name="boltz"),
+        on("hopper", OPENFOLD, name="openfold"),
+        on("sm_90", OPENFOLD, name="openfold"),
+    ],
+)
+def test_a_backward_pass_with_the_residual_compiles_and_fits(build, target, call):
+    binaries = build(target, call._replace(backward=True))
+    assert_fit(binaries, target)
+    # A float32 dx with its residual leaves the last kernel four registers short.
+    most = SPILL_BYTES + 16 * (call.dtype == torch.float32)
+    assert all(binary.spill_bytes <= most for binary in binaries if "hopper" in binary.name)
 
 
 def rules(target, call):

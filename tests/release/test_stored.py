@@ -287,6 +287,16 @@ SCHEMAS = {
     ),
 }
 SCHEMAS["update_saving_2"] = SCHEMAS["update_saving"]
+SUM = "Tensor? dropout_mask, bool residual, ScalarType? update"
+SUMMED = f"Tensor? mask, Tensor?[] weights, {OPTIONS}, SymInt? bound, {SUM}"
+SCHEMAS |= {
+    "sum_update": f"(Tensor x, {SUMMED}) -> Tensor",
+    "sum_add_update": f"(Tensor(a!) x, {SUMMED}) -> ()",
+    "sum_saving": f"(Tensor x, {FLAT}, {SUM}) -> (Tensor, Tensor, Tensor)",
+    "sum_backward": SCHEMAS["update_backward"].replace(OPTIONS, f"{OPTIONS}, {SUM}"),
+    "traced_sum_update": f"(Tensor x, {FLAT}, Tensor? bound, {SUM}) -> Tensor",
+    "traced_sum_add_update": f"(Tensor(a!) x, {FLAT}, Tensor? bound, {SUM}) -> Tensor(a!)",
+}
 
 
 @pytest.mark.parametrize(

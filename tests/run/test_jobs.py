@@ -42,6 +42,7 @@ def own_code(layer, mask=mask):
     return host.TriangleMultiplicativeUpdate.forward(layer, z, mask)
 """
 PLAIN = "plain PyTorch, because the tensors are on cpu, not on a CUDA or ROCm GPU"
+UNFUSED = "residual fused in 0"
 INTERPRETER = "Triton's interpreter, because TRITON_INTERPRET is set"
 
 
@@ -75,7 +76,7 @@ def test_the_kernels_run_and_check_reports_their_true_error(tmp_path, flags, all
     """
     run = job(tmp_path, source, "--check", *flags, TRITON_INTERPRET=1)
     (line,), measured = reports(run), float(run.stdout)
-    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {INTERPRETER}; worst")
+    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {INTERPRETER}; residual fused in 1; worst")
     count, error, dtype, where = worst_error(line)
     assert (count, dtype, where) == (1, "float32", "layers.0")
     assert least < measured <= most
@@ -117,10 +118,10 @@ def test_every_process_is_reached_and_reports_for_itself(tmp_path):
             subprocess.run(["sh", "-c", '"$0" job.py grandchild; true', sys.executable], check=True)
     """
     assert sorted(reports(job(tmp_path, source))) == [
-        f"trimul: 1 layer patched; 1 ran on {PLAIN}",
-        f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called",
-        f"trimul: 4 layers patched; 3 ran on {PLAIN}; 1 not called",
-        f"trimul: 4 layers patched; 4 ran on {PLAIN}",
+        f"trimul: 1 layer patched; 1 ran on {PLAIN}; {UNFUSED}",
+        f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}",
+        f"trimul: 4 layers patched; 3 ran on {PLAIN}; 1 not called; {UNFUSED}",
+        f"trimul: 4 layers patched; 4 ran on {PLAIN}; {UNFUSED}",
     ]
 
 
@@ -143,7 +144,7 @@ def test_a_loaded_model_is_patched_and_what_is_saved_does_not_need_trimul(tmp_pa
     run = job(tmp_path, source)
     states = [line.partition(": ")[2] for line in run.stdout.splitlines()]
     assert states == ["patched, with precision 'torch'", "patched, with precision 'ieee'"]
-    assert reports(run) == [f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called"]
+    assert reports(run) == [f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}"]
     assert not is_patched(torch.load(tmp_path / "after.pt", weights_only=False)[0])
 
 
@@ -168,7 +169,7 @@ def test_layers_that_cannot_be_served_keep_their_own_code(tmp_path):
         shifted(z, mask)
     """
     (line,) = reports(job(tmp_path, source))
-    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {PLAIN}; left alone: ")
+    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {PLAIN}; {UNFUSED}; left alone: ")
     assert "layers.1 (Doubled), because it has its own forward" in line
     assert "layers.2 (TriangleMultiplicationIncoming), because sublayer 'linear_z' is hooked" in line
     assert re.search(r"layers.3 \(\w+\), because [^;]*520", line)

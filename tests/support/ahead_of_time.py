@@ -23,6 +23,7 @@ from inputs import Source, draw_fields
 
 from trimul.dispatch import decision, plans
 from trimul.dispatch.autograd import SAVED, plan_gradients
+from trimul.dispatch.dropout import describe_dropout
 from trimul.forward.passes import pass_buffers
 from trimul.problem.sizes import Problem, Variant
 from trimul.problem.weights import Weights
@@ -72,17 +73,31 @@ class Call(NamedTuple):
     add: bool = False
     autocast: bool = False  # to bfloat16
     backward: bool = False  # Compile the backward pass instead.
+    residual: bool = False
+    dropout: torch.dtype | None = None  # the mask's
+    by_channel: bool = False  # The dropout mask is [1, 1, N, C], and not [1, N, 1, 1].
+
+    def x(self):
+        return torch.empty(1, self.n, self.n, self.dim, dtype=self.dtype)
+
+    def dropout_mask(self):
+        shape = (1, 1, self.n, self.dim) if self.by_channel else (1, self.n, 1, 1)
+        return self.dropout and torch.empty(shape, dtype=self.dropout)
 
     @property
     def problem(self):
-        output = torch.bfloat16 if self.autocast else self.dtype
+        update = torch.bfloat16 if self.autocast else self.dtype
+        output = torch.promote_types(update, self.dropout or update)
+        output = torch.promote_types(output, self.dtype) if self.residual else output
         variant = Variant(
             self.incoming,
             gate_last=self.model,
             ieee=self.ieee,
             output=output,
-            residual=self.add,
+            residual=self.add or self.residual,
             in_place=self.add,
+            update=None if update == output else update,
+            dropout=self.dropout and describe_dropout(self.dropout_mask(), self.x()),
         )
         return Problem(1, self.n, self.dim, self.hidden, self.dtype, variant)
 
@@ -91,7 +106,7 @@ class Call(NamedTuple):
         widths = self.dim, self.hidden, self.problem.gates
         fields = draw_fields(Source(), *widths, biases=self.biases, joined=self.model, dtype=self.dtype)
         mask = None if self.mask is None else torch.empty(1, self.n, self.n, dtype=self.mask)
-        return torch.empty(1, self.n, self.n, self.dim, dtype=self.dtype), mask, Weights(**fields)
+        return self.x(), mask, Weights(**fields)
 
 
 class Binary(NamedTuple):
@@ -160,6 +175,7 @@ def compile_call(target_name, call, bundle=None):
     triton.runtime.driver.set_active(Driver(target))
     torch.backends.cuda.matmul.allow_fp16_accumulation = not call.cublas
     x, mask, weights = call.tensors()
+    dropout = call.dropout_mask()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(decider, "find_support", return_value=target.support),
@@ -170,11 +186,12 @@ def compile_call(target_name, call, bundle=None):
             wanted = [tensor is not None for tensor in (x, *weights)]
             buffers = pass_buffers(decided.problem)
             saved = [torch.empty(buffers[name].shape, dtype=buffers[name].dtype) for name in SAVED]
-            plan_gradients(decision.with_backward(decided, of_x=True), x, weights, wanted)(
-                x.to(decided.problem.variant.output), x, *saved, weights
+            plan_gradients(decision.with_backward(decided, of_x=True), x, weights, dropout, wanted)(
+                x.to(decided.problem.variant.output), x, *saved, weights, dropout
             )
         else:
-            planner.plan_forward(decided, x, mask, weights)(x, mask, weights)
+            last = () if dropout is None else (dropout,)
+            planner.plan_forward(decided, x, mask, weights)(x, mask, (*weights, *last))
     return binaries
 
 

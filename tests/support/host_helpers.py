@@ -35,6 +35,7 @@ MODULES = {
     "esm": "esm.models.esmfold2.layers",
 }
 OPENFOLDS = ("openfold", "openfold-fused", "openfold3", "openfold3-fused", "protenix", "esmfold")
+BLOCKS = [host for host in MODULES if host not in ("openfold", "openfold-fused")]
 DIM, N = 32, 5
 
 every_host = pytest.mark.parametrize("host", MODULES)
@@ -67,6 +68,47 @@ def build(host, direction="outgoing", dim=DIM, hidden=None):
     else:
         layer = getattr(module, "Fused" * host.endswith("fused") + name)(dim, hidden or dim // 2)
     return randomise(layer)
+
+
+def build_block(host, dropout=0.0):
+    """A block, and a function of (block, z, mask, inplace_safe) that gives its z."""
+    if host == "boltz":
+        block = require("boltz.model.layers.pairformer").PairformerNoSeqLayer(DIM, dropout, 8, 2)
+        return block, lambda block, z, mask, safe: block(z, mask)
+    if host == "boltzgen":
+        block = require("boltzgen.model.layers.pairformer").PairformerNoSeqLayer(DIM, dropout, 8, 2)
+        return block, lambda block, z, mask, safe: block(z, mask)
+    if host == "opendde":
+        make = require("opendde.model.modules.pairformer").PairformerBlock
+        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2)
+        block.p_drop = dropout
+        return block, lambda block, z, mask, safe: block(None, z, mask)[1]
+    if host == "esm":
+        block = require(MODULES[host]).PairUpdateBlock(DIM)
+        block.row_drop = require(MODULES[host]).DropoutResidual(dropout, batch_dim=1)
+        return block, lambda block, z, mask, safe: block(z, mask)
+    if host.startswith("openfold3"):
+        make = require("openfold3.core.model.latent.base_blocks").PairBlock
+        block = make(DIM, 16, 8, 2, "swiglu", 2, dropout, host.endswith("fused"), 1e9)
+        return block, lambda block, z, mask, safe: block(z, mask, inplace_safe=safe)
+    if host == "protenix":
+        make = require("protenix.model.modules.pairformer").PairformerBlock
+        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2, dropout=dropout)
+        return block, lambda block, z, mask, safe: block(None, z, mask, inplace_safe=safe)[1]
+    if host == "esmfold":
+        config = SimpleNamespace(
+            sequence_state_dim=16,
+            pairwise_state_dim=DIM,
+            sequence_head_width=8,
+            pairwise_head_width=8,
+            dropout=dropout,
+        )
+        block = require(MODULES[host]).EsmFoldTriangularSelfAttentionBlock(config)
+        return block, lambda block, z, mask, safe: block(
+            normal(*z.shape[:2], 16, device=z.device), z, mask[:, 0]
+        )[1]
+    config = SimpleNamespace(pairwise_hidden_size=DIM, pair_transition_intermediate_size=64, chunk_size=64)
+    return require(MODULES[host]).EsmFold2PairUpdateLayer(config), lambda block, z, mask, safe: block(z, mask)
 
 
 def patched(model, **options):

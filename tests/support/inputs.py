@@ -97,6 +97,12 @@ def random_mask(*shape, seed=1, device="cpu", dtype=torch.float32):
     return (normal(*shape, seed=seed, device=device) > -0.67).to(dtype)
 
 
+def random_dropout(*shape, seed=3, device="cpu", dtype=torch.float32):
+    """Zeros, and otherwise all different, so that a value from another place shows."""
+    values = normal(*shape, seed=seed, device=device)
+    return ((values > -0.67) * (1 + values.abs())).to(dtype)
+
+
 # The leaderboard's variant
 
 

@@ -58,8 +58,9 @@ def predict_twice(folder, tiny, command, arguments, stand_ins=None, **variables)
 
 
 def checked_error(line, layers, dtype):
-    """The worst layer's error, from a line that must say that every layer was patched, called and checked."""
+    """The worst layer's error, from a line that must say that every layer was patched, fused and checked."""
     assert line.startswith(f"trimul: {layers} layers patched; {layers} ran on plain PyTorch")
+    assert f"; residual fused in {layers};" in line, line
     found = re.search(rf"error of {layers} checked: (\S+) in {dtype}, at \w+\.\S*tri_mul", line)
     assert found, line
     return float(found[1])

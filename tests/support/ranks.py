@@ -19,8 +19,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import contracting_by_bmm
-from inputs import CUBLAS_N, GPU_FORMS, HOPPER_N, ODD, RESIDENT, normal, random_mask, random_weights, strided
-from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula
+from inputs import (
+    CUBLAS_N,
+    GPU_FORMS,
+    HOPPER_N,
+    ODD,
+    RESIDENT,
+    normal,
+    random_dropout,
+    random_mask,
+    random_weights,
+    strided,
+)
+from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error
 from paths import GPUS, Outline, assert_path
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -110,6 +121,27 @@ def adds_in_place(mesh):
         call.arguments["x"], version = x, x._version
         call.check(add_to_input=True)
         assert x._version > version
+
+
+def dropout_and_residual(mesh):
+    def by_rows(mesh, whole):
+        return shard(mesh, whole, -3)
+
+    def plain(mesh, whole):
+        return whole
+
+    cases = [
+        ((2, N, 1, 1), by_rows, False),
+        ((2, N, 1, 1), plain, True),
+        ((1, N, USUAL.dim), replicate, False),
+    ]
+    for shape, spread, add in cases:
+        call = Call(mesh, "incoming", batch=(2,))
+        dropout = random_dropout(*shape, device=mesh.device_type, dtype=USUAL.dtype)
+        y = call(residual=True, dropout_mask=spread(mesh, dropout), add_to_input=add)
+        assert (y is call.arguments["x"]) == add
+        expected = call.x + dropout * formula(call.x, "incoming", call.mask, **call.weights)
+        assert relative_error(y.to_local(), by_rows(mesh, expected).to_local()) <= 2 * BOUNDS[y.dtype]
 
 
 def ranks_without_rows(mesh):
@@ -257,7 +289,7 @@ def on_the_kernels(case, mesh):
 
 BOTH = (
     *(uneven_rows, like_one_process, adds_in_place, mask_peaks_differ, other_masks, replicated_weights),
-    *(precisions, inference_mode, holds_and_sends_only_its_share),
+    *(dropout_and_residual, precisions, inference_mode, holds_and_sends_only_its_share),
     *(ranks_without_rows, ranks_without_channels, empty_batch),
 )
 CASES = {

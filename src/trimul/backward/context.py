@@ -10,7 +10,7 @@ from trimul.problem.constants import TILE
 from trimul.problem.parameters import GROUPS
 from trimul.problem.sizes import Planes, Problem
 from trimul.problem.tables import lay_out_tables
-from trimul.runtime.launch import Buffer, Launch, Pointer
+from trimul.runtime.launch import NOTHING, Buffer, Launch, Pointer
 
 
 class Norm(NamedTuple):
@@ -22,6 +22,7 @@ class Norm(NamedTuple):
     rstd: Pointer
     dnormed: Pointer
     dsource: Pointer
+    dresidual: Pointer  # what its source's gradient gets besides
     wanted: bool  # the gradient of its source
 
 
@@ -103,6 +104,7 @@ class Context:
             rstd=self.floats(f"rstd of {name}", self.positions),
             dnormed=self.buffer(f"dnormed {name}", self.positions * width),
             dsource=self.buffer("dproduct", self.problem.product.elements) if product else Pointer("dx"),
+            dresidual=Pointer("dy") if self.problem.variant.residual and not product else NOTHING,
             wanted=wanted,
         )
 

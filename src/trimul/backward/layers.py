@@ -10,9 +10,9 @@ from trimul.kernels.backward.gate import gate_backward_kernel
 from trimul.kernels.backward.layer import layer_backward_kernel
 from trimul.kernels.backward.linear import input_gradient_kernel, weight_gradient_kernel
 from trimul.kernels.backward.parameters import add_up_kernel
-from trimul.kernels.launches import loop_count
+from trimul.kernels.launches import NO_DROPOUT, dropout_arguments, loop_count
 from trimul.problem.sizes import ceil_div
-from trimul.runtime.launch import NOTHING, Arguments, Launch, Pointer
+from trimul.runtime.launch import NOTHING, Arguments, Launch, Pointer, Step
 
 
 class Linear(NamedTuple):
@@ -23,7 +23,7 @@ class Linear(NamedTuple):
     norm: Norm
 
 
-def layer_backward(context: Context, layer: Layer) -> Iterator[Launch]:
+def layer_backward(context: Context, layer: Layer) -> Iterator[Step]:
     """It gives the gradients of the folded layer, its inputs, and any norm's source that is complete."""
     choice = context.choice.layers
     if isinstance(choice, HopperFused):
@@ -33,7 +33,7 @@ def layer_backward(context: Context, layer: Layer) -> Iterator[Launch]:
 
 def gate_arguments(context: Context, layer: Layer) -> Arguments:
     return dict(
-        context.layout(layer.planes),
+        context.layout(layer.planes) | (dropout_arguments(context.problem) if layer.result else NO_DROPOUT),
         normed=context.norm.normed,
         normed_product=layer.value_norm.normed if layer.result else NOTHING,
         weights=context.weights.plus(layer.row * context.problem.dim),
@@ -77,13 +77,12 @@ def add_up(context: Context, layer: Layer, splits: int) -> Launch:
     return Launch(add_up_kernel, ceil_div(partial_size(context, layer), columns), arguments, {"num_warps": 8})
 
 
-def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Launch]:
-    from trimul.backward.hopper import hopper_launch
+def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Step]:
+    from trimul.backward.hopper import hopper_steps
 
     splits = count_splits(context, context.num_sms)
-    yield hopper_launch(
-        context, layer, splits, partials_of(context, layer, splits) if layer.biases else NOTHING
-    )
+    partials = partials_of(context, layer, splits) if layer.biases else NOTHING
+    yield from hopper_steps(context, layer, splits, partials)
     if layer.biases:
         yield add_up(context, layer, splits)
 
@@ -101,6 +100,7 @@ def fused(context: Context, layer: Layer, tiles: Fused) -> Iterator[Launch]:
         earlier=NOTHING if layer.result else dnormed,
         shift=norm.shift if through else NOTHING,
         rstd=norm.rstd if through else NOTHING,
+        dresidual=norm.dresidual if through else NOTHING,
         x_out=dnormed if layer.result else out,
         product_out=out if layer.result else NOTHING,
         partials=partials_of(context, layer, splits) if layer.biases else NOTHING,
@@ -190,6 +190,7 @@ def input_gradient(
         normed=norm.normed if through else NOTHING,
         shift=norm.shift if through else NOTHING,
         rstd=norm.rstd if through else NOTHING,
+        dresidual=norm.dresidual if through else NOTHING,
         out=norm.dsource if through else norm.dnormed,
         OUTPUTS=linear.outputs,
         INPUTS=norm.width,

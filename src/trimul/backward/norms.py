@@ -41,4 +41,5 @@ def renormalise(context: Context, norm: Norm) -> Launch:
 
 def norm_backward(context: Context, norm: Norm) -> Launch:
     tiles = context.choice.out_norm if norm.product else context.choice.norm
-    return norm_launch(context, norm_backward_kernel, norm, tiles, dnormed=norm.dnormed, out=norm.dsource)
+    gradients = dict(dnormed=norm.dnormed, dresidual=norm.dresidual, out=norm.dsource)
+    return norm_launch(context, norm_backward_kernel, norm, tiles, **gradients)

@@ -1,6 +1,7 @@
-"""The backward pass as a launch list. All that it needs saved is x, the product and the tables.
+"""The backward pass as a launch list.
 
-No sum uses atomics, so the same input gives the same bits.
+All that it needs saved is x, the product, the tables and any dropout mask. No sum uses atomics, so the same
+input gives the same bits.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,7 +21,7 @@ from trimul.problem.constants import ProductAffine
 from trimul.problem.gemm import Gemm, Operand
 from trimul.problem.parameters import GROUPS, field_starts, gradient_dtype
 from trimul.problem.sizes import Problem, ceil_div
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.launch import NOTHING, Buffer, HostStep, Launch, LaunchList, Pointer, Step, Tensors
 from trimul.runtime.release import interpreting
 
@@ -195,7 +196,7 @@ def plan_backward(
 ) -> Callable[..., Sequence[torch.Tensor]]:
     context = Context(problem, choice, num_sms, wanted)
     steps = list(backward_steps(context, weights))
-    inputs = ("dy", "x", "product", "tables", *Weights._fields)
+    inputs = ("dy", "x", "product", "tables", *Weights._fields, "dropout")
     used = {name for step in steps for name in step.tensors}
     outputs = {
         "dx": Buffer(tuple(x.shape) if "x" in wanted else (0,), x.dtype),
@@ -205,10 +206,15 @@ def plan_backward(
     launches = LaunchList(steps, inputs, buffers | outputs, list(outputs), x.device)
 
     def backward(
-        dy: torch.Tensor, x: torch.Tensor, product: torch.Tensor, tables: torch.Tensor, weights: Tensors
+        dy: torch.Tensor,
+        x: torch.Tensor,
+        product: torch.Tensor,
+        tables: torch.Tensor,
+        weights: Tensors,
+        dropout: Mask,
     ) -> Sequence[torch.Tensor]:
-        """No layout is assumed, since a hook on saved tensors may give them back in another."""
+        """Only the dropout mask must be dense. A hook on saved tensors may give them back in any layout."""
         dense = (None if weight is None else weight.contiguous() for weight in weights)
-        return launches(*map(packed_densely, (dy, x, product, tables)), *dense)
+        return launches(*map(packed_densely, (dy, x, product, tables)), *dense, dropout)
 
     return backward

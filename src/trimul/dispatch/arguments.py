@@ -5,9 +5,16 @@ from typing import Any
 
 import torch
 
-from trimul.dispatch.checks import check_fit, check_floats, check_mask, check_sizes, check_weight
+from trimul.dispatch.checks import (
+    check_broadcast,
+    check_fit,
+    check_floats,
+    check_mask,
+    check_sizes,
+    check_weight,
+)
 from trimul.dispatch.decision import wants_gradients
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.compat import is_transformed
 
 NAMES = {
@@ -43,7 +50,9 @@ def majority(first: int, second: int, third: int) -> int:
     return second if second == third else first
 
 
-def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, limits: bool = True) -> None:
+def check_call(
+    x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask = None, limits: bool = True
+) -> None:
     if check_floats("x", x).dim() < 3:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected [..., N, N, dim]")
     if missing := [NAMES[field] for field in REQUIRED if getattr(weights, field) is None]:
@@ -58,6 +67,8 @@ def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, lim
     if limits or x.shape[-3] != x.shape[-2]:
         check_sizes(x, hidden, "norm_out_weight")
     check_mask(mask, x)
+    if dropout is not None:
+        check_broadcast("dropout_mask", dropout, x.shape, x.device)
     shapes: dict[str, tuple[int, ...]] = {"out_gate": (dim, dim), "out": (dim, hidden)}
     shapes |= dict.fromkeys(("left", "left_gate", "right", "right_gate"), (sides * hidden, dim))
     shapes |= {f"{field}_bias": shape[:1] for field, shape in shapes.items()}
@@ -67,7 +78,9 @@ def check_call(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, lim
         if weight is not None:
             check_weight(name, weight, shapes[field], x.device)
     if not is_sharded(x):
-        for name, tensor in zip(("mask", *WEIGHT_NAMES), (mask, *weights), strict=True):
+        for name, tensor in zip(
+            ("mask", "dropout_mask", *WEIGHT_NAMES), (mask, dropout, *weights), strict=True
+        ):
             if is_sharded(tensor):
                 raise TypeError(f"{name} is a DTensor, and x is not; expected a plain tensor")
 
@@ -78,13 +91,14 @@ def is_sharded(tensor: object) -> bool:
 
 
 def check_options(
-    x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, in_place: bool, bound: int | None
+    x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask, in_place: bool, bound: int | None
 ) -> None:
-    if bound is not None and is_transformed((x, mask, *weights)):
+    tensors = x, mask, dropout, *weights
+    if bound is not None and is_transformed(tensors):
         raise ValueError(
             "max_workspace_bytes is given under torch.func or forward-mode differentiation; expected None"
         )
-    if (in_place or bound is not None) and wants_gradients((x, mask, *weights)):
+    if (in_place or bound is not None) and wants_gradients(tensors):
         cause = "add_to_input overwrites x" if in_place else "max_workspace_bytes drops intermediates"
         raise ValueError(
             f"{cause}, which autograd needs; expected torch.no_grad(), or no tensor that requires a gradient"

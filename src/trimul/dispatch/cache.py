@@ -7,10 +7,9 @@ import torch
 
 from trimul.dispatch.decision import is_virtual, memory_obstacle
 from trimul.runtime.compat import forward_level, is_transformed, make_guard
-from trimul.runtime.launch import Tensors
 
-Plan = Callable[[torch.Tensor, torch.Tensor | None, Tensors], Any]
-"""Called with (x, mask, weights)."""
+Plan = Callable[..., Any]
+"""Called with (x, mask, weights), and then with the dropout mask if it was planned for one."""
 Built = TypeVar("Built")
 
 PLANS: dict[object, tuple[Callable[..., bool], Any, Any]] = {}

@@ -48,16 +48,23 @@ def check_fit(x: torch.Tensor, dim: int, weights: Sequence[torch.Tensor]) -> Non
         raise ValueError(f"x is on {x.device}; expected {weights[0].device}, where the weights are")
 
 
-def check_mask(value: object, x: torch.Tensor) -> None:
-    if value is None:
-        return
-    mask = check_tensor("mask", value, x.device)
+def check_real(name: str, value: object, device: torch.device | None = None) -> torch.Tensor:
+    mask = check_tensor(name, value, device)
     if mask.is_complex() or mask.is_quantized or (mask.is_floating_point() and mask.dtype not in FLOATS):
-        raise TypeError(f"mask has dtype {mask.dtype}; expected bool, an integer, or a float of 16+ bits")
-    shape, target = tuple(mask.shape), tuple(x.shape[:-1])
+        raise TypeError(f"{name} has dtype {mask.dtype}; expected bool, an integer, or a float of 16+ bits")
+    return mask
+
+
+def check_broadcast(name: str, value: object, target: Sequence[int], device: torch.device) -> None:
+    shape = tuple(check_real(name, value, device).shape)
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    if mask.dim() > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
-        raise ValueError(f"mask has shape {shape}; expected one that broadcasts to {target}")
+    if len(shape) > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise ValueError(f"{name} has shape {shape}; expected one that broadcasts to {tuple(target)}")
+
+
+def check_mask(value: object, x: torch.Tensor) -> None:
+    if value is not None:
+        check_broadcast("mask", value, x.shape[:-1], x.device)
 
 
 def check_widths(dim: int, hidden: int, hidden_source: str) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from trimul.dispatch.dropout import describe_dropout
 from trimul.kernels.backward.configs import BackwardChoice
 from trimul.kernels.configs import Kernels
 from trimul.kernels.rules.choose import choose_backward, choose_kernels
@@ -17,6 +18,7 @@ from trimul.runtime.compat import constant_when_traced, is_transformed
 from trimul.runtime.support import Support, find_support
 
 PLAIN_PYTORCH = "plain PyTorch"
+TRANSFORMED = "the kernels cannot serve torch.func or forward-mode differentiation"
 
 
 class Decision(NamedTuple):
@@ -35,9 +37,14 @@ class Decision(NamedTuple):
         return f"{self.path}, because {self.reason}" if self.reason else self.path
 
 
-def decide(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> Decision:
+def decide(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant, dropout: Mask = None) -> Decision:
     """It depends on the tensors' signatures, the machine and TRIMUL_KERNELS, and changes nothing."""
+    obstacle = dropout_obstacle(dropout) or memory_obstacle((dropout,))
+    if dropout is not None and not obstacle:
+        variant = variant._replace(dropout=describe_dropout(dropout, x))
     decision = decide_forward(x, mask, weights, variant)
+    if decision.kernels and obstacle:
+        return Decision(PLAIN_PYTORCH, obstacle, True, decision.problem, decision.support)
     if decision.kernels and wants_gradients((x, *weights)):
         return with_backward(decision, of_x=x.requires_grad)
     return decision
@@ -75,12 +82,12 @@ def describe_path(kernels: Kernels, support: Support) -> str:
     return "its Hopper kernels with a portable finish" if kernels.finish.fallback else "its Hopper kernels"
 
 
-def traced_obstacle(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> str:
+def traced_obstacle(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant, dropout: Mask) -> str:
     """The part of the decision that a tracer makes: why no custom op can serve a call, if none can.
 
     An op makes the rest when it runs. The one that saves for a backward pass cannot then take plain PyTorch.
     """
-    if obstacle := formula_obstacle(x, mask, weights, variant):
+    if obstacle := formula_obstacle(x, mask, weights, variant) or dropout_obstacle(dropout):
         return obstacle
     if not wants_gradients((x, *weights)):
         return ""
@@ -117,7 +124,7 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
     if variant.gate_last and x.dtype == torch.float64:
         return "x is float64, and the kernels compute in float32"
     if is_transformed((x, mask, *weights)):
-        return "the kernels cannot serve torch.func or forward-mode differentiation"
+        return TRANSFORMED
     if not wants_gradients((x, mask, *weights)):
         return ""
     if not variant.gate_last:
@@ -125,6 +132,13 @@ def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weight
     if wants_gradients((mask,)):
         return "the mask needs a gradient"
     return ""
+
+
+def dropout_obstacle(dropout: Mask) -> str:
+    """As `formula_obstacle`."""
+    if dropout is not None and is_transformed((dropout,)):
+        return TRANSFORMED
+    return "the dropout mask needs a gradient" if wants_gradients((dropout,)) else ""
 
 
 def memory_obstacle(tensors: Iterable[torch.Tensor | None]) -> str:

@@ -11,19 +11,19 @@ from trimul.dispatch.arguments import WEIGHT_NAMES, check_options
 from trimul.dispatch.cache import Plan, find_plan
 from trimul.dispatch.decision import decide, wants_gradients
 from trimul.dispatch.notices import announce
-from trimul.dispatch.plans import mask_strides, prepared
-from trimul.dispatch.pytorch import wide_dtype, without_autocast
-from trimul.dispatch.workspace import into_x
+from trimul.dispatch.plans import mask_strides, prepared, with_dropout
+from trimul.dispatch.pytorch import result_of, wide_dtype, without_autocast
+from trimul.dispatch.workspace import apart_from_x, into_x
 from trimul.forward.sharded import Exchange, plan_sharded, shares
 from trimul.naive import naive_contract, naive_finish, naive_project, weights_as
 from trimul.problem.sizes import Variant
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.compat import is_transformed
 from trimul.runtime.launch import Tensors
 
 
 def in_pytorch_shards(
-    variant: Variant, exchange: Exchange, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+    variant: Variant, exchange: Exchange, x: torch.Tensor, mask: Mask, weights: Tensors, dropout: Mask = None
 ) -> torch.Tensor:
     batch, (rows, n, _), hidden = x.shape[:-3].numel(), x.shape[-3:], sum(exchange.channels)
     dtype = wide_dtype(x, variant)
@@ -51,13 +51,13 @@ def in_pytorch_shards(
         exchange.unpack(parcels, product)
         del mine, parcels
         update = naive_finish(as_pairs(product).reshape(*x.shape[:-1], hidden), normed, w, variant)
-        return (update + x if variant.residual else update).to(variant.output).contiguous()
+        return result_of(update, x, dropout, variant)
 
 
 def plan_shards(
-    whole: DTensor, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant
+    whole: DTensor, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant, dropout: Mask
 ) -> Plan:
-    decision, mesh = announce(decide(x, mask, weights, variant)), whole.device_mesh
+    decision, mesh = announce(decide(x, mask, weights, variant, dropout)), whole.device_mesh
     problem, group = decision.problem, weakref.ref(mesh.get_group())
     shared_out = mesh.get_local_rank(), shares(problem.n, mesh.size()), shares(problem.hidden, mesh.size())
     if decision.kernels is None:
@@ -65,7 +65,7 @@ def plan_shards(
         return functools.partial(in_pytorch_shards, variant, exchange)
     exchange = Exchange(group, *shared_out, problem.plane_shape[1])
     launches = plan_sharded(problem, decision.kernels, exchange, x, mask_strides(x, mask))
-    return prepared(launches.enter, x, mask, weights)
+    return with_dropout(prepared(launches.enter, x, mask, weights), decision, x, dropout)
 
 
 def local_part(tensor: DTensor) -> torch.Tensor:
@@ -103,17 +103,29 @@ def local_weight(name: str, weight: torch.Tensor | None) -> torch.Tensor | None:
     return local_part(weight)
 
 
+def local_dropout(dropout: torch.Tensor, x: DTensor) -> torch.Tensor:
+    """It may be sharded as x is. Most have one row for all, so it may also be whole on every rank."""
+    if isinstance(dropout, DTensor):
+        if not all(placement.is_replicate() for placement in dropout.placements):
+            return local_rows("dropout_mask", dropout, -3, x)
+        dropout = local_part(dropout)
+    if dropout.dim() < 3 or dropout.shape[-3] == 1:
+        return dropout
+    mesh = x.device_mesh
+    return dropout.split(shares(x.shape[-2], mesh.size()), -3)[mesh.get_local_rank()]
+
+
 def local_call(
-    whole: Any, mask: torch.Tensor | None, weights: Weights, in_place: bool, bound: int | None
-) -> tuple[torch.Tensor, torch.Tensor | None, Weights]:
-    """This rank's x, mask and weights, from a checked call whose x, `whole`, is a DTensor."""
+    whole: Any, mask: Mask, weights: Weights, dropout: Mask, in_place: bool, bound: int | None
+) -> tuple[torch.Tensor, Mask, Weights, Mask]:
+    """This rank's x, mask, weights and dropout mask, from a checked call whose x, `whole`, is a DTensor."""
     if bound is not None:
         raise ValueError("max_workspace_bytes is given, and x is a DTensor; expected one or the other")
-    if is_transformed((whole, mask, *weights)):
+    if is_transformed((whole, mask, dropout, *weights)):
         raise ValueError(
             "x is a DTensor under torch.func or forward-mode differentiation; expected x.full_tensor()"
         )
-    if wants_gradients((whole, mask, *weights)):
+    if wants_gradients((whole, mask, dropout, *weights)):
         raise ValueError(
             "x is a DTensor, for which there is no backward pass; expected torch.no_grad(), or no tensor "
             "that requires a gradient"
@@ -121,25 +133,30 @@ def local_call(
     x = local_rows("x", whole, -3, whole)
     mask = None if mask is None else local_rows("mask", mask, -2, whole)
     weights = Weights._make(map(local_weight, WEIGHT_NAMES, weights))
-    check_options(x, mask, weights, in_place, None)
-    return x, mask, weights
+    dropout = None if dropout is None else local_dropout(dropout, whole)
+    check_options(x, mask, weights, dropout, in_place, None)
+    return x, mask, weights, dropout
 
 
 @torch.compiler.disable  # The launches cannot be traced, so a compiled caller's graph breaks here.
 def sharded_update(
-    whole: Any, mask: torch.Tensor | None, weights: Weights, variant: Variant, bound: int | None
+    whole: Any, mask: Mask, weights: Weights, variant: Variant, bound: int | None, dropout: Mask
 ) -> torch.Tensor:
-    x, mask, weights = local_call(whole, mask, weights, variant.in_place, bound)
+    x, mask, weights, dropout = local_call(whole, mask, weights, dropout, variant.in_place, bound)
+    if variant.in_place:
+        (dropout,), _ = apart_from_x(x, dropout)
+    last = () if dropout is None else (dropout,)
     mesh = whole.device_mesh
     # A weak reference equals no other once its group has been destroyed.
-    options = ("sharded", variant, weakref.ref(mesh.get_group()))
-    plan = find_plan(options, (x, mask, *weights), plan_shards, whole, x, mask, weights, variant)
+    options = ("sharded", variant, weakref.ref(mesh.get_group()), len(last))
+    call = whole, x, mask, weights, variant, dropout
+    plan = find_plan(options, (x, mask, *weights, *last), plan_shards, *call)
     if variant.in_place:
-        into_x(plan, x, mask, weights)
+        into_x(plan, x, mask, weights, *last)
         if not whole.is_inference():
             torch.autograd.graph.increment_version(whole)
         return whole
     strides = torch.empty(whole.shape, device="meta").stride()
     return DTensor.from_local(
-        plan(x, mask, weights), mesh, whole.placements, shape=whole.shape, stride=strides
+        plan(x, mask, weights, *last), mesh, whole.placements, shape=whole.shape, stride=strides
     )

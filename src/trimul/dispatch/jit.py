@@ -10,25 +10,28 @@ from typing import Any
 import torch
 
 from trimul.dispatch.arguments import check_call
-from trimul.dispatch.autograd import options_of
-from trimul.dispatch.ops import OPTIONS, WEIGHTS, run_op
+from trimul.dispatch.autograd import options_of, sum_options_of
+from trimul.dispatch.ops import OPTIONS, SUM, WEIGHTS, run_op
 from trimul.problem.sizes import Variant
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 
 # That tracer takes no list that holds a None, and follows a size only as a tensor.
 TRACED = f"Tensor? mask, {WEIGHTS}, {OPTIONS}, Tensor? bound"
 
 
 def run_traced(add: bool, x: torch.Tensor, mask: torch.Tensor | None, *arguments: Any) -> torch.Tensor:
-    *weights, incoming, eps, ieee, output, bound = arguments
-    return run_op(add, x, mask, weights, incoming, eps, ieee, output, None if bound is None else int(bound))
+    weights = arguments[: len(Weights._fields)]
+    incoming, eps, ieee, output, bound, *sum_options = arguments[len(weights) :]
+    bound = None if bound is None else int(bound)
+    return run_op(add, x, mask, weights, incoming, eps, ieee, output, bound, *sum_options)
 
 
 LIBRARY = torch.library.Library("trimul", "FRAGMENT")
-LIBRARY.define(f"traced_update(Tensor x, {TRACED}) -> Tensor")
-LIBRARY.define(f"traced_add_update(Tensor(a!) x, {TRACED}) -> Tensor(a!)")
-LIBRARY.impl("traced_update", functools.partial(run_traced, False), "CompositeImplicitAutograd")
-LIBRARY.impl("traced_add_update", functools.partial(run_traced, True), "CompositeImplicitAutograd")
+for prefix, schema in ("traced", TRACED), ("traced_sum", f"{TRACED}, {SUM}"):
+    LIBRARY.define(f"{prefix}_update(Tensor x, {schema}) -> Tensor")
+    LIBRARY.define(f"{prefix}_add_update(Tensor(a!) x, {schema}) -> Tensor(a!)")
+    LIBRARY.impl(f"{prefix}_update", functools.partial(run_traced, False), "CompositeImplicitAutograd")
+    LIBRARY.impl(f"{prefix}_add_update", functools.partial(run_traced, True), "CompositeImplicitAutograd")
 
 
 def record_update(
@@ -37,10 +40,15 @@ def record_update(
     weights: Weights,
     variant: Variant,
     bound: torch.Tensor | int | None,
+    dropout: Mask,
 ) -> torch.Tensor:
     if not all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in (mask, *weights)):
         check_call(x, mask, weights)  # The op checks the rest, where the tracer does not see the sizes.
     if isinstance(bound, int):
         bound = torch.full((), bound, dtype=torch.int64, device="cpu")
-    op = torch.ops.trimul.traced_add_update if variant.in_place else torch.ops.trimul.traced_update
-    return op(x, mask, *weights, *options_of(variant), bound)
+    ops = torch.ops.trimul
+    if sum_options := sum_options_of(variant, dropout):
+        op = ops.traced_sum_add_update if variant.in_place else ops.traced_sum_update
+    else:
+        op = ops.traced_add_update if variant.in_place else ops.traced_update
+    return op(x, mask, *weights, *options_of(variant), bound, *sum_options)

@@ -10,6 +10,7 @@ import torch
 
 from trimul.dispatch.cache import Plan
 from trimul.dispatch.decision import Decision
+from trimul.dispatch.dropout import dense_dropout, is_ready
 from trimul.dispatch.pytorch import in_pytorch
 from trimul.forward.passes import packed_densely
 from trimul.forward.whole import plan_whole
@@ -59,6 +60,21 @@ def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weig
         return tensors if len(tensors) > 1 else tensors[0]
 
     return plan
+
+
+def with_dropout(plan: Plan, decision: Decision, x: torch.Tensor, dropout: Mask) -> Plan:
+    """A `prepared` plan, made to take any dropout mask too. Plain PyTorch's takes it as it is."""
+    layout = decision.problem.variant.dropout
+    if dropout is None or layout is None or decision.kernels is None:
+        return plan
+    ready = is_ready(dropout, x, layout)
+
+    def taking_dropout(x: torch.Tensor, mask: Mask, weights: Tensors, dropout: torch.Tensor) -> Any:
+        if not ready or address_of(dropout) % 16:
+            dropout = dense_dropout(dropout, x, layout)
+        return plan(x, mask, (*weights, dropout))
+
+    return taking_dropout
 
 
 def on_device(device: int, run: Callable[[list[Any]], None], tensors: list[Any]) -> None:

@@ -24,7 +24,15 @@ def wide_dtype(x: torch.Tensor, variant: Variant) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def in_pytorch(variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors) -> torch.Tensor:
+def result_of(update: torch.Tensor, x: torch.Tensor, dropout: Mask, variant: Variant) -> torch.Tensor:
+    if dropout is not None:
+        update = update * dropout
+    return (update + x if variant.residual else update).to(variant.output).contiguous()
+
+
+def in_pytorch(
+    variant: Variant, x: torch.Tensor, mask: Mask, weights: Tensors, dropout: Mask = None
+) -> torch.Tensor:
     with without_autocast(x):
         update = naive_update(x.to(wide_dtype(x, variant)), mask, Weights._make(weights), variant)
-        return (update + x if variant.residual else update).to(variant.output).contiguous()
+        return result_of(update, x, dropout, variant)

@@ -9,11 +9,11 @@ from trimul.dispatch.arguments import WEIGHT_NAMES
 from trimul.dispatch.decision import is_virtual
 from trimul.problem.sizes import Problem
 from trimul.problem.tables import tables_buffer
-from trimul.problem.weights import Weights
+from trimul.problem.weights import Mask, Weights
 from trimul.runtime.compat import make_guard
 from trimul.runtime.launch import Tensors
 
-NAMES = ("x", "the saved product", "the saved tables", *WEIGHT_NAMES)
+NAMES = ("x", "the saved product", "the saved tables", *WEIGHT_NAMES, "dropout_mask")
 
 
 class Kind(NamedTuple):
@@ -32,16 +32,16 @@ def kind_of(tensor: torch.Tensor | None) -> Kind | None:
 class SavedCheck:
     """The backward kernels are compiled for these kinds of tensor, and read them by address."""
 
-    def __init__(self, problem: Problem, x: torch.Tensor, weights: Weights) -> None:
+    def __init__(self, problem: Problem, x: torch.Tensor, weights: Weights, dropout: Mask) -> None:
         product = Kind((problem.product.elements,), problem.plane_dtype, x.device)
         tables = Kind(*tables_buffer(problem), x.device)
-        self.expected = [kind_of(x), product, tables, *map(kind_of, weights)]
+        self.expected = [kind_of(x), product, tables, *map(kind_of, weights), kind_of(dropout)]
         self.guard: Callable[..., bool] = lambda *tensors: False
 
     def __call__(
-        self, x: torch.Tensor, product: torch.Tensor, tables: torch.Tensor, weights: Tensors
+        self, x: torch.Tensor, product: torch.Tensor, tables: torch.Tensor, weights: Tensors, dropout: Mask
     ) -> None:
-        tensors: Sequence[torch.Tensor | None] = (x, product, tables, *weights)
+        tensors: Sequence[torch.Tensor | None] = (x, product, tables, *weights, dropout)
         # The guard does not see a storage that was freed, as FSDP's are between the passes.
         if self.guard(*tensors) and all(t.untyped_storage().data_ptr() for t in tensors if t is not None):
             return

@@ -9,6 +9,7 @@ import torch
 from trimul.dispatch.arguments import check_writable
 from trimul.dispatch.cache import Plan
 from trimul.dispatch.decision import Decision, is_virtual
+from trimul.dispatch.dropout import copied_dropout_bytes
 from trimul.dispatch.plans import batch_strides, mask_strides, prepared
 from trimul.dispatch.pytorch import wide_dtype, without_autocast
 from trimul.forward.chunked import Chunked, divide, too_small
@@ -26,13 +27,15 @@ BUFFERS = 5
 """The four of a bounded workspace, and the result."""
 
 
-def copied_bytes(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights) -> int:
+def copied_bytes(x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask) -> int:
     """What the kernels need made dense, and the allocator's slack on that and on the other buffers."""
     copies = [weight.nbytes for weight in weights if weight is not None and not weight.is_contiguous()]
     if mask is not None and batch_strides(mask, x) is None:
         copies.append(x.shape[:-1].numel() * mask.element_size())
     if not is_dense(x):
         copies.append(x.nbytes)
+    if dropout is not None and (size := copied_dropout_bytes(dropout, x)):
+        copies.append(size)
     return sum(copies) + ALLOCATOR_SLACK * (len(copies) + BUFFERS) * x.is_cuda
 
 
@@ -48,12 +51,15 @@ def pytorch_lines(x: torch.Tensor, weights: Weights, variant: Variant, bound: in
 
 
 def in_pytorch_blocks(
-    variant: Variant, lines: int, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors
+    variant: Variant, lines: int, x: torch.Tensor, mask: Mask, weights: Tensors, dropout: Mask = None
 ) -> torch.Tensor:
     """No block's temporaries outlive it, so memory peaks in the first, before anything is written to x."""
     y = x if variant.in_place else x.new_empty(x.shape, dtype=variant.output)
     masks = (x.new_ones(()) if mask is None else mask).expand(x.shape[:-1])
-    views = (x.transpose(-2, -3), masks.mT, y.transpose(-2, -3)) if variant.incoming else (x, masks, y)
+    factors = (x.new_ones(()) if dropout is None else dropout).expand(x.shape)
+    views = [x, masks.unsqueeze(-1), factors, y]
+    if variant.incoming:
+        views = [view.transpose(-2, -3) for view in views]
     dtype, n = wide_dtype(x, variant), x.shape[-2]
     w = weights_as(Weights._make(weights), dtype)
     whole = x.new_empty(w.out.shape[1], n, n, dtype=dtype)
@@ -62,31 +68,33 @@ def in_pytorch_blocks(
         _, left, right = naive_project(source.to(dtype), mask, w, variant)
         return (left if variant.incoming else right).permute(2, 0, 1)
 
-    def result(source: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    def result(source: torch.Tensor, mask: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
         normed, left, right = naive_project(source.to(dtype), mask, w, variant)
         z = torch.bmm((right if variant.incoming else left).permute(2, 0, 1), whole.mT)
         update = naive_finish(z.permute(1, 2, 0), normed, w, variant)
+        if dropout is not None:
+            update.mul_(factor)
         return update.add_(source) if variant.residual else update
 
     blocks = [slice(first, first + lines) for first in range(0, n, lines)]
     with without_autocast(x):
         for element in itertools.product(*map(range, x.shape[:-3])):
-            source, mask, target = (view[element] for view in views)
+            source, mask, factor, target = (view[element] for view in views)
             for rows in blocks:
-                whole[:, rows] = whole_operand(source[rows], mask[rows])
+                whole[:, rows] = whole_operand(source[rows], mask[rows, :, 0])
             for rows in blocks:
-                target[rows] = result(source[rows], mask[rows])
+                target[rows] = result(source[rows], mask[rows, :, 0], factor[rows])
     return y
 
 
 def plan_bounded(
-    decision: Decision, x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, bound: int
+    decision: Decision, x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask, bound: int
 ) -> Plan:
-    """For an x that is not empty. `is_dense(x)` is part of the signature."""
+    """For an x that is not empty. Whether x and the dropout mask are aligned is part of the signature."""
     problem, variant = decision.problem, decision.problem.variant
     if decision.kernels is None:
         return functools.partial(in_pytorch_blocks, variant, pytorch_lines(x, weights, variant, bound))
-    division = divide(problem, bound, copied_bytes(x, mask, weights))
+    division = divide(problem, bound, copied_bytes(x, mask, weights, dropout))
     return prepared(
         Chunked(problem, decision.kernels, division, mask_strides(x, mask), x.device), x, mask, weights
     )
@@ -97,29 +105,26 @@ def span_in_memory(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def apart_from_x(x: torch.Tensor, mask: Mask, weights: Weights, bound: int) -> tuple[Mask, Weights, int]:
-    """Copies of any arguments that lie within x, and what those leave of the bound.
-
-    A bounded schedule reads the mask and the weights again after it has written to a part of x.
-    """
+def apart_from_x(x: torch.Tensor, *tensors: torch.Tensor | None) -> tuple[list[Any], int]:
+    """These, with copies for any that lie within x, and the bytes of those copies."""
+    arguments = list(tensors)
+    copied = 0
     if not x.numel() or is_virtual(x):
-        return mask, weights, bound
+        return arguments, copied
     written = span_in_memory(x)
-    arguments: list[Any] = [mask, *weights]
-    for index, tensor in enumerate(arguments):
+    for index, tensor in enumerate(tensors):
         if tensor is not None and tensor.numel() and not is_virtual(tensor):
             read = span_in_memory(tensor)
             if read.start < written.stop and written.start < read.stop:
                 arguments[index] = tensor.detach().clone()
-                bound -= tensor.nbytes
-    mask, *copies = arguments
-    return mask, Weights._make(copies), bound
+                copied += tensor.nbytes
+    return arguments, copied
 
 
-def into_x(plan: Plan, x: torch.Tensor, mask: torch.Tensor | None, weights: Tensors) -> torch.Tensor:
+def into_x(plan: Plan, x: torch.Tensor, *others: Any) -> torch.Tensor:
     """A plan that works in place gives back x itself if it could, and otherwise the result for a copy."""
     check_writable(x)
-    total = plan(x, mask, weights)
+    total = plan(x, *others)
     if total is not x:
         return x.copy_(total)
     if not x.is_inference():

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.forward.passes import Block, Schedule, pass_buffers, passes
+from trimul.forward.passes import Block, Schedule, pass_buffers, pass_inputs, passes
 from trimul.forward.whole import whole_schedule
 from trimul.kernels.configs import Kernels
 from trimul.problem.constants import TILE
 from trimul.problem.gemm import operand_in, product_gemm
 from trimul.problem.sizes import Problem, Window, ceil_div
-from trimul.problem.weights import INPUTS
 from trimul.runtime.launch import Buffer, LaunchList
 
 
@@ -85,7 +84,7 @@ def chunked_schedule(problem: Problem, lines: int) -> Schedule:
 
 
 class Chunked:
-    """It turns a list of INPUTS into a list of the result."""
+    """It turns a list of `pass_inputs` into a list of the result."""
 
     def __init__(
         self,
@@ -100,20 +99,26 @@ class Chunked:
         self.launches = {}
         for batch in {self.group, problem.batch % self.group} - {0}:
             steps = passes(chunked_schedule(replace(problem, batch=batch), division.lines), kernels, strides)
-            self.launches[batch] = LaunchList(steps, (*INPUTS, *self.buffers, "y"), {}, (), device)
+            inputs = *pass_inputs(problem), *self.buffers, "y"
+            self.launches[batch] = LaunchList(steps, inputs, {}, (), device)
 
     def __call__(self, tensors: list[Any]) -> None:
-        x, mask, *weights = tensors
         problem, variant = self.problem, self.problem.variant
+        given = dict(zip(pass_inputs(problem), tensors, strict=True))
+        x, mask = given["x"], given["mask"]
         # Everything is allocated before anything is written, so running out of memory leaves x whole.
         y = x if variant.in_place else torch.empty_like(x, dtype=variant.output)
         buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in self.buffers.values()]
 
         shape = (problem.batch, problem.n, problem.n)
-        sources, targets = (pairs.view(*shape, -1).split(self.group) for pairs in (x, y))
-        masks = (
-            [None] * len(sources) if mask is None else mask.as_strided(shape, self.strides).split(self.group)
-        )
-        for source, target, part in zip(sources, targets, masks, strict=True):
-            self.launches[len(source)](source, part, *weights, *buffers, target)
+        batched = {"x": x.view(*shape, -1)}
+        if mask is not None:
+            batched["mask"] = mask.as_strided(shape, self.strides)
+        if variant.dropout and variant.dropout.by_batch:
+            batched["dropout"] = given["dropout"].view(problem.batch, -1)
+        targets = y.view(*shape, -1)
+        for first in range(0, problem.batch, self.group):
+            group = slice(first, first + self.group)
+            inputs = given | {name: tensor[group] for name, tensor in batched.items()}
+            self.launches[len(inputs["x"])](*inputs.values(), *buffers, targets[group])
         tensors[:] = [y]

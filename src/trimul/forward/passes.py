@@ -9,7 +9,8 @@ from trimul.kernels.configs import Kernels
 from trimul.problem.gemm import Gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.tables import tables_buffer
-from trimul.runtime.launch import Buffer, Sizes, Step, Steps
+from trimul.problem.weights import INPUTS
+from trimul.runtime.launch import Buffer, Names, Sizes, Step, Steps
 
 
 class Block(NamedTuple):
@@ -48,6 +49,10 @@ def passes(schedule: Schedule, kernels: Kernels, strides: Sizes) -> Steps:
         # Finish: product, and x or the stored gate -> y. LayerNorm, output gate and output projection.
         if part.tiles:
             yield plan_pass(kernels.finish, part, planes)
+
+
+def pass_inputs(problem: Problem) -> Names:
+    return (*INPUTS, "dropout") if problem.variant.dropout else INPUTS
 
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trimul.forward.passes import Block, Schedule, pass_buffers, passes, result_buffer
+from trimul.forward.passes import Block, Schedule, pass_buffers, pass_inputs, passes, result_buffer
 from trimul.kernels.configs import Kernels
 from trimul.problem.gemm import Gemm, Operand
 from trimul.problem.sizes import Planes, Problem, ceil_div, round_up
 from trimul.problem.tables import lay_out_tables, mask_splits
-from trimul.problem.weights import INPUTS
 from trimul.runtime.launch import Buffer, HostStep, LaunchList, Pointer
 
 
@@ -102,7 +101,7 @@ def plan_sharded(
     x: torch.Tensor,
     strides: Sequence[int],
 ) -> LaunchList:
-    """Called with this rank's INPUTS. With the gate computed from x, at most three buffers are alive."""
+    """Called with this rank's `pass_inputs`. Without a stored gate, at most three buffers are alive."""
     problem, dtype = replace(whole, shard_rows=exchange.rows[exchange.rank]), whole.plane_dtype
     sides = {"left_rows": replace(problem, sides=range(1)), "right_rows": replace(problem, sides=range(1, 2))}
     buffers = pass_buffers(problem) | result_buffer(problem, x)
@@ -141,4 +140,4 @@ def plan_sharded(
         channels("left"), channels("right"), channels("product", False), count, problem.batch, n, n, n
     )
     steps = passes(Schedule(problem, [Block(sides, gemm)], after=after), kernels, strides)
-    return LaunchList(steps, INPUTS, buffers, (problem.variant.target,), x.device)
+    return LaunchList(steps, pass_inputs(problem), buffers, (problem.variant.target,), x.device)

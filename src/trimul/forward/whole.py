@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from trimul.forward.passes import Block, Schedule, pass_buffers, passes, result_buffer
+from trimul.forward.passes import Block, Schedule, pass_buffers, pass_inputs, passes, result_buffer
 from trimul.kernels.configs import Kernels
 from trimul.problem.gemm import operand_in, product_gemm
 from trimul.problem.sizes import Problem
-from trimul.problem.weights import INPUTS
 from trimul.runtime.launch import FastStart, LaunchList, Names, Sizes
 
 
@@ -20,10 +19,12 @@ def whole_schedule(problem: Problem) -> Schedule:
 def plan_whole(
     problem: Problem, kernels: Kernels, x: torch.Tensor, strides: Sizes, saved: Names = ()
 ) -> LaunchList:
-    """Called with INPUTS. It returns the result, and then the `saved` buffers."""
+    """Called with `pass_inputs`. It returns the result, and then the `saved` buffers."""
     # A small buffer of their own would move from call to call, and new addresses need new descriptors.
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    fast_start = FastStart(tables=problem.tables_tensor, planes="planes")
-    return LaunchList(steps, INPUTS, buffers, (problem.variant.target, *saved), x.device, fast_start)
+    # A fast start gives every input to pack, which takes no dropout mask.
+    fast_start = None if problem.variant.dropout else FastStart(tables=problem.tables_tensor, planes="planes")
+    outputs = problem.variant.target, *saved
+    return LaunchList(steps, pass_inputs(problem), buffers, outputs, x.device, fast_start)

@@ -1,17 +1,30 @@
 """What the patched layers of every host share."""
 
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from trimul.dispatch.call import Accuracy, model_variant, update
+from trimul.dispatch.arguments import check_call
+from trimul.dispatch.cache import MALFORMED, find_plan
+from trimul.dispatch.call import Accuracy, model_variant, update, with_sum
 from trimul.dispatch.decision import wants_gradients
+from trimul.hosts.blocks import is_added_at_once
+from trimul.hosts.deferred import DeferredUpdate
 from trimul.hosts.sublayers import Sublayers, check_activation, check_plain, read_eps, read_weights, unbundled
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.runtime.compat import has_global_hooks
+
+Form = Literal["result", "update", "sum", "in place"]
+"""What a `forward` wants. "result" is the update, to return as it is, and so it may be a DeferredUpdate.
+
+The other three are tensors: the update, x plus the update, and x itself with the update added.
+"""
+FUSED: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The layers that have had their residual fused, outside compiled code."""
 
 
 def in_backward_pass() -> bool:
@@ -33,11 +46,8 @@ class PatchedLayer:
         """Why another library is to serve this host's layers, if one is."""
         return ""
 
-    def trimul_update(self, x: torch.Tensor, mask: Mask, incoming: bool, add: bool = False) -> torch.Tensor:
-        """The update, or with `add`, x after the update has been added to it.
-
-        It raises NotImplementedError for a call that only the host's own code can serve.
-        """
+    def trimul_update(self, x: torch.Tensor, mask: Mask, incoming: bool, form: Form = "result") -> Any:
+        """It raises NotImplementedError for a call that only the host's own code can serve."""
         names = self.trimul_sublayers
         weights = read_weights(self, names)
         check_activation(self, names)
@@ -45,13 +55,41 @@ class PatchedLayer:
         # Checkpointing gets this far in a backward pass only to repeat a call that the kernels served.
         if has_global_hooks() and (torch.compiler.is_dynamo_compiling() or not in_backward_pass()):
             raise NotImplementedError("global module hooks are waiting for the layer's sublayers")
-        if add and wants_gradients((x, mask, *weights)):
-            return x.add_(self.trimul_update(x.clone(), mask, incoming))  # Autograd keeps the copy.
-        variant = model_variant(x, incoming, read_eps(self, names), self.trimul_precision, add)
-        return self.trimul_call(x, mask, weights if names.left_gate else unbundled(weights), variant)
+        if form == "in place" and wants_gradients((x, mask, *weights)):
+            return x.add_(self.trimul_update(x.clone(), mask, incoming, "update"))  # Autograd keeps the copy.
+        weights = weights if names.left_gate else unbundled(weights)
+        variant = model_variant(x, incoming, read_eps(self, names), self.trimul_precision)
+        variant = with_sum(variant, x, residual=form == "sum", in_place=form == "in place")
+        self.trimul_observe(x, mask, weights, variant)
+        if torch.compiler.is_compiling():
+            return update(x, mask, weights, variant)
+        if form == "result" and can_wait(self, x, mask, weights):
+            return DeferredUpdate(x, mask, weights, variant, self.trimul_note_fused)
+        result = update(x, mask, weights, variant)
+        if variant.residual:
+            self.trimul_note_fused()
+        return result
 
-    def trimul_call(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
-        return update(x, mask, weights, variant)
+    def trimul_observe(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
+        """It hears of each call that trimul is about to serve."""
+
+    def trimul_note_fused(self) -> None:
+        FUSED.add(self)
+
+
+def can_wait(layer: Any, x: torch.Tensor, mask: Mask, weights: Weights) -> bool:
+    """Whether the work can wait for the block's sum. A refusal cannot: the host may have to take over."""
+    if type(x) is not torch.Tensor or torch.jit.is_tracing() or not is_added_at_once(layer):
+        return False
+    try:
+        return find_plan("checked", (x, mask, *weights), is_valid, x, mask, weights)
+    except MALFORMED:
+        return False
+
+
+def is_valid(x: torch.Tensor, mask: Mask, weights: Weights) -> bool:
+    check_call(x, mask, weights)
+    return True
 
 
 Replacements = dict[str, list[type[PatchedLayer]]]

@@ -1,6 +1,7 @@
 """OpenFold 2's layer, transformers' port of it for ESMFold, and what its other descendants share.
 
-With `inplace_safe` they may write into z, and with `_add_with_inplace` too they return z + update.
+With `inplace_safe` they may write into z, and with `_add_with_inplace` too they return z + update. The
+update is then never deferred, and routes.py relies on that.
 """
 
 import torch
@@ -38,13 +39,18 @@ class OpenFoldFamily(PatchedLayer):
     def trimul_forward(
         self, z: torch.Tensor, mask: torch.Tensor | None, in_place: bool, add: bool, overwrite: bool
     ) -> torch.Tensor:
-        result = self.trimul_update(z, mask, not self._outgoing, in_place and add)
-        return z.copy_(result) if in_place and overwrite and not add else result
+        if not in_place:
+            return self.trimul_update(z, mask, not self._outgoing)
+        result = self.trimul_update(z, mask, not self._outgoing, "in place" if add else "update")
+        return z.copy_(result) if overwrite and not add else result
 
-    def trimul_beside(self, z: torch.Tensor, mask: torch.Tensor | None, add: bool) -> torch.Tensor:
-        """As a branch for cuEquivariance that adds z, and leaves it be."""
-        update = self.trimul_update(z, mask, not self._outgoing)
-        return z + update if add else update
+    def trimul_beside(
+        self, z: torch.Tensor, mask: torch.Tensor | None, in_place: bool, add: bool
+    ) -> torch.Tensor:
+        """As a branch for cuEquivariance, which leaves z be."""
+        if not in_place:
+            return self.trimul_update(z, mask, not self._outgoing)
+        return self.trimul_update(z, mask, not self._outgoing, "sum" if add else "update")
 
 
 class OpenFoldLayer(OpenFoldFamily):
@@ -77,7 +83,7 @@ class SwitchedOpenFoldLayer(OpenFoldFamily):
         _inplace_chunk_size: int | None = 256,
     ) -> torch.Tensor:
         if use_cuequivariance_multiplicative_update:
-            return self.trimul_beside(z, mask, inplace_safe and _add_with_inplace)
+            return self.trimul_beside(z, mask, inplace_safe, _add_with_inplace)
         overwrite = _inplace_chunk_size is not None and self.trimul_sublayers.right is not None
         return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, overwrite)
 

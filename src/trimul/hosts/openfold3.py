@@ -29,10 +29,10 @@ class OpenFold3Layer(openfold.OpenFoldFamily):
         _add_with_inplace: bool = False,
         _inplace_chunk_size: int | None = 256,
     ) -> torch.Tensor:
-        # Its cuEquivariance branch returns the update alone, whatever else it is told.
-        in_place = inplace_safe and not use_cueq_triangle_kernels
+        if use_cueq_triangle_kernels:  # That branch returns the update alone, whatever else it is told.
+            return self.trimul_beside(z, mask, inplace_safe, add=False)
         overwrite = self.trimul_overwrites(_inplace_chunk_size is not None, use_triton_triangle_kernels)
-        return self.trimul_forward(z, mask, in_place, _add_with_inplace, overwrite)
+        return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, overwrite)
 
 
 class FusedOpenFold3Layer(OpenFold3Layer):

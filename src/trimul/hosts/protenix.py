@@ -43,7 +43,7 @@ class ProtenixLayer(openfold.OpenFoldFamily):
         if triangle_multiplicative != "torch" and self.c_z == self.c_hidden:
             if triangle_multiplicative != "cuequivariance":
                 raise unknown_choice(triangle_multiplicative)
-            return self.trimul_beside(z, mask, inplace_safe and _add_with_inplace)
+            return self.trimul_beside(z, mask, inplace_safe, _add_with_inplace)
         return self.trimul_forward(z, mask, inplace_safe, _add_with_inplace, _inplace_chunk_size is not None)
 
 

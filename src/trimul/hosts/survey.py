@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from trimul.hosts.layer import PatchedLayer
+from trimul.hosts.layer import FUSED, PatchedLayer
 from trimul.hosts.recognise import host_of, is_ours, is_triangle_layer, reason_to_leave_out, replacement_for
 from trimul.hosts.sublayers import check_sublayers
 from trimul.hosts.wrappers import is_replaced
@@ -55,11 +55,15 @@ def state_of(name: str, layer: nn.Module) -> str:
         return f"refused: {refusal}"
     if isinstance(layer, PatchedLayer):
         precision = layer.trimul_precision
-        return "patched" if precision == "tf32" else f"patched, with precision {precision!r}"
+        state = "patched" if precision == "tf32" else f"patched, with precision {precision!r}"
+        return f"{state}; residual fused" if layer in FUSED else state
     return "known, and not patched"
 
 
 def explain_model(model: nn.Module) -> str:
     layers = triangle_layers(model)
     lines = [f"{label_of(name, layer)}: {state_of(name, layer)}" for name, layer in layers.items()]
+    if patched := [layer for layer in layers.values() if isinstance(layer, PatchedLayer)]:
+        fused = sum(layer in FUSED for layer in patched)
+        lines.append(f"The residual has been fused in {fused} of {len(patched)}, in the eager calls so far")
     return "\n".join(lines) or f"{type(model).__name__} has no triangle multiplicative update"

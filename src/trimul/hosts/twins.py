@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trimul.hosts.layer import PatchedLayer
+from trimul.hosts.layer import Form, PatchedLayer
 from trimul.hosts.sublayers import Sublayers, known_base, unbundled
 from trimul.naive import naive_update
 from trimul.problem.sizes import Variant
@@ -82,9 +82,11 @@ class Twins:
         matrix = self.weights.left.T
         return 1e-4 + 20 * distance(rows @ matrix, rows.double() @ matrix.double())
 
-    def update(self, x: torch.Tensor, mask: Mask, incoming: bool, add: bool = False) -> torch.Tensor:
+    def update(self, x: torch.Tensor, mask: Mask, incoming: bool, form: Form = "result") -> torch.Tensor:
         update = naive_update(x, mask, self.weights, Variant(incoming, gate_last=True, eps=EPS))
-        return x.add_(update) if add else update
+        if form == "in place":
+            return x.add_(update)
+        return x + update if form == "sum" else update
 
     def host_twin(self, layer: nn.Module, host: type, training: bool) -> Any:
         for part in self.parts.values():

@@ -22,6 +22,8 @@ MAX_SPLITS = constant(MAX_MASK_SPLITS)
 CEILING = constant(HALF_RANGE)  # It is also what the output gate holds when fully open.
 INTERPRETED = constant(interpreting())
 
+DROPOUT_STEPS = ("dropout_batch_step", "dropout_row_step", "dropout_column_step")
+
 # The rows of the tables
 INPUT_GAMMA = constant(InputAffine.GAMMA.value)
 INPUT_BETA = constant(InputAffine.BETA.value)
@@ -41,6 +43,16 @@ class Place(NamedTuple):
     column: tl.tensor
     plane_row: tl.tensor
     plane_offset: tl.tensor  # in that row of a channel
+
+
+class DropoutMask(NamedTuple):
+    """Its steps count its own positions, and are 0 along an axis that shares it."""
+
+    start: tl.tensor
+    batch_step: tl.tensor
+    row_step: tl.tensor
+    column_step: tl.tensor
+    rows: tl.tensor  # of the window, in each batch element
 
 
 class RowStats(NamedTuple):
@@ -113,6 +125,14 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
     column = (tile - line * row_tiles) * WIDTH
     element = line // rows
     return Place(line, column, line - element * rows, element * padded(columns) + column)
+
+
+@triton.jit
+def dropout_at(dropout: DropoutMask, line: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Pointers to the mask for these positions of x. It has WIDTH values for each: 1, or x's channels."""
+    element = line // dropout.rows
+    start = element * dropout.batch_step + (line - element * dropout.rows) * dropout.row_step
+    return dropout.start + (start + column * dropout.column_step).to(tl.int64) * WIDTH
 
 
 @triton.jit

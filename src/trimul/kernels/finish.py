@@ -1,25 +1,30 @@
-"""Pass 3: LayerNorm over the channels, output gate and output projection."""
+"""Pass 3: LayerNorm over the channels, output gate and output projection, and any dropout and residual."""
 
 import triton
 import triton.language as tl
 
 from trimul.kernels.common import (
     BLOCK,
+    DROPOUT_STEPS,
     OUTPUT_BIAS,
     OUTPUT_SCALE,
     PRODUCT_BETA,
     PRODUCT_GAMMA,
     PRODUCT_SCALE,
+    DropoutMask,
+    dropout_at,
     locate,
     matmul,
     rounded,
 )
 
 
-@triton.jit(do_not_specialize=["n", "rows", "columns"])
+@triton.jit(do_not_specialize=["n", "rows", "columns", *DROPOUT_STEPS])
 def finish_kernel(
     product: tl.tensor,
     gate: tl.tensor,
+    residual: tl.tensor,  # x, or None. It may be y.
+    dropout: tl.tensor,  # or None
     y: tl.tensor,
     # Tables
     weights: tl.tensor,
@@ -34,13 +39,18 @@ def finish_kernel(
     product_channel_stride: tl.int64,
     gate_stride: tl.int64,
     gate_channel_stride: tl.int64,
+    # The dropout mask's layout
+    dropout_batch_step: tl.int32,
+    dropout_row_step: tl.int32,
+    dropout_column_step: tl.int32,
+    DROPOUT_WIDTH: tl.constexpr,
     # The layer
     eps: tl.float32,
     DIM: tl.constexpr,
     HIDDEN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
     GATE_LAST: tl.constexpr,
-    RESIDUAL: tl.constexpr,  # y is x, and the update is added to it.
+    IN_PLACE: tl.constexpr,
     # One product's tile
     POSITIONS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -74,7 +84,11 @@ def finish_kernel(
         z *= gates.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
-    y += (place.line.to(tl.int64) * n + place.column + position[:, None]) * DIM
+    column = place.column + position[:, None]
+    pair = (place.line.to(tl.int64) * n + column) * DIM
+    if dropout is not None:
+        layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
+        factors = dropout_at(layout, place.line, column, DROPOUT_WIDTH)
     for first in range(0, DIM, OUTPUTS):
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
@@ -84,8 +98,13 @@ def finish_kernel(
         if GATE_LAST:
             update += tl.load(output_affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
-        real = (place.column + position < columns)[:, None] & (outputs < DIM)[None, :]
-        if RESIDUAL:
-            update += tl.load(y + outputs[None, :], real).to(tl.float32)
+        real = (column < columns) & (outputs < DIM)[None, :]
+        if DROPOUT_WIDTH > 1:
+            update *= tl.load(factors + outputs[None, :], real).to(tl.float32)
+        elif DROPOUT_WIDTH == 1:
+            update *= tl.load(factors, column < columns).to(tl.float32)
+        if residual is not None:
+            update += tl.load(residual + pair + outputs[None, :], real).to(tl.float32)
+        if IN_PLACE:
             tl.debug_barrier()  # Several threads may read an element that one of them writes.
-        tl.store(y + outputs[None, :], rounded(update, y.dtype.element_ty), real)
+        tl.store(y + pair + outputs[None, :], rounded(update, y.dtype.element_ty), real)

@@ -1,6 +1,6 @@
 """From a configuration to its launch: the portable kernels and cuBLAS.
 
-The tensors are named "x", "mask", "tables", "product" and "y", and the weights as in `Weights`.
+The tensors are named "x", "mask", "dropout", "tables", "product" and "y", and the weights as in `Weights`.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from trimul.kernels.common import DROPOUT_STEPS
 from trimul.kernels.configs import Config, Contract, CublasContract, Finish, Pack, Project
 from trimul.kernels.contract import contract_kernel
 from trimul.kernels.finish import finish_kernel
@@ -23,6 +24,8 @@ from trimul.problem.tables import lay_out_tables, mask_splits, window_tables
 from trimul.problem.weights import INPUTS
 from trimul.runtime.launch import NOTHING, Arguments, HostStep, Launch, LaunchList, Pointer, Step
 from trimul.runtime.release import interpreting
+
+NO_DROPOUT = dict(dict.fromkeys(DROPOUT_STEPS, 0), dropout=NOTHING, DROPOUT_WIDTH=0)
 
 
 @singledispatch
@@ -53,6 +56,25 @@ def window_arguments(problem: Problem, *tables: str) -> Arguments:
     named = window_tables(problem).named("mask_scale", *tables)
     window = problem.window
     return dict(named, n=problem.n, rows=window.rows, columns=window.columns, eps=problem.variant.eps)
+
+
+def dropout_arguments(problem: Problem) -> Arguments:
+    """The dropout mask, from the corner of the window."""
+    if (dropout := problem.variant.dropout) is None:
+        return dict(NO_DROPOUT)
+    width = problem.dim if dropout.by_channel else 1
+    columns = problem.n if dropout.by_column else 1
+    rows = problem.height if dropout.by_row else 1
+    row_step = columns if dropout.by_row else 0
+    column_step = 1 if dropout.by_column else 0
+    corner = problem.window.row * row_step + problem.window.column * column_step
+    return dict(
+        dropout=Pointer("dropout", 0, dropout.dtype).plus(corner * width),
+        dropout_batch_step=rows * columns if dropout.by_batch else 0,
+        dropout_row_step=row_step,
+        dropout_column_step=column_step,
+        DROPOUT_WIDTH=width,
+    )
 
 
 def project_arguments(problem: Problem) -> Arguments:
@@ -172,9 +194,10 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
     gate = operand_in(planes, problem, problem.operand_channels)
     gate_stride, gate_channel_stride, _ = gate.planes.strides
     arguments = dict(
-        window_arguments(problem, "output_affine", "product_affine"),
+        window_arguments(problem, "output_affine", "product_affine") | dropout_arguments(problem),
         product=product.start,
         gate=gate.start,
+        residual=window_corner(problem) if problem.variant.residual else NOTHING,
         y=window_corner(problem, result=True),
         weights=lay_out_tables(problem).output,
         product_stride=product_stride,
@@ -185,7 +208,7 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
         HIDDEN=problem.hidden,
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         GATE_LAST=problem.variant.gate_last,
-        RESIDUAL=problem.variant.residual,
+        IN_PLACE=problem.variant.in_place,
         OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
     )
     return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)

@@ -21,6 +21,16 @@ def power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
+class Dropout(NamedTuple):
+    """A dropout mask as the kernels take it: contiguous, and of size 1 along any axis that shares it."""
+
+    dtype: torch.dtype
+    by_batch: bool
+    by_row: bool
+    by_column: bool
+    by_channel: bool
+
+
 class Variant(NamedTuple):
     """Which formula. The defaults are the leaderboard's."""
 
@@ -31,6 +41,13 @@ class Variant(NamedTuple):
     output: torch.dtype = torch.float32
     residual: bool = False  # The result is x plus the update.
     in_place: bool = False  # The result is written over x.
+    update: torch.dtype | None = None  # The update's dtype, if the residual or the dropout widens the result.
+    dropout: Dropout | None = None  # The update is multiplied by such a mask.
+
+    @property
+    def update_dtype(self) -> torch.dtype:
+        """It decides the accuracy."""
+        return self.update or self.output
 
     @property
     def target(self) -> str:
@@ -82,8 +99,8 @@ class Problem:
 
     @property
     def plane_dtype(self) -> torch.dtype:
-        """A bfloat16 result gets float32's range throughout."""
-        ranged = self.variant.output == torch.bfloat16 and not self.variant.ieee
+        """A bfloat16 update gets float32's range throughout."""
+        ranged = self.variant.update_dtype == torch.bfloat16 and not self.variant.ieee
         return torch.bfloat16 if ranged else self.operand
 
     @property

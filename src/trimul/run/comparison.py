@@ -17,8 +17,9 @@ BLOCK_BYTES = 2**28
 @torch.no_grad()
 def first_call_error(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> float:
     """The norm of the update's error over its own. It leaves x be, and a NaN gives infinity."""
+    # A residual would hide the update's error.
+    variant = variant._replace(residual=False, in_place=False, output=variant.update_dtype, update=None)
     # The job's setting is not ours to change. Where it would spoil float32, `ieee` takes float64.
-    variant = variant._replace(residual=False, in_place=False)  # A residual would hide the update's error.
     exact = variant._replace(ieee=x.is_cuda and allows_tf32(), output=torch.float32)
     operand = x.shape[-2] ** 2 * weights.out.shape[1] * wide_dtype(x, exact).itemsize
     want = in_pytorch_blocks(exact, pytorch_lines(x, weights, exact, operand + BLOCK_BYTES), x, mask, weights)

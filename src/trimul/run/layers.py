@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trimul.dispatch.call import update
 from trimul.dispatch.notices import divert_warnings
 from trimul.hosts.classes import Patched, patched_class
-from trimul.hosts.layer import PatchedLayer
+from trimul.hosts.layer import Form, PatchedLayer
 from trimul.hosts.recognise import (
     can_be_tried,
     host_of,
@@ -49,21 +48,24 @@ class Watched:
         if self in ENTRIES:
             note_refusal(ENTRIES[self], reason)
 
-    def trimul_update(
-        self: Any, x: torch.Tensor, mask: Mask, incoming: bool, add: bool = False
-    ) -> torch.Tensor:
+    def trimul_update(self: Any, x: torch.Tensor, mask: Mask, incoming: bool, form: Form = "result") -> Any:
         refuse_if_recorded()
         if not torch.compiler.is_compiling() and id(self) in UNSEEN and (reason := reason_to_leave_out(self)):
             raise NotImplementedError(reason)  # The job has changed it since it was built.
-        return PatchedLayer.trimul_update(self, x, mask, incoming, add)
+        return PatchedLayer.trimul_update(self, x, mask, incoming, form)
 
-    def trimul_call(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> torch.Tensor:
+    def trimul_observe(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
         if torch.compiler.is_compiling():
             observe_compiled(x, mask, weights)
         elif id(self) in UNSEEN and self in ENTRIES:
             observe(ENTRIES[self], x, mask, weights, variant)
             UNSEEN.discard(id(self))
-        return update(x, mask, weights, variant)
+
+    def trimul_note_fused(self: Any) -> None:
+        PatchedLayer.trimul_note_fused(self)
+        if (entry := ENTRIES.get(self)) and not entry.fused:
+            entry.fused = True
+            LEDGER.save()
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         """As the host's own layer, so that what a job saves loads without trimul, and with `weights_only`.

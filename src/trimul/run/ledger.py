@@ -20,6 +20,7 @@ class Entry:
     left_alone: str = ""  # why its own code served some call
     has_rival: bool = False  # Another library serves it, so even its calls of cuEquivariance are left alone.
     kernels: str = ""  # those of its first call
+    fused: bool = False  # Some call had its residual fused.
     error: float | None = None
     dtype: str = ""
     unchecked: str = ""  # why --check has no error for it
@@ -56,6 +57,8 @@ class Ledger:
             parts = ["no eager call was served" if self.compiled else "nothing was patched"]
         for kernels, count in Counter(entry.kernels for entry in served).items():
             parts.append(f"{count} ran on {kernels}" if kernels else f"{count} not called")
+        if any(entry.kernels and not entry.redirected for entry in served):
+            parts.append(f"residual fused in {sum(entry.fused for entry in served)}")
         told = {f"is using {entry.kernels}" for entry in served}
         parts += [f"it {note}" for note in self.notes if note not in told]
         if self.compiled:
@@ -89,6 +92,7 @@ class Ledger:
         self.notes.clear()
         for entry in self.entries:
             entry.kernels, entry.error, entry.unchecked = "", None, ""
+            entry.fused = False
 
 
 LEDGER = Ledger()

@@ -9,10 +9,10 @@ from trimul.dispatch.arguments import check_call, is_sharded
 from trimul.dispatch.checks import check_widths
 from trimul.dispatch.decision import decide, is_virtual
 from trimul.functional import parse_precision
+from trimul.hosts.callers import calling_modules
 from trimul.hosts.survey import label_of
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
-from trimul.run.callers import calling_modules
 from trimul.run.command import CHECK, PRECISION
 from trimul.run.comparison import first_call_error
 from trimul.run.ledger import LEDGER, Entry
@@ -99,7 +99,7 @@ def check(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: 
         stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
         try:
             entry.error = unobserved(error_on_stream, stream, x, mask, weights, variant)
-            entry.dtype = str(variant.output).removeprefix("torch.")
+            entry.dtype = str(variant.update_dtype).removeprefix("torch.")
         except torch.OutOfMemoryError:
             entry.unchecked = "there was too little free memory"
         except Exception as error:  # The job does not depend on this.

@@ -12,9 +12,9 @@ from trimul.dispatch.arguments import weights_by_name
 from trimul.dispatch.call import model_variant
 from trimul.dispatch.notices import divert_warnings
 from trimul.functional import checked_eps, is_incoming, parse_precision, triangle_multiplicative_update
+from trimul.hosts.callers import calling_modules
 from trimul.hosts.sublayers import check_plain
 from trimul.hosts.survey import label_of
-from trimul.run.callers import calling_modules
 from trimul.run.ledger import LEDGER, Entry
 from trimul.run.observe import (
     ENTRIES,

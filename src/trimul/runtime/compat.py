@@ -27,6 +27,7 @@ HAS_LEVEL = forward_level() is not None
 DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", None)
 HOOK_DICTS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
 MODULE_DICTS = vars(torch.nn.Module()).keys() >= {"_modules", "_parameters", *HOOK_DICTS}
+MODULE_CALL = torch.nn.Module.__call__
 GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}", None) for name in sorted(HOOK_DICTS))
 LAST_KNOWN_TORCH = "2.15"
 DIRECT_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))
@@ -53,6 +54,13 @@ def look_inside(layer: Any, name: str) -> tuple[Any, Mapping[str, Any], Any]:
         with getattr(probe, f"register_{kind}_hook")(print) as handle:
             found.append(len(handle.hooks_dict_ref()) > 1)
     return part, dict(part.named_parameters(recurse=False)), any(found)
+
+
+def calls_only_forward(module: torch.nn.Module) -> bool:
+    """Whether a call goes straight to its class's `forward`, global hooks aside. It may wrongly say no."""
+    own = vars(module)
+    wrapped = "forward" in own or own.get("_compiled_call_impl") or type(module).__call__ is not MODULE_CALL
+    return MODULE_DICTS and not wrapped and not any(own[name] for name in HOOK_DICTS)
 
 
 def has_global_hooks() -> bool:

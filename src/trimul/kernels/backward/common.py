@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from trimul.kernels.common import BLOCK, locate, rounded
+from trimul.kernels.common import BLOCK, DropoutMask, dropout_at, locate, rounded
 
 
 class Indices(NamedTuple):
@@ -31,6 +31,8 @@ class Run(NamedTuple):
     by_position: Indices
     in_x: Indices  # The padding does not exist here.
     in_planes: PlanePlaces
+    line: tl.tensor  # in x, as in a Place
+    columns: tl.tensor
 
 
 class PlaneArray(NamedTuple):
@@ -55,6 +57,7 @@ def find_run(first: tl.tensor, n: tl.tensor, positions: tl.tensor, COUNT: tl.con
         real = live & (steps < n - place.column - inside)
         in_x = Indices(steps, real, place.line.to(tl.int64) * n + place.column + inside)
         places = PlanePlaces(steps, live, place.plane_row.to(tl.int64), place.plane_offset + inside)
+        columns = place.column + inside + steps
     else:
         place = locate((first + steps) // BLOCK, n, n)
         inside = steps % BLOCK
@@ -62,7 +65,9 @@ def find_run(first: tl.tensor, n: tl.tensor, positions: tl.tensor, COUNT: tl.con
         pairs = place.line.to(tl.int64) * n + place.column + inside
         in_x = Indices(pairs, live & (place.column + inside < n), 0)
         places = PlanePlaces(inside, live, place.plane_row.to(tl.int64), place.plane_offset)
-    return Run(by_position=Indices(steps, live, first.to(tl.int64)), in_x=in_x, in_planes=places)
+        columns = place.column + inside
+    by_position = Indices(steps, live, first.to(tl.int64))
+    return Run(by_position=by_position, in_x=in_x, in_planes=places, line=place.line, columns=columns)
 
 
 @triton.jit
@@ -108,6 +113,17 @@ def load_tile(tile: Tile) -> tl.tensor:
 @triton.jit
 def load_vector(vector: tl.tensor, indices: Indices) -> tl.tensor:
     return load_tile(in_vector(vector, indices))
+
+
+@triton.jit
+def load_dropout(dropout: DropoutMask, run: Run, channels: Indices, WIDTH: tl.constexpr) -> tl.tensor:
+    """As float32 [positions, channels], or [positions, 1] if that is the mask's WIDTH."""
+    pointers = dropout_at(dropout, run.line, run.columns, WIDTH)[:, None]
+    exist = run.in_x.exist[:, None]
+    if WIDTH > 1:
+        pointers += channels.offsets[None, :]
+        exist &= channels.exist[None, :]
+    return load_tile(Tile(pointers, exist)).to(tl.float32)
 
 
 @triton.jit

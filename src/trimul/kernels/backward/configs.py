@@ -69,6 +69,8 @@ def span(width: int) -> int:
 
 def operands_problem(problem: Problem) -> Problem:
     """What the projection solves to make left and right again: no gate, and bfloat16 if that will do."""
-    output = torch.bfloat16 if problem.variant.output == torch.float16 else problem.variant.output
-    variant = problem.variant._replace(output=output)
+    dtype = problem.variant.update_dtype
+    variant = problem.variant._replace(
+        output=torch.bfloat16 if dtype == torch.float16 else dtype, update=None
+    )
     return replace(problem, recompute_gate=True, variant=variant)

@@ -12,12 +12,13 @@ from trimul.kernels.backward.common import (
     find_run,
     in_matrix,
     in_planes,
+    load_dropout,
     load_tile,
     load_vector,
     span_of,
     store_tile,
 )
-from trimul.kernels.common import matmul
+from trimul.kernels.common import DROPOUT_STEPS, DropoutMask, matmul
 
 
 @triton.jit
@@ -36,7 +37,7 @@ def through_gate(grad: tl.tensor, logit: tl.tensor, value: tl.tensor) -> tl.tupl
     return dvalue * (1.0 - gate) * value, dvalue
 
 
-@triton.jit(do_not_specialize=["n"])
+@triton.jit(do_not_specialize=["n", *DROPOUT_STEPS])
 def gate_backward_kernel(
     # The layer's inputs and parameters
     normed: tl.tensor,
@@ -47,6 +48,7 @@ def gate_backward_kernel(
     grads: tl.tensor,
     scales: tl.tensor,
     scaled_mask: tl.tensor,
+    dropout: tl.tensor,  # of the RESULT, or None
     # Written
     dlinear: tl.tensor,
     # Layout
@@ -54,6 +56,10 @@ def gate_backward_kernel(
     positions: tl.int32,
     row_stride: tl.int64,
     channel_stride: tl.int64,
+    dropout_batch_step: tl.int32,
+    dropout_row_step: tl.int32,
+    dropout_column_step: tl.int32,
+    DROPOUT_WIDTH: tl.constexpr,
     # The layer's widths
     DIM: tl.constexpr,
     VALUE_INPUTS: tl.constexpr,
@@ -73,6 +79,9 @@ def gate_backward_kernel(
         grad = load_tile(in_matrix(grads, run.in_x, outputs, OUTPUTS))
     else:
         grad = load_tile(in_planes(PlaneArray(grads, row_stride, channel_stride), run.in_planes, outputs))
+    if dropout is not None:
+        layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, n)
+        grad = grad.to(tl.float32) * load_dropout(layout, run, outputs, DROPOUT_WIDTH)
 
     value_weights = weights + OUTPUTS * DIM
     logit = tl.zeros([POSITIONS, CHANNELS], tl.float32)

@@ -12,6 +12,7 @@ from trimul.kernels.backward.common import (
     find_run,
     in_matrix,
     in_planes,
+    load_dropout,
     load_tile,
     load_vector,
     narrow,
@@ -20,7 +21,7 @@ from trimul.kernels.backward.common import (
 )
 from trimul.kernels.backward.gate import through_gate, unscale_gradient
 from trimul.kernels.backward.norm import NormedRows, store_source_gradient
-from trimul.kernels.common import matmul
+from trimul.kernels.common import DROPOUT_STEPS, DropoutMask, matmul
 
 
 @triton.jit
@@ -28,7 +29,7 @@ def multiply(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     return matmul(a, b, tl.zeros([a.shape[0], b.shape[1]], tl.float32), PRECISION)
 
 
-@triton.jit(do_not_specialize=["n", "splits", "steps"])
+@triton.jit(do_not_specialize=["n", "splits", "steps", *DROPOUT_STEPS])
 def layer_backward_kernel(
     # The layer's inputs and parameters
     normed: tl.tensor,
@@ -39,11 +40,13 @@ def layer_backward_kernel(
     grads: tl.tensor,
     scales: tl.tensor,
     scaled_mask: tl.tensor,
+    dropout: tl.tensor,  # of the RESULT, or None
     # The gradient of `normed` from the layers so far, or None
     earlier: tl.tensor,
     # The norm through which to take the gradient of the value's input, or None
     shift: tl.tensor,
     rstd: tl.tensor,
+    dresidual: tl.tensor,  # what x's gradient gets besides, or None
     # Written, or None
     x_out: tl.tensor,  # the gradient of `normed`, or of x
     product_out: tl.tensor,  # the gradient of `normed_product`, or of the product
@@ -55,6 +58,10 @@ def layer_backward_kernel(
     steps: tl.int32,  # runs in each split
     row_stride: tl.int64,
     channel_stride: tl.int64,
+    dropout_batch_step: tl.int32,
+    dropout_row_step: tl.int32,
+    dropout_column_step: tl.int32,
+    DROPOUT_WIDTH: tl.constexpr,
     # The layer's widths
     DIM: tl.constexpr,
     VALUE_INPUTS: tl.constexpr,
@@ -104,6 +111,9 @@ def layer_backward_kernel(
         if RESULT:
             value_rows = load_tile(in_matrix(normed_product, ahead.by_position, value_channels, VALUE_INPUTS))
             grad = dy.to(tl.float32)
+            if dropout is not None:
+                layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, n)
+                grad *= load_dropout(layout, run, outputs, DROPOUT_WIDTH)
         else:
             value_rows = rows
             grad = load_tile(
@@ -152,7 +162,7 @@ def layer_backward_kernel(
             else:
                 dx = PlaneArray(x_out, row_stride, channel_stride)
                 store_source_gradient(
-                    dx, acc, norm, run, channels, DIM, PRECISION, PRODUCT=False, JOINED=True
+                    dx, acc, dresidual, norm, run, channels, DIM, PRECISION, PRODUCT=False, JOINED=True
                 )
         if product_out is not None:
             acc = tl.trans(narrow(dproduct, rows.dtype, "ieee")).to(tl.float32)
@@ -161,7 +171,16 @@ def layer_backward_kernel(
             else:
                 planes = PlaneArray(product_out, row_stride, channel_stride)
                 store_source_gradient(
-                    planes, acc, norm, run, value_channels, VALUE_INPUTS, PRECISION, PRODUCT=True, JOINED=True
+                    planes,
+                    acc,
+                    None,
+                    norm,
+                    run,
+                    value_channels,
+                    VALUE_INPUTS,
+                    PRECISION,
+                    PRODUCT=True,
+                    JOINED=True,
                 )
 
     if partials is not None:

@@ -76,6 +76,7 @@ def input_gradient_kernel(
     normed: tl.tensor,
     shift: tl.tensor,
     rstd: tl.tensor,
+    dresidual: tl.tensor,  # what x's gradient gets besides, or None
     # Written
     out: tl.tensor,
     # Layout
@@ -112,4 +113,4 @@ def input_gradient_kernel(
     else:
         norm = load_normed_rows(normed, shift, rstd, run, inputs, INPUTS)
         target = PlaneArray(out, row_stride, channel_stride)
-        store_source_gradient(target, acc, norm, run, inputs, INPUTS, PRECISION, PRODUCT)
+        store_source_gradient(target, acc, dresidual, norm, run, inputs, INPUTS, PRECISION, PRODUCT)

@@ -93,6 +93,7 @@ def load_normed_rows(
 def store_source_gradient(
     out: PlaneArray,
     dnormed: tl.tensor,
+    dresidual: tl.tensor,  # in x's layout, to add to dx, or None
     norm: NormedRows,
     run: Run,
     channels: Indices,
@@ -113,6 +114,8 @@ def store_source_gradient(
         common = tl.sum(dnormed, 1) * (1.0 / WIDTH)
         along = tl.sum(dnormed * rows, 1) * (1.0 / WIDTH)
     grad = (dnormed - common[:, None] - rows * along[:, None]) * norm.rstd[:, None]
+    if dresidual is not None:
+        grad += load_tile(in_matrix(dresidual, run.in_x, channels, WIDTH)).to(tl.float32)
     if PRODUCT:
         store_tile(in_planes(out, run.in_planes, channels), grad, PRECISION)
     else:
@@ -126,6 +129,7 @@ def norm_backward_kernel(
     normed: tl.tensor,
     shift: tl.tensor,
     rstd: tl.tensor,
+    dresidual: tl.tensor,  # or None
     # Written
     out: tl.tensor,
     # Layout
@@ -146,4 +150,4 @@ def norm_backward_kernel(
     grad = load_tile(in_matrix(dnormed, run.by_position, channels, WIDTH)).to(tl.float32)
     norm = load_normed_rows(normed, shift, rstd, run, channels, WIDTH)
     target = PlaneArray(out, row_stride, channel_stride)
-    store_source_gradient(target, grad, norm, run, channels, WIDTH, PRECISION, PRODUCT)
+    store_source_gradient(target, grad, dresidual, norm, run, channels, WIDTH, PRECISION, PRODUCT)

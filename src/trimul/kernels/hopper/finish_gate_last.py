@@ -4,20 +4,24 @@
     product, x, weights -------------> [ring] <--full, empty--> (1 or 2 warpgroups)
 
 All that a tile needs passes through the one ring, in the order in which it is read, so that no stage waits
-idle for its turn. *Resident* weights fit beside the ring, and are loaded once instead.
+idle for its turn. *Resident* weights fit beside the ring, and are loaded once instead. A dropout mask goes
+straight to the registers: most are small enough to stay in L2, and the ring has no stage to spare.
 """
 
 from typing import NamedTuple
 
 from trimul.kernels.common import (
     CEILING,
+    DROPOUT_STEPS,
     INPUT_BETA,
     OUTPUT_BIAS,
     OUTPUT_SCALE,
     PRODUCT_BETA,
     PRODUCT_SCALE,
+    DropoutMask,
     RowStats,
     apply_norm,
+    dropout_at,
     stats_of_sums,
 )
 from trimul.kernels.hopper.arithmetic import (
@@ -43,6 +47,7 @@ from trimul.kernels.hopper.memory import (
     store_block,
 )
 from trimul.kernels.hopper.tiles import (
+    QueuedTile,
     Scheduler,
     Source,
     as_operand,
@@ -65,6 +70,7 @@ class FinishShape(NamedTuple):
     gate_stages: int  # of weights, for one block of the result. A stage holds two blocks of inputs.
     output_stages: int
     residual: bool
+    dropout_width: int  # 0 without a mask, 1 if a position's channels share it, and otherwise x's
     biased: bool
     # As in GateLastFinish
     stages: int
@@ -286,11 +292,22 @@ def store_previous(pending: PendingStore, STEP: gl.constexpr, STEPS: gl.constexp
 
 
 @gluon.jit
+def find_dropout(
+    dropout: DropoutMask, tile: QueuedTile, columns: gl.tensor, WIDTH: gl.constexpr
+) -> gl.tensor:
+    """Pointers to a tile's mask, [positions, 1]. The padding gets the last column's."""
+    positions = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, mma_layout(64, gl.num_warps())))
+    return dropout_at(dropout, tile.line, gl.minimum(tile.column + positions, columns - 1), WIDTH)[:, None]
+
+
+@gluon.jit
 def gate_last_role(
     out: StagedOutput,
     rings: GateLastRings,
     tables: GateLastTables,
     z_blocks: Smem,  # the first blocks of the normalised product, if the registers cannot hold them all
+    dropout: DropoutMask,  # or ()
+    columns: gl.tensor,
     eps: gl.tensor,
     SHAPE: gl.constexpr,
     X: gl.constexpr,
@@ -323,6 +340,10 @@ def gate_last_role(
             x = x + (as_operand(materialise(normalise_block(x_input, x_tile, X, block))),)
         index = x_tile.first + X.blocks * X.stages_per_block
 
+        if SHAPE.dropout_width:
+            dropout_rows = find_dropout(dropout, tile, columns, SHAPE.dropout_width)
+        if SHAPE.dropout_width == 1:
+            factors = gl.load(dropout_rows)
         arriving = iteration == 0
         weight_index = 0 if SHAPE.resident else index
         result = gl.zeros([16 * gl.num_warps(), 64], out.staging.dtype, mma_layout(64, gl.num_warps()))
@@ -334,6 +355,9 @@ def gate_last_role(
                 logit += channel_row(tables.gate_bias, c_block)
             logits = quarters(logit)
 
+            if SHAPE.dropout_width > 1:  # They arrive during the product.
+                channels = gl.arange(0, 64, gl.SliceLayout(0, mma_layout(64, gl.num_warps())))
+                factors = gl.load(dropout_rows + c_block * 64 + channels[None, :])
             output_weights = WeightBlocks(rings.weights, weight_index + SHAPE.gate_stages, arriving)
             update, gates = multiply_overlapped(z, output_weights, SHAPE.resident, apply_sigmoid, logits)
             stored += 1
@@ -343,6 +367,8 @@ def gate_last_role(
                 update += channel_row(tables.output_affine, OUTPUT_BIAS * X.blocks + c_block)
             update *= side_by_side(side_by_side(gates[0], gates[1]), side_by_side(gates[2], gates[3]))
 
+            if SHAPE.dropout_width:
+                update *= factors.to(gl.float32)
             if X.kept:
                 update += read_block(x_input, x_tile.first + c_block * X.stages_per_block, X, 0, RELEASE=1)
             elif SHAPE.residual:
@@ -357,13 +383,14 @@ def gate_last_role(
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
-@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step"])
+@gluon.jit(do_not_specialize=["n", "rows", "columns", "tiles", "row_step", *DROPOUT_STEPS])
 def finish_gate_last_kernel(
     product: TMA,
     x: TMA,
     gate_weights: TMA,
     weights: TMA,
     y: TMA,
+    dropout: gl.tensor,  # or None
     # Tables
     input_affine: gl.tensor,
     product_affine: gl.tensor,
@@ -377,6 +404,10 @@ def finish_gate_last_kernel(
     columns: gl.int32,
     tiles: gl.int32,
     row_step: gl.int32,
+    # The dropout mask's layout
+    dropout_batch_step: gl.int32,
+    dropout_row_step: gl.int32,
+    dropout_column_step: gl.int32,
     # The layer
     eps: gl.float32,
     FINISH_SHAPE: gl.constexpr,
@@ -416,9 +447,12 @@ def finish_gate_last_kernel(
         output_weights=Source(weights, weight_ring),
     )
     scheduler = Scheduler(queue, Tiling(n, rows, columns, tiles, row_step), mask_scale)
+    dropout_mask: gl.tuple = ()
+    if dropout is not None:
+        dropout_mask = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
     gl.warp_specialize(
         [
-            (gate_last_role, (out, rings, tables, z_blocks, eps, SHAPE, X, PRODUCT)),
+            (gate_last_role, (out, rings, tables, z_blocks, dropout_mask, columns, eps, SHAPE, X, PRODUCT)),
             (load_role, (sources, scheduler, next_tile, SHAPE, X, PRODUCT)),
         ],
         worker_num_warps=[1],

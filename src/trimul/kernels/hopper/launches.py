@@ -16,7 +16,14 @@ from trimul.kernels.hopper.finish import finish_hopper_kernel
 from trimul.kernels.hopper.finish_gate_last import FinishShape, NormShape, finish_gate_last_kernel
 from trimul.kernels.hopper.gluon import TensorDescriptor, gl
 from trimul.kernels.hopper.project import project_hopper_kernel
-from trimul.kernels.launches import constants, plan_pass, project_arguments, window_arguments, window_corner
+from trimul.kernels.launches import (
+    constants,
+    dropout_arguments,
+    plan_pass,
+    project_arguments,
+    window_arguments,
+    window_corner,
+)
 from trimul.problem.constants import InputAffine, ProductAffine
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
@@ -160,10 +167,12 @@ def norm_shape(config: GateLastFinish, width: int, itemsize: int, product: bool,
 
 @plan_pass.register
 def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Launch:
+    dropout = dropout_arguments(problem)
     shape = FinishShape(
         gate_stages=ceil_div(problem.dim, 128),
         output_stages=ceil_div(problem.hidden, 128),
         residual=problem.variant.residual,
+        dropout_width=dropout.pop("DROPOUT_WIDTH"),
         biased=problem.biased,
         stages=config.stages,
         resident=config.resident,
@@ -178,6 +187,7 @@ def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Lau
         width=128,
         x=describe_pairs(window_corner(problem), problem, 64 * config.warpgroups, block=128 // x_size),
         gate_bias=lay_out_tables(problem).bias.plus(4 * problem.hidden),
+        **dropout,
         FINISH_SHAPE=shape,
         X_NORM=norm_shape(config, problem.dim, x_size, product=False, kept=shape.residual and shape.resident),
         PRODUCT_NORM=norm_shape(config, problem.hidden, itemsize=2, product=True, kept=False),

@@ -11,7 +11,7 @@ until the tensor cores had taken the other's too.
 
 from typing import NamedTuple
 
-from trimul.kernels.common import PRODUCT_SCALE, Place
+from trimul.kernels.common import DROPOUT_STEPS, PRODUCT_SCALE, DropoutMask, Place, dropout_at
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, materialise, mma_layout, widen
 from trimul.kernels.hopper.gluon import (
     TMA,
@@ -37,6 +37,7 @@ from trimul.kernels.pack import TO_LOGIT
 BY_OUTPUT = gl.constexpr(mma_layout(64, 8))  # [128 outputs, 64 positions]
 BY_POSITION = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [64 positions, 128]
 WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 2], [8, 4], [8, 1], [1, 0]))  # the same, a row to 4 threads
+COALESCED = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [8, 1], [1, 0]))  # the same, a row to a warp
 
 # The rows of `shifts`
 X_SHIFT = gl.constexpr(0)
@@ -241,17 +242,48 @@ def normalise_rows(rows: gl.tensor, shift: Smem, eps: gl.tensor, out: Smem) -> g
     return rstd
 
 
-@gluon.jit(do_not_specialize=["n", "tiles", "row_step"])
+@gluon.jit
+def prefetch_tile(pairs: gl.tensor, place: Place, n: gl.tensor, wanted: gl.tensor) -> None:
+    """Bring a tile of an array like x into L2."""
+    PTX: gl.constexpr = (
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    address = (pairs + (place.line.to(gl.int64) * n + place.column) * 128).to(gl.int64)
+    size = gl.minimum(n - place.column, 64) * (16 * pairs.dtype.element_ty.primitive_bitwidth)
+    threads = wanted.to(gl.int32)
+    gl.inline_asm_elementwise(PTX, "=r,l,r,r", [address, size, threads], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def load_dy(dy: gl.tensor, place: Place, n: gl.tensor) -> gl.tensor:
+    columns = place.column + gl.arange(0, 64, gl.SliceLayout(1, COALESCED))[:, None]
+    channels = gl.arange(0, 128, gl.SliceLayout(0, COALESCED))[None, :]
+    return gl.load(dy + place.line.to(gl.int64) * n * 128 + (columns * 128 + channels), columns < n, 0.0)
+
+
+@gluon.jit
+def load_dropout(dropout: DropoutMask, place: Place, n: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    columns = place.column + gl.arange(0, 64, gl.SliceLayout(1, COALESCED))[:, None]
+    pointers = dropout_at(dropout, place.line, columns, WIDTH)
+    if WIDTH > 1:
+        pointers += gl.arange(0, 128, gl.SliceLayout(0, COALESCED))[None, :]
+    return gl.load(pointers, columns < n, 0)
+
+
+@gluon.jit(do_not_specialize=["n", "tiles", "row_step", *DROPOUT_STEPS])
 def result_backward_hopper_kernel(
     # Read
     x: TMA,
     product: TMA,
-    grads: TMA,  # dy
     weights: TMA,
     # Written
     normed: TMA,
     dnormed: TMA,
     dproduct: TMA,
+    # The result's gradient
+    dy: TMA,  # or a pointer, if it is STAGED
+    dropout: gl.tensor,  # or None
     # Vectors that are read
     bias: gl.tensor,
     shifts: gl.tensor,
@@ -264,14 +296,27 @@ def result_backward_hopper_kernel(
     n: gl.int32,
     tiles: gl.int32,
     row_step: gl.int32,
+    # The dropout mask's layout
+    dropout_batch_step: gl.int32,
+    dropout_row_step: gl.int32,
+    dropout_column_step: gl.int32,
+    DROPOUT_WIDTH: gl.constexpr,
     # The layer
     eps: gl.float32,
     WEIGHTS: gl.constexpr,  # Their gradients are wanted.
+    STAGED: gl.constexpr,
 ) -> None:
-    """It also computes both norms again, and leaves x's `normed` and `rstd` for the operands' layers."""
+    """It also computes both norms again, and leaves x's `normed` and `rstd` for the operands' layers.
+
+    Shared memory has room for neither a float32 dy nor a dropout mask. So those are STAGED: they come through
+    the registers during the norms, and only their product, in 16 bits, goes to shared memory.
+    """
     x_in = make_inlet(x, 1)
     product_in = make_inlet(product, 1)
-    grads_in = make_inlet(grads, 1)
+    if STAGED:
+        dupdate = allocate_blocks(normed, 1).index(0)
+    else:
+        dy_in = make_inlet(dy, 1)
     weights_in = make_inlet(weights, 2)
     tiling = Tiling(n=n, rows=n, columns=n, tiles=tiles, row_step=row_step)
     dnormed_out = allocate_blocks(dnormed, 1).index(0)
@@ -285,7 +330,8 @@ def result_backward_hopper_kernel(
     place = locate_tile(gl.program_id(0), tiling)
     request(x_in, 0, corner_in_x(place), True)
     request(product_in, 0, corner_in_planes(place), True)
-    request(grads_in, 0, corner_in_x(place), True)
+    if not STAGED:
+        request(dy_in, 0, corner_in_x(place), True)
     shift = request_table(shifts, PRODUCT_SHIFT + 1, 128)
     channel_scales = request_table(product_affine, PRODUCT_SCALE + 1, 128).index(PRODUCT_SCALE)
     storage, dweights, dbias = load_layer(weights_in, bias)
@@ -298,6 +344,11 @@ def result_backward_hopper_kernel(
         layer = view_layer(storage, index)
         scale = gl.load(mask_scale + place.line // n)
         inputs = Branches(logit=unhoisted(normed_x, 0, index), value=unhoisted(normed_product, 0, index))
+        if STAGED:
+            tile_dy = load_dy(dy, place, n)
+        if dropout is not None:
+            layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, n)
+            factors = load_dropout(layout, place, n, DROPOUT_WIDTH)
 
         rows = widen(receive(x_in, index).load(WHOLE_ROWS))
         if x.dtype == gl.float32:  # A pivot, so that a constant row has an exact mean.
@@ -309,6 +360,10 @@ def result_backward_hopper_kernel(
         rows *= spread(channel_scales, 0, WHOLE_ROWS) * (scale * scale)
         rows = gl.where(real[:, None], rows, 0.0)  # The padding may hold anything.
         product_rstd.store(normalise_rows(rows, shift.index(PRODUCT_SHIFT), eps, inputs.value))
+        if dropout is not None:
+            tile_dy = widen(tile_dy) * factors.to(gl.float32)
+        if STAGED:
+            dupdate.store(tile_dy.to(dupdate.dtype))
         corner = corner_in_planes(place)
         more = tile + gl.num_programs(0) < tiles
         place = locate_tile(tile + gl.num_programs(0), tiling)  # the next tile's
@@ -318,12 +373,17 @@ def result_backward_hopper_kernel(
         request(x_in, index + 1, corner_in_x(place), more)
         request(product_in, index + 1, corner_in_planes(place), more)
         started = start_linear(layer.weights, inputs)
-        grad = widen(receive(grads_in, index).permute((1, 0)).load(BY_OUTPUT))
+        if not STAGED:
+            dupdate = receive(dy_in, index)
+        grad = widen(dupdate.permute((1, 0)).load(BY_OUTPUT))
         dbias = finish_gate(layer, started, grad, dbias)
         hopper.tma.store_wait(1)  # The TMA has read both staging blocks.
         publish()
 
-        request(grads_in, index + 1, corner_in_x(place), more)
+        if STAGED:
+            prefetch_tile(dy, place, n, more)
+        else:
+            request(dy_in, index + 1, corner_in_x(place), more)
         zeros = gl.zeros([64, 128], gl.float32, BY_POSITION)
         of_product = start_dnormed(layer.dlinear.value, layer.weights.value, zeros, USE_ACC=False)
         of_x = start_dnormed(layer.dlinear.logit, layer.weights.logit, zeros, USE_ACC=False)
@@ -368,6 +428,9 @@ def operand_backward_hopper_kernel(
     earlier: TMA,  # the gradient of `normed` from the layers so far
     # Written
     out: TMA,  # `earlier` plus this layer's part. Given `rstd`, x's gradient instead.
+    # What x's gradient gets besides, in its dtype, or None
+    dresidual: TMA,
+    dresidual_start: gl.tensor,
     # Vectors that are read
     bias: gl.tensor,
     shifts: gl.tensor,
@@ -388,7 +451,11 @@ def operand_backward_hopper_kernel(
     earlier_in = make_inlet(earlier, 2)
     weights_in = make_inlet(weights, 2)
     tiling = Tiling(n=n, rows=n, columns=n, tiles=tiles, row_step=row_step)
-    staging = allocate_blocks(out, 1).index(0)
+    if dresidual is None:
+        staging = allocate_blocks(out, 1).index(0)
+    else:  # There is no other room for it.
+        dresidual_in = make_inlet(dresidual, 1)
+        staging = dresidual_in.stages.index(0)
     vectors = gl.allocate_shared_memory(gl.float32, [4, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     end_prologue()
     sync_warps()
@@ -412,6 +479,8 @@ def operand_backward_hopper_kernel(
         following = tile + gl.num_programs(0)
         corner = (tile * 64, 0) if rstd is None else corner_in_x(place)
         more = following < tiles
+        if dresidual is not None:
+            prefetch_tile(dresidual_start, place, n, tile < tiles)
         place = locate_tile(following, tiling)
         request_by_position(vectors, index + 1, mask, rstd, following, more)
         request(normed_in, index + 1, (following * 64, 0), more)
@@ -432,6 +501,8 @@ def operand_backward_hopper_kernel(
         hopper.tma.store_wait(0)  # The TMA has read the staging block.
         publish()
 
+        if dresidual is not None:
+            request(dresidual_in, index, corner, True)
         acc = start_dnormed(layer.dlinear.logit, layer.weights.logit, acc, USE_ACC=True)
         acc = start_dnormed(layer.dlinear.value, layer.weights.value, acc, USE_ACC=True)
         if WEIGHTS:
@@ -439,6 +510,10 @@ def operand_backward_hopper_kernel(
         acc = hopper.warpgroup_mma_wait(2 * WEIGHTS, (acc,))
         if rstd is not None:
             acc = source_gradient(acc, rows, shift, vector_stage(vectors, RSTD_VECTOR, index))
+        if dresidual is not None:
+            receive(dresidual_in, index)
+            staging = unhoisted(dresidual_in.stages, 0, index)
+            acc += widen(as_matrix(staging).load(BY_POSITION))
         as_matrix(staging).store(acc.to(staging.dtype))
         if WEIGHTS:
             dweights = wait_for_dweights(dweights)
