@@ -40,9 +40,12 @@ def main() -> None:
         for n in MODEL_LENGTHS:
             x = torch.randn(1, n, n, dim, device="cuda", dtype=torch.bfloat16, requires_grad=True)
             layer(x).sum().backward()
+            for dropout in x.new_ones(1, 1, n, dim), torch.ones(1, n, 1, 1, device="cuda"):
+                layer(x, residual=True, dropout_mask=dropout).sum().backward()
         with torch.no_grad():
             x = torch.randn(1, BOUNDED_LENGTH, BOUNDED_LENGTH, dim, device="cuda", dtype=torch.bfloat16)
             layer(x, add_to_input=True, max_workspace_bytes=bound)
+            layer(x, dropout_mask=x.new_ones(x.shape[-2:]), add_to_input=True, max_workspace_bytes=bound)
     with torch.no_grad():
         layer = trimul.TriangleMultiplication(*IEEE_WIDTHS, precision="ieee", device="cuda")
         for n in MODEL_LENGTHS:

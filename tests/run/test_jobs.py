@@ -142,7 +142,7 @@ def test_a_loaded_model_is_patched_and_what_is_saved_does_not_need_trimul(tmp_pa
         model(z)
     """
     run = job(tmp_path, source)
-    states = [line.partition(": ")[2] for line in run.stdout.splitlines()]
+    states = [line.partition(": ")[2] for line in run.stdout.splitlines() if line.startswith("0 (")]
     assert states == ["patched, with precision 'torch'", "patched, with precision 'ieee'"]
     assert reports(run) == [f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}"]
     assert not is_patched(torch.load(tmp_path / "after.pt", weights_only=False)[0])
