@@ -65,6 +65,12 @@ class DeferredUpdate:
     __rmul__ = __mul__
     __radd__ = __add__
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For a tensor on the left. Otherwise torch would first raise a TypeError, which is slow."""
+        tensor, deferred = args
+        return {"add": cls.__add__, "mul": cls.__mul__}[function.__name__.strip("_")](deferred, tensor)
+
 
 def is_dropout_mask(factor: Any, x: torch.Tensor) -> bool:
     """Whether the kernels can take it as one."""
