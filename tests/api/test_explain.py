@@ -129,7 +129,7 @@ def test_explain_gives_wide_gradients_to_the_kernels(pretend, no_launches, dim, 
 @pytest.mark.parametrize(
     ("dim", "dtype", "needy", "reason"),
     [
-        (128, F32, "x", "a bfloat16 or float16 result"),
+        (128, F32, "x", "a bfloat16 or float16 update"),
         (64, BF16, "x", "both widths to be 128"),
         (128, BF16, "p_out_weight", "x's gradient"),
     ],

@@ -1,11 +1,13 @@
 """The hosts' own blocks hand their residual and their dropout to a patched layer, and compute the same."""
 
+from functools import partial
+
 import pytest
 import torch
-from host_helpers import BLOCKS, DIM, build_block, inputs, patched, require
+from host_helpers import BLOCKS, DIM, build, build_block, inputs, patched, require
 from inputs import normal, pick, randomise
 from model_helpers import BOUNDS, IEEE_BOUND, relative_error
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trimul import explain
 from trimul.dispatch import call
@@ -106,16 +108,21 @@ def test_a_checkpointed_block_is_fused_both_times(plain, calls, host, reentrant)
     assert_steps_alike(got, step(block, run, z, mask, gradients=True), IEEE_BOUND, 10 * IEEE_BOUND)
 
 
-def test_a_hook_that_goes_between_the_passes_does_not_upset_a_checkpoint(fastest_family, device, calls):
+@pytest.mark.parametrize("selective", [False, True])
+def test_a_hook_that_goes_between_the_passes_does_not_upset_a_checkpoint(
+    fastest_family, device, calls, selective
+):
     (block, run), (z, mask) = build_block("boltz", dropout=0.25), inputs(3, DIM, 1, device)
     ours = patched(randomise(block).to(device).train())
+    contexts = partial(create_selective_checkpoint_contexts, [])
+    options = {"context_fn": contexts} if selective else {}
 
     def hooked_once(*arguments):
         with ours.tri_mul_in.register_forward_hook(lambda *_: None):
-            return checkpoint(run, *arguments, use_reentrant=False)
+            return checkpoint(run, *arguments, use_reentrant=False, **options)
 
     got = step(ours, hooked_once, z, mask, gradients=True)
-    assert [residual for residual, _ in calls] == [True, False, True, True]
+    assert [residual for residual, _ in calls] == ([] if selective else [True, False, True, True])
     assert_steps_alike(got, step(block, run, z, mask, gradients=True), BOUNDS[torch.float32], GRADIENT_BOUND)
 
 
@@ -128,6 +135,15 @@ def test_protenixs_default_inference_is_fused_and_leaves_z_be(plain, calls):
     _, got = patched(block)(None, z, None, triangle_multiplicative="cuequivariance", inplace_safe=True)
     assert calls == [(True, None)] * 2 and torch.equal(z, before)
     assert relative_error(got, block(None, z, None)[1]) <= IEEE_BOUND
+
+
+@torch.no_grad()
+def test_a_layers_own_sum_keeps_the_layout_of_z(plain):
+    z = inputs()[0].transpose(1, 2)
+    options = {"triangle_multiplicative": "cuequivariance", "inplace_safe": True, "_add_with_inplace": True}
+    layer = build("protenix", hidden=DIM)
+    got, expected = patched(layer)(z, **options), z + layer(z)
+    assert got.stride() == expected.stride() and relative_error(got, expected) <= IEEE_BOUND
 
 
 @pytest.mark.parametrize("host", ["protenix", "opendde"])

@@ -5,6 +5,8 @@ The layer is the stand-in for OpenFold's, so no host is needed.
 
 import importlib.util
 import textwrap
+import threading
+import warnings
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from inputs import normal, random_dropout
 from model_helpers import IEEE_BOUND, relative_error
 
 from trimul import explain
+from trimul.hosts.probe import warnings_ignored
 
 pytestmark = pytest.mark.usefixtures("plain")
 
@@ -32,6 +35,15 @@ class Double(torch.autograd.Function):
 class Drop(nn.Module):
     def forward(self, u):
         return u * u.new_ones(u.size(0), 1, 1, u.shape[-1]).cumsum(-1).to(u.dtype)
+
+class Lazy(nn.Module):
+    fused = False
+
+    def forward(self, z, u):
+        self.fused = True
+        if self.fused:
+            return torch.lerp(z, u, 0.5)
+        return z + u
 
 def add(z, u, scale=1):
     return z + u * scale
@@ -74,6 +86,7 @@ class Block(nn.Module):
     def __init__(self, layer):
         super().__init__()
         self.layer, self.drop, self.plain_drop = layer, Drop(), nn.Dropout(0.0)
+        self.lazy = Lazy()
         self.gain = nn.Parameter(torch.full((1,), 1.5))
 
     def once(self, z):
@@ -94,7 +107,7 @@ FUSED = [
     "return add_unless_off(z, self.layer(z))",
     "return self.once(z)",
     "u = self.layer(z)\nreturn z + d * u",
-    "u = self.layer(z)\nv = d * u\nreturn z + v",
+    "u = self.layer(z)\nz = z + u\nreturn z",
     "for _ in range(2):\n    u = self.layer(z)\n    z = z + u\n    del u\nreturn z",
     AS_OPENFOLD,
 ]
@@ -126,6 +139,11 @@ NOT_FUSED = [
     "u = self.layer(z)\nz = z + u\nreturn z, locals()['u']",
     "if ON:\n    u = self.layer(z)\n    z = z + u\nreturn z, u",
     "u = self.layer(z)\nif not ON:\n    u = z + u\nreturn u",
+    "u = self.layer(z)\nz = z + u\nreturn z.tanh()",  # u would keep the old z alive.
+    "for _ in (0, 1):\n    u = self.layer(z)\n    z = z + u\n    if ON: continue\n    u = z\nreturn u",
+    "try:\n    u = self.layer(z)\n    return z + u\nfinally:\n    u.norm()",
+    "z = z.transpose(1, 2)\nreturn (z + self.layer(z)).transpose(1, 2).view(-1)",
+    "return self.lazy(z, self.layer(z))",
     "with torch.no_grad():\n    u = self.layer(z)\nreturn z + u",
 ]
 CHANGING = [  # Autograd would refuse these.
@@ -133,6 +151,7 @@ CHANGING = [  # Autograd would refuse these.
     "u = self.layer(z)\nself.layer.linear_z.weight.mul_(2)\nreturn z + u",
     "return self.layer(z) + z.mul_(2)",
     "u = self.layer(z)\nreturn z.mul_(2) + u",
+    "u = self.layer(z)\nreturn z.relu_().mean() * (z + u)",
     "return change_and_add(z, self.layer(z))",
     "w = z\nz += self.layer(z)\nreturn w",
     "return z, add_in_place(z, self.layer(z))",
@@ -212,6 +231,22 @@ def test_a_module_around_the_layer_need_not_pass_on_inplace_safe(make_block, saf
     for block in blocks:
         block.layer, block.layer.engine = Holder(), block.layer
     assert_alike(*blocks, fused=False)
+
+
+def test_threads_that_make_their_first_calls_together_leave_the_warning_filters_be():
+    before, first_inside, second_inside = list(warnings.filters), threading.Event(), threading.Event()
+
+    def first():
+        with warnings_ignored():
+            first_inside.set()
+            second_inside.wait()
+
+    (thread := threading.Thread(target=first)).start()
+    first_inside.wait()
+    with warnings_ignored():
+        second_inside.set()
+        thread.join()
+    assert warnings.filters == before
 
 
 def test_a_bad_argument_is_refused_by_the_layers_own_call(make_block):

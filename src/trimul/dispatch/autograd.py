@@ -77,7 +77,7 @@ class Update(torch.autograd.Function):
     """Applied to (x, mask, *weights, dropout, training): `saving_op`, without the dispatcher.
 
     It saves the same tensors, in the same order, as the update alone and then PyTorch's product with the
-    dropout mask would. So checkpointing may repeat a fused call unfused, or the other way round.
+    dropout mask would. So plain checkpointing may repeat a fused call unfused, or the other way round.
     """
 
     @staticmethod

@@ -40,6 +40,13 @@ def model_variant(x: torch.Tensor, incoming: bool, eps: float, precision: Accura
     return Variant(incoming, gate_last=True, eps=eps, ieee=ieee, output=output)
 
 
+def promoted(floats: torch.dtype, other: torch.dtype) -> torch.dtype:
+    """torch.promote_types is an op, which tracers and dispatch modes would record."""
+    if other == floats or not other.is_floating_point:
+        return floats
+    return torch.float64 if torch.float64 in (floats, other) else torch.float32
+
+
 def with_sum(
     alone: Variant, x: torch.Tensor, dropout: Mask = None, residual: bool = False, in_place: bool = False
 ) -> Variant:
@@ -48,11 +55,11 @@ def with_sum(
         return alone._replace(residual=True, in_place=True, output=x.dtype) if in_place else alone
     output = alone.output
     if dropout is not None and check_real("dropout_mask", dropout).dim():  # A scalar widens nothing.
-        output = torch.promote_types(output, dropout.dtype)
+        output = promoted(output, dropout.dtype)
     if in_place:
         output = x.dtype
     elif residual:
-        output = torch.promote_types(output, x.dtype)
+        output = promoted(output, x.dtype)
     update = None if output == alone.output else alone.output
     return alone._replace(residual=residual or in_place, in_place=in_place, output=output, update=update)
 

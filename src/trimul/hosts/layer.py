@@ -16,7 +16,7 @@ from trimul.hosts.deferred import DeferredUpdate
 from trimul.hosts.sublayers import Sublayers, check_activation, check_plain, read_eps, read_weights, unbundled
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
-from trimul.runtime.compat import has_global_hooks
+from trimul.runtime.compat import has_global_hooks, may_be_watched
 
 Form = Literal["result", "update", "sum", "in place"]
 """What a `forward` wants. "result" is the update, to return as it is, and so it may be a DeferredUpdate.
@@ -57,6 +57,8 @@ class PatchedLayer:
             raise NotImplementedError("global module hooks are waiting for the layer's sublayers")
         if form == "in place" and wants_gradients((x, mask, *weights)):
             return x.add_(self.trimul_update(x.clone(), mask, incoming, "update"))  # Autograd keeps the copy.
+        if form == "sum" and not x.is_contiguous():  # PyTorch's sum has x's layout, and ours is contiguous.
+            return x + self.trimul_update(x, mask, incoming, "update")
         weights = weights if names.left_gate else unbundled(weights)
         variant = model_variant(x, incoming, read_eps(self, names), self.trimul_precision)
         variant = with_sum(variant, x, residual=form == "sum", in_place=form == "in place")
@@ -79,7 +81,10 @@ class PatchedLayer:
 
 def can_wait(layer: Any, x: torch.Tensor, mask: Mask, weights: Weights) -> bool:
     """Whether the work can wait for the block's sum. A refusal cannot: the host may have to take over."""
-    if type(x) is not torch.Tensor or torch.jit.is_tracing() or not is_added_at_once(layer):
+    if type(x) is not torch.Tensor or not x.is_contiguous():  # Its sum would have another layout.
+        return False
+    # Selective checkpointing watches both passes, and needs the same ops in each, whatever hooks come and go.
+    if may_be_watched() or torch.jit.is_tracing() or not is_added_at_once(layer):
         return False
     try:
         return find_plan("checked", (x, mask, *weights), is_valid, x, mask, weights)

@@ -27,6 +27,7 @@ from trimul.hosts.twins import BATCH, N, Twins, distance, options_of_module
 from trimul.runtime.threads import unobserved
 
 VERDICTS: dict[Hashable, bool] = {}
+IGNORING = threading.Lock()
 DRAWS = re.compile(r"dropout|^rand|^(bernoulli|normal|uniform|multinomial|poisson|exponential)_?$")
 CUTS_GRADIENTS = ("detach", "detach_", "data", "register_hook")
 
@@ -37,8 +38,7 @@ def difference(layer: nn.Module, host: type, replacement: type[PatchedLayer]) ->
     if key not in VERDICTS:
         trial = functools.partial(computes_alike, layer, host, replacement)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with warnings_ignored():
                 # Another thread would wait for ever for a module that this one is still importing.
                 VERDICTS[key] = trial() if is_importing() else unobserved(trial)
         except Deviation as deviation:
@@ -46,6 +46,17 @@ def difference(layer: nn.Module, host: type, replacement: type[PatchedLayer]) ->
         except Exception as error:  # It is anybody's code.
             return f"its forward could not be tried against the formula ({type(error).__name__}: {error})"
     return "" if VERDICTS[key] else "it computes another formula"
+
+
+@contextlib.contextmanager
+def warnings_ignored() -> Iterator[None]:
+    """By one thread at a time. Two that overlapped would leave the job's warnings ignored for good."""
+    with contextlib.ExitStack() as stack:
+        if IGNORING.acquire(blocking=False):
+            stack.callback(IGNORING.release)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+        yield
 
 
 def is_importing() -> bool:

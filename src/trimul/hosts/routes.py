@@ -120,29 +120,36 @@ def helper_call(function: Function, call: ast.Call, update: ast.AST, x: str) -> 
     return HelperCall(helper, call.args.index(update), x=places[0] if places else None)
 
 
-def only_use(function: Function, assignment: ast.Assign, name: str, off: Collection[str]) -> ast.Name | None:
-    """The variable's one use, if that is in the next statement."""
-    holder = function.parents[assignment]
-    siblings = next(
-        part for _, part in ast.iter_fields(holder) if isinstance(part, list) and assignment in part
-    )
-    later = siblings[siblings.index(assignment) + 1 :]
-    match later:
+def statements_after(function: Function, statement: ast.stmt, off: Collection[str]) -> list[ast.stmt]:
+    fields = (field for _, field in ast.iter_fields(function.parents[statement]))
+    siblings = next(field for field in fields if isinstance(field, list) and statement in field)
+    match later := siblings[siblings.index(statement) + 1 :]:
         case [ast.If(ast.UnaryOp(ast.Not(), ast.Name(id=flag)), body), *rest] if flag in off:
-            later = [*body, *rest]
-    if not (function.is_private(name) and later and isinstance(later[0], ast.Assign | ast.Return)):
+            return [*body, *rest]
+    return later
+
+
+def only_use(function: Function, assignment: ast.Assign, name: str, off: Collection[str]) -> ast.Name | None:
+    """The variable's one use, if the next statement does nothing before it and the variable then ends.
+
+    It must end at once, since it keeps the old x alive.
+    """
+    if not function.is_private(name) or any(isinstance(a, ast.Try) for a in function.ancestors(assignment)):
         return None
-    uses = mentions(later[0], name)
+    match statements_after(function, assignment, off):
+        case [ast.Return() as statement, *_]:
+            pass
+        case [ast.Assign() as statement, ast.Delete([ast.Name(id=deleted)]), *_] if deleted == name:
+            pass
+        case [ast.Assign() as statement, ast.Return(ast.Name(id=returned)), *_] if returned != name:
+            pass
+        case _:
+            return None
+    uses = mentions(statement, name)
     if len(uses) != 1 or not isinstance(uses[0].ctx, ast.Load):
         return None
-    match [statement for statement in later[1:] if mentions(statement, name)]:
-        case [] if holder is function.node or isinstance(later[0], ast.Return):
-            return uses[0]
-        case [ast.Delete([ast.Name()]), *_]:
-            return uses[0]
-        case [ast.Assign([ast.Name()], value), *_] if not mentions(value, name):
-            return uses[0]
-    return None
+    calls = {node for node in ast.walk(statement) if isinstance(node, ast.Call)}
+    return uses[0] if calls <= set(function.ancestors(uses[0])) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,9 +198,17 @@ def guard_of(function: Function, node: ast.AST) -> dict[ast.AST, Reference]:
     """A statement around the node that runs only `if switch` or `if switch and ...`, with that switch."""
     for statement in function.ancestors(node):
         branch = function.parents[statement]
-        if isinstance(branch, ast.If) and statement in branch.body:
+        if isinstance(branch, ast.If) and statement in branch.body and comes_first(function, branch):
             test = branch.test
             first = test.values[0] if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else test
             if switch := reference_to(first, function):
                 return {statement: switch}
     return {}
+
+
+def comes_first(function: Function, branch: ast.If) -> bool:
+    """Whether nothing before it can set its switch, which is read before the helper is called."""
+    earlier = (node for statement in function.node.body for node in ast.walk(statement))
+    return not any(
+        isinstance(node, ast.Call | ast.Assign) and node.lineno < branch.lineno for node in earlier
+    )

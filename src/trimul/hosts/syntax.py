@@ -3,7 +3,6 @@
 import ast
 import functools
 import linecache
-import warnings
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import NamedTuple
@@ -45,10 +44,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def function_of(code: CodeType) -> Function | None:
     """None unless its file still compiles to this very code. The file may have been edited, or be gone."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-            compiled = compile(tree, code.co_filename, "exec", dont_inherit=True)
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        compiled = compile(tree, code.co_filename, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return None
     if code not in nested_code(compiled):

@@ -154,7 +154,7 @@ def hopper_backward(problem: Problem, support: Support, of_x: bool) -> BackwardC
     if problem.variant.ieee:
         return replace(choice, fallback=hopper_obstacle(problem))
     if choice.dtype != torch.bfloat16:
-        return replace(choice, fallback="the Hopper backward kernels take only a bfloat16 or float16 result")
+        return replace(choice, fallback="the Hopper backward kernels take only a bfloat16 or float16 update")
     choice = replace(choice, contract=forward.contract)
     if problem.dim != 128 or problem.hidden != 128:
         return replace(choice, fallback="the Hopper backward kernels need both widths to be 128")
