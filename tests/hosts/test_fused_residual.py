@@ -77,6 +77,9 @@ def test_a_block_trains_on_the_kernels(device, fastest_family, calls, host):
         build_block(host, dropout=0.25),
         inputs(pick(gpu=37, interpreter=4), DIM, 1, device),
     )
+    for name, part in list(block.named_modules()):
+        if isinstance(part, torch.nn.ReLU):  # Any rounding flips a few of its gradients from 0 to 1.
+            block.set_submodule(name, torch.nn.Softplus())
     ours = patched(randomise(block).to(device).train())
     got = step(ours, run, z, mask, gradients=True)
     assert [residual for residual, _ in calls] == [True, True]
