@@ -150,9 +150,11 @@ def test_a_backward_pass_compiles_and_fits(build, target, call, layers):
 def test_a_backward_pass_with_the_residual_compiles_and_fits(build, target, call):
     binaries = build(target, call._replace(backward=True))
     assert_fit(binaries, target)
-    # A float32 dx with its residual leaves the last kernel four registers short.
-    most = SPILL_BYTES + 16 * (call.dtype == torch.float32)
-    assert all(binary.spill_bytes <= most for binary in binaries if "hopper" in binary.name)
+    if target == "hopper":
+        *others, last = (binary for binary in binaries if "hopper" in binary.name)
+        assert_no_spills(others)
+        # Adding the residual's gradient leaves it up to six registers short, depending on the release.
+        assert last.name == "operand_backward_hopper_kernel" and last.spill_bytes <= SPILL_BYTES + 24
 
 
 def rules(target, call):
