@@ -3480,7 +3480,7 @@ def wants_gradients(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 # ==== dispatch/cache.py: One plan for each signature: a call's types, shapes, strides, dtypes, devices.
 Plan = Callable[..., Any]
-"""Called with (x, mask, weights), and then with the dropout mask if it was planned for one."""
+"""Called with (x, mask, weights), and for a model then with the dropout mask or None."""
 Built = TypeVar("Built")
 
 PLANS: dict[object, tuple[Callable[..., bool], Any, Any]] = {}

@@ -83,7 +83,7 @@ class Update(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
         x, mask, *weights, dropout, ctx.training = inputs
-        y, *saved = ctx.training.forward(x, mask, weights, *[] if dropout is None else [dropout])
+        y, *saved = ctx.training.forward(x, mask, weights, dropout)
         ctx.save_for_backward(*saved, x, savable(mask), *weights, savable(dropout))
         return y
 
@@ -139,4 +139,4 @@ def plan_training(decision: Decision, x: torch.Tensor, mask: Mask, weights: Weig
     backward = plan_gradients(decision, x, weights, dropout, wanted)
     forward = with_dropout(plan_forward(decision, x, mask, weights, *SAVED), decision, x, dropout)
     training = Training(decision.problem.variant, wanted, views_of(weights, wanted[1:]), backward, forward)
-    return lambda x, mask, weights, dropout=None: Update.apply(x, mask, *weights, dropout, training)
+    return lambda x, mask, weights, dropout: Update.apply(x, mask, *weights, dropout, training)

@@ -9,7 +9,7 @@ from trimul.dispatch.decision import is_virtual, memory_obstacle
 from trimul.runtime.compat import forward_level, is_transformed, make_guard
 
 Plan = Callable[..., Any]
-"""Called with (x, mask, weights), and then with the dropout mask if it was planned for one."""
+"""Called with (x, mask, weights), and for a model then with the dropout mask or None."""
 Built = TypeVar("Built")
 
 PLANS: dict[object, tuple[Callable[..., bool], Any, Any]] = {}

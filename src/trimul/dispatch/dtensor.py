@@ -145,18 +145,17 @@ def sharded_update(
     x, mask, weights, dropout = local_call(whole, mask, weights, dropout, variant.in_place, bound)
     if variant.in_place:
         (dropout,), _ = apart_from_x(x, dropout)
-    last = () if dropout is None else (dropout,)
     mesh = whole.device_mesh
     # A weak reference equals no other once its group has been destroyed.
-    options = ("sharded", variant, weakref.ref(mesh.get_group()), len(last))
+    options = ("sharded", variant, weakref.ref(mesh.get_group()), dropout is None)
     call = whole, x, mask, weights, variant, dropout
-    plan = find_plan(options, (x, mask, *weights, *last), plan_shards, *call)
+    plan = find_plan(options, (x, mask, *weights, dropout), plan_shards, *call)
     if variant.in_place:
-        into_x(plan, x, mask, weights, *last)
+        into_x(plan, x, mask, weights, dropout)
         if not whole.is_inference():
             torch.autograd.graph.increment_version(whole)
         return whole
     strides = torch.empty(whole.shape, device="meta").stride()
     return DTensor.from_local(
-        plan(x, mask, weights, *last), mesh, whole.placements, shape=whole.shape, stride=strides
+        plan(x, mask, weights, dropout), mesh, whole.placements, shape=whole.shape, stride=strides
     )

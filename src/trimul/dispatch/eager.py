@@ -51,19 +51,16 @@ def run_eagerly(
             check_options(x, mask, weights, dropout, variant.in_place, bound)
             (dropout,), _ = apart_from_x(x, dropout)
 
-        options: object = variant
-        last = () if dropout is None else (dropout,)
+        options: object = variant, dropout is None
         if bound is not None:
-            options = variant, bound, *map(is_aligned, (x, *last))
-        elif last:
-            options = variant, "dropout"
-        tensors = x, mask, *weights, *last
+            options = options, bound, is_aligned(x), dropout is None or is_aligned(dropout)
+        tensors = x, mask, *weights, dropout
         plan = find_plan(options, tensors, plan_model, x, mask, weights, variant, bound, dropout)
     except MALFORMED:
         check_call(x, mask, weights, dropout)  # It says what is wrong, if an argument is to blame.
         raise
     try:
-        return plan(x, mask, weights, *last)
+        return plan(x, mask, weights, dropout)
     except torch.OutOfMemoryError as error:
         if bound is None:
             error.args = (f"{error}\n{MEMORY_ADVICE}",)

@@ -50,8 +50,17 @@ def read_options(
     add: bool = False,
 ) -> tuple[Variant, Mask]:
     """From OPTIONS, and any SUM."""
-    formula = Variant(incoming, gate_last=True, eps=eps, ieee=ieee, output=output, update=update)
-    return formula._replace(residual=residual or add, in_place=add), dropout
+    variant = Variant(
+        incoming,
+        gate_last=True,
+        eps=eps,
+        ieee=ieee,
+        output=output,
+        residual=residual or add,
+        in_place=add,
+        update=update,
+    )
+    return variant, dropout
 
 
 def run_op(
@@ -119,9 +128,8 @@ def plan_saving(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant,
 def run_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
     """The result, and then SAVED."""
     x, mask, weights, variant, dropout = call = saving_arguments(arguments)
-    last = () if dropout is None else (dropout,)
-    plan = find_plan(("saving", variant, len(last)), (x, mask, *weights, *last), plan_saving, *call)
-    return tuple(plan(x, mask, weights, *last))
+    plan = find_plan(("saving", variant, dropout is None), (x, mask, *weights, dropout), plan_saving, *call)
+    return tuple(plan(x, mask, weights, dropout))
 
 
 def describe_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:

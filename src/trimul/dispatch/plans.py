@@ -63,10 +63,12 @@ def prepared(run: Callable[[list[Any]], None], x: torch.Tensor, mask: Mask, weig
 
 
 def with_dropout(plan: Plan, decision: Decision, x: torch.Tensor, dropout: Mask) -> Plan:
-    """A `prepared` plan, made to take any dropout mask too. Plain PyTorch's takes it as it is."""
-    layout = decision.problem.variant.dropout
-    if dropout is None or layout is None or decision.kernels is None:
+    """A `prepared` plan, made to take the dropout mask or None. Plain PyTorch's takes it as it is."""
+    if decision.kernels is None:
         return plan
+    layout = decision.problem.variant.dropout
+    if dropout is None or layout is None:
+        return lambda x, mask, weights, _: plan(x, mask, weights)
     ready = is_ready(dropout, x, layout)
 
     def taking_dropout(x: torch.Tensor, mask: Mask, weights: Tensors, dropout: torch.Tensor) -> Any:

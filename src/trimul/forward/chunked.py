@@ -114,9 +114,8 @@ class Chunked:
         batched = {"x": x.view(*shape, -1)}
         if mask is not None:
             batched["mask"] = mask.as_strided(shape, self.strides)
-        if (
-            variant.dropout and variant.dropout.by_batch
-        ):  # A group's is aligned as far as its width lets loads be.
+        if variant.dropout and variant.dropout.by_batch:
+            # A group's part may not be aligned to 16 bytes, but no load is wider than one position's values.
             batched["dropout"] = given["dropout"].view(problem.batch, -1)
         targets = y.view(*shape, -1)
         for first in range(0, problem.batch, self.group):
