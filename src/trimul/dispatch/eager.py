@@ -54,7 +54,8 @@ def run_eagerly(
         options: object = variant, dropout is None
         if bound is not None:
             options = options, bound, is_aligned(x), dropout is None or is_aligned(dropout)
-        tensors = x, mask, *weights, dropout
+        # A None among them would rule out the quickest guard.
+        tensors = (x, mask, *weights) if dropout is None else (x, mask, *weights, dropout)
         plan = find_plan(options, tensors, plan_model, x, mask, weights, variant, bound, dropout)
     except MALFORMED:
         check_call(x, mask, weights, dropout)  # It says what is wrong, if an argument is to blame.
