@@ -66,23 +66,23 @@ def passes(schedule: "Schedule", kernels: "Kernels", strides: "Sizes") -> "Steps
     """The launches of a call, whose mask has these strides. Planes are [row, channel, column]."""
 
     # Pack: weights, mask -> tables. Rounds the weights, in scales at which float16 cannot overflow.
-    yield plan_pass(kernels.pack, schedule.problem, strides, schedule.swap)
+    yield from plan_pass(kernels.pack, schedule.problem, strides, schedule.swap)
     yield from schedule.after.get("tables", ())
     for block in schedule.blocks:
         # Project: x -> planes of left and right. LayerNorm, projections, gates and mask.
         for planes, part in block.projections.items():
             if part.tiles:
-                yield plan_pass(kernels.project, part, planes)
+                yield from plan_pass(kernels.project, part, planes)
             yield from schedule.after.get(planes, ())
 
         # Contract: left, right -> product. One matrix product for each channel.
         if block.gemm.channels:
-            yield plan_pass(kernels.contract, block.gemm)
+            yield from plan_pass(kernels.contract, block.gemm)
         yield from schedule.after.get(block.gemm.out.start.tensor, ())
 
         # Finish: product, and x or the stored gate -> y. LayerNorm, output gate and output projection.
         if part.tiles:
-            yield plan_pass(kernels.finish, part, planes)
+            yield from plan_pass(kernels.finish, part, planes)
 
 
 # ==== runtime/release.py: Which Triton is installed, and whether it compiles or interprets.
@@ -204,6 +204,19 @@ class Place(NamedTuple):
     plane_offset: tl.tensor  # in that row of a channel
 
 
+class Positions(NamedTuple):
+    """Consecutive positions, counted with their rows' padding. Each has its tile's `Place`."""
+
+    line: tl.tensor
+    column: tl.tensor
+    plane_row: tl.tensor
+    plane_offset: tl.tensor
+    element: tl.tensor  # of the batch
+    inside: tl.tensor  # its own place in that tile
+    live: tl.tensor  # It is in the planes, if only as padding.
+    real: tl.tensor  # It is in x too.
+
+
 class DropoutMask(NamedTuple):
     """Its steps count its own positions, and are 0 along an axis that shares it."""
 
@@ -259,6 +272,12 @@ def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) 
 
 
 @triton.jit
+def half_matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Of 16-bit operands, for which there is no precision to choose."""
+    return matmul(a, b, acc, "ieee")
+
+
+@triton.jit
 def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
     """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
     root = tl.rsqrt(1.0 + tl.exp2(logit))  # Squaring this is cheaper than dividing.
@@ -284,6 +303,53 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
     column = (tile - line * row_tiles) * WIDTH
     element = line // rows
     return Place(line, column, line - element * rows, element * padded(columns) + column)
+
+
+@triton.jit
+def locate_positions(
+    first: tl.tensor, rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, tiles: tl.tensor = None
+) -> Positions:
+    """COUNT positions that lie in one tile, or fill several. Those past any `tiles` are not live.
+
+    It divides scalars alone, since a vector's division would be repeated for each row that a thread holds.
+    """
+    steps = tl.arange(0, COUNT)
+    tile = first // BLOCK
+    lines = tl.zeros([COUNT], tl.int32)
+    starts = tl.zeros([COUNT], tl.int32)
+    elements = tl.zeros([COUNT], tl.int32)
+    for later in tl.static_range((COUNT + BLOCK - 1) // BLOCK):
+        place = locate(tile + later, rows, columns)
+        here = steps // BLOCK == later
+        lines = tl.where(here, place.line, lines)
+        starts = tl.where(here, place.column, starts)
+        elements = tl.where(here, place.line // rows, elements)
+    inside = steps % BLOCK
+    if COUNT < BLOCK:
+        inside += tl.multiple_of(first % BLOCK, COUNT)
+    live = tl.full([COUNT], True, tl.int1)
+    if tiles is not None:
+        live = tile + steps // BLOCK < tiles
+    return Positions(
+        line=lines,
+        column=starts,
+        plane_row=lines - elements * rows,
+        plane_offset=elements * padded(columns) + starts,
+        element=elements,
+        inside=inside,
+        live=live,
+        real=live & (inside < columns - starts),
+    )
+
+
+@triton.jit
+def rows_in_x(x: tl.tensor, at: Positions, n: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return x + (at.line.to(tl.int64) * n + at.column) * DIM + at.inside * DIM
+
+
+@triton.jit
+def plane_offsets(at: Positions, row_stride: tl.tensor) -> tl.tensor:
+    return at.plane_row.to(tl.int64) * row_stride + at.plane_offset + at.inside
 
 
 @triton.jit
@@ -1614,9 +1680,11 @@ if has_gluon():
         )
 
 
-# ==== kernels/project.py: Pass 1: LayerNorm, five projections, gates and mask, from x to planes.
+# ==== kernels/norms.py: Both LayerNorms: for a kernel that keeps their output in registers, and as kernels of their own.
+#
+# Those write *by position*: [position, channel], with both padded as in the planes.
 @triton.jit
-def normalise(
+def normalise_x(
     x: tl.tensor,
     real: tl.tensor,
     affine: tl.tensor,
@@ -1626,14 +1694,14 @@ def normalise(
     DEPTH: tl.constexpr,
 ) -> tl.tuple:
     """LayerNorm of the rows at pointers `x`, as a tuple of [rows, DEPTH] blocks."""
-    BLOCKS: tl.constexpr = (DIM + DEPTH - 1) // DEPTH
+    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
     a = tl.load(x, real, 0.0)
     b = tl.load(x + 1 % DIM, real, 0.0)
     c = tl.load(x + 2 % DIM, real, 0.0)
     pivot = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
     columns = tl.arange(0, DEPTH)[None, :]
     centred: tl.tuple = ()
-    for first in tl.static_range(0, DIM, DEPTH):
+    for first in tl.static_range(0, PADDED_DIM, DEPTH):
         used = columns < DIM - first
         values = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - pivot
         if first + DEPTH > DIM:
@@ -1641,17 +1709,79 @@ def normalise(
         centred = centred + (values,)
     stats = row_stats(centred, eps, DIM)
     normed: tl.tuple = ()
-    for block in tl.static_range(BLOCKS):
-        gamma = tl.load(affine + (INPUT_GAMMA * BLOCKS + block) * DEPTH + columns)
-        beta = tl.load(affine + (INPUT_BETA * BLOCKS + block) * DEPTH + columns)
+    for block in tl.static_range(PADDED_DIM // DEPTH):
+        gamma = tl.load(affine + INPUT_GAMMA * PADDED_DIM + block * DEPTH + columns)
+        beta = tl.load(affine + INPUT_BETA * PADDED_DIM + block * DEPTH + columns)
         normed = normed + (apply_norm(centred[block], stats, gamma, beta).to(dtype),)
     return normed
 
 
 @triton.jit
-def project_rows(
-    normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor, PRECISION: tl.constexpr
+def normalise_product(
+    z: tl.tensor, mask_scale: tl.tensor, affine: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr
 ) -> tl.tensor:
+    """LayerNorm of [positions, channels] from the product's planes, in float32. Past HIDDEN it is zeros."""
+    PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
+    hidden = tl.arange(0, z.shape[1])
+    used = hidden < HIDDEN
+    channel_scales = tl.load(affine + PRODUCT_SCALE * PADDED_HIDDEN + hidden, used, 0.0)
+    z = z.to(tl.float32) * (channel_scales * mask_scale * mask_scale)[None, :]
+    z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
+    if z.shape[1] > HIDDEN:
+        z = tl.where(used[None, :], z, 0.0)
+    z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
+    z *= tl.load(affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    return z + tl.load(affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+
+
+@triton.jit
+def find_mask_scale(mask_amax: tl.tensor, splits: tl.tensor, element: tl.tensor) -> tl.tensor:
+    split = tl.arange(0, MAX_SPLITS)
+    return scale_above(tl.max(tl.load(mask_amax + element * splits + split, split < splits, 0.0)))
+
+
+@triton.jit(do_not_specialize=["n", "rows", "columns", "first_tile", "mask_splits"])
+def project_norm_kernel(
+    x: tl.tensor,
+    normed: tl.tensor,  # from `first_tile` on
+    # Tables
+    input_affine: tl.tensor,
+    mask_amax: tl.tensor,
+    mask_scale: tl.tensor,  # written here
+    # The window of x
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    first_tile: tl.int32,
+    mask_splits: tl.int32,
+    # The layer
+    eps: tl.float32,
+    DIM: tl.constexpr,
+    # A program's tile
+    POSITIONS: tl.constexpr,  # at most BLOCK
+) -> None:
+    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
+    start = tl.program_id(0) * POSITIONS
+    first = first_tile * BLOCK + start
+    if first % (rows * padded(columns)) == 0:
+        element = first // (rows * padded(columns))
+        tl.store(mask_scale + element, find_mask_scale(mask_amax, mask_splits, element))
+
+    at = locate_positions(first, rows, columns, POSITIONS)
+    x = rows_in_x(x, at, n, DIM)
+    blocks = normalise_x(x, at.real, input_affine, eps, normed.dtype.element_ty, DIM, BLOCK)
+    normed += start.to(tl.int64) * PADDED_DIM
+    normed += tl.arange(0, POSITIONS)[:, None] * PADDED_DIM + tl.arange(0, BLOCK)[None, :]
+    for block in tl.static_range(len(blocks)):
+        tl.store(normed + block * BLOCK, blocks[block])
+
+
+# ==== kernels/project.py: Pass 1: LayerNorm, five projections, gates and mask, from x to planes.
+#
+# `project_kernel` keeps a normalised tile on the SM, and takes every channel in turn. For a tile that is too
+# wide for that, `project_tiled_kernel` is an ordinary product that follows a kernel for the norm.
+@triton.jit
+def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """[rows, positions]: these rows of the packed projection, of the blocks of normalised x."""
     POSITIONS: tl.constexpr = normed[0].shape[0]
     DEPTH: tl.constexpr = normed[0].shape[1]
@@ -1659,10 +1789,24 @@ def project_rows(
     for block in tl.static_range(len(normed)):
         columns = block * DEPTH + tl.arange(0, DEPTH)
         weight = tl.load(weights + rows[:, None] * (len(normed) * DEPTH) + columns[None, :])
-        acc = matmul(weight, tl.trans(normed[block]), acc, PRECISION)
+        acc = half_matmul(weight, tl.trans(normed[block]), acc)
     if bias is not None:
         acc += tl.load(bias + rows)[:, None]
     return acc
+
+
+@triton.jit
+def load_mask(mask: tl.tensor, at: Positions, n: tl.tensor) -> tl.tensor:
+    return tl.load(mask + (at.line * padded(n) + at.column) + at.inside, at.live, 0.0)
+
+
+@triton.jit
+def store_channels(
+    planes: tl.tensor, channel_stride: tl.tensor, channels: tl.tensor, live: tl.tensor, values: tl.tensor
+) -> None:
+    """[channels, positions]. `planes` points to those positions in channel 0."""
+    targets = planes[None, :] + channels.to(tl.int64)[:, None] * channel_stride
+    tl.store(targets, rounded(values, planes.dtype.element_ty), live[None, :])
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "mask_splits"])
@@ -1692,39 +1836,94 @@ def project_kernel(
     DEPTH: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """A program takes POSITIONS positions of one batch element."""
-    positions = rows * padded(columns)
-    programs = tl.cdiv(positions, POSITIONS)
+    tiles = rows * tl.cdiv(columns, BLOCK)
+    programs = tl.cdiv(tiles * BLOCK, POSITIONS)
     element = tl.program_id(0) // programs
     start = tl.program_id(0) % programs * POSITIONS
-    position = start + tl.arange(0, POSITIONS)
-    place = locate((element * positions + position) // BLOCK, rows, columns)
-    column = place.column + position % BLOCK
-    live = position < positions  # in the planes, if only as padding
-    x += (place.line.to(tl.int64) * n + column) * DIM
-    real = live & (column < columns)
-    normed = normalise(x, real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
+    at = locate_positions(element * tiles * BLOCK + start, rows, columns, POSITIONS, (element + 1) * tiles)
+    x = rows_in_x(x, at, n, DIM)
+    normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
 
-    split = tl.arange(0, MAX_SPLITS)
-    amax = tl.load(mask_amax + element * mask_splits + split, split < mask_splits, 0.0)
-    scale = scale_above(tl.max(amax))
+    scale = find_mask_scale(mask_amax, mask_splits, element)
     tl.store(mask_scale + element, scale, start == 0)
-    scaled_mask = tl.load(mask + place.line * padded(n) + column, live, 0.0) * reciprocal(scale)
+    scaled_mask = load_mask(mask, at, n) * reciprocal(scale)
 
-    planes += (place.plane_row.to(tl.int64) * row_stride + place.plane_offset + position % BLOCK)[None, :]
+    planes += plane_offsets(at, row_stride)
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels), PRECISION) * scaled_mask[None, :]
-        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK, PRECISION))
-        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
-        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
+        value = project_rows(normed, weights, bias, packed_row(channels)) * scaled_mask[None, :]
+        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
+        store_channels(planes, channel_stride, channels, at.live, value)
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        value = gated(CEILING, project_rows(normed, weights, bias, channels + OPERANDS, PRECISION))
-        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
-        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
+        value = gated(CEILING, project_rows(normed, weights, bias, channels + OPERANDS))
+        store_channels(planes, channel_stride, channels, at.live, value)
+
+
+@triton.jit(do_not_specialize=["n", "rows", "columns", "first_tile", "tiles"])
+def project_tiled_kernel(
+    normed: tl.tensor,  # by position: `tiles` tiles, from `first_tile` on
+    planes: tl.tensor,
+    # Tables
+    weights: tl.tensor,
+    bias: tl.tensor,  # or None
+    mask: tl.tensor,
+    mask_scale: tl.tensor,
+    # The window of x, and the strides of the planes
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    first_tile: tl.int32,
+    tiles: tl.int32,
+    row_stride: tl.int64,
+    channel_stride: tl.int64,
+    # The layer
+    PADDED_DIM: tl.constexpr,
+    OPERANDS: tl.constexpr,  # channels of left and right together
+    GATES: tl.constexpr,  # channels of the output gate to store
+    # A program's tile
+    DEPTH: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,  # at most BLOCK
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program multiplies two runs of packed rows, BLOCK apart: an operand and its gate, or the output gate.
+
+    Neighbouring programs share their positions, which so stay in L2.
+    """
+    PROGRAMS: tl.constexpr = (OPERANDS + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * BLOCK) // CHANNELS
+    start = tl.program_id(0) // PROGRAMS * POSITIONS
+    first = tl.program_id(0) % PROGRAMS * CHANNELS
+    channels = first + tl.arange(0, CHANNELS)
+    weight_rows = packed_row(first) + tl.arange(0, CHANNELS)
+    at = locate_positions(first_tile * BLOCK + start, rows, columns, POSITIONS, first_tile + tiles)
+    scaled_mask = load_mask(mask, at, n) * reciprocal(tl.load(mask_scale + at.element, at.live, 1.0))
+
+    depths = tl.arange(0, DEPTH)
+    normed += start.to(tl.int64) * PADDED_DIM
+    normed += tl.arange(0, POSITIONS)[None, :] * PADDED_DIM + depths[:, None]
+    weights += weight_rows[:, None] * PADDED_DIM + depths[None, :]
+    low = tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    high = tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    for depth in range(0, PADDED_DIM, DEPTH):
+        block = tl.load(normed + depth, at.live[None, :], 0.0)  # [DEPTH, POSITIONS]
+        low = matmul(tl.load(weights + depth), block, low, PRECISION)
+        high = matmul(tl.load(weights + BLOCK * PADDED_DIM + depth), block, high, PRECISION)
+    if bias is not None:
+        low += tl.load(bias + weight_rows)[:, None]
+        high += tl.load(bias + weight_rows + BLOCK)[:, None]
+
+    planes += plane_offsets(at, row_stride)
+    if GATES == 0 or first < OPERANDS:
+        store_channels(planes, channel_stride, channels, at.live, gated(low * scaled_mask[None, :], high))
+    else:
+        store_channels(planes, channel_stride, weight_rows - OPERANDS, at.live, gated(CEILING, low))
+        if packed_row(first) + BLOCK < 2 * OPERANDS + GATES:
+            store_channels(
+                planes, channel_stride, weight_rows + BLOCK - OPERANDS, at.live, gated(CEILING, high)
+            )
 
 
 # ==== kernels/contract.py: Pass 2: one matrix product for each channel and batch element.
@@ -1789,15 +1988,78 @@ def contract_kernel(
 
 
 # ==== kernels/finish.py: Pass 3: LayerNorm over the channels, output gate and output projection, and any dropout and residual.
+#
+# `finish_kernel` keeps a normalised tile on the SM, and takes every output in turn. For a tile that is too wide
+# for that, `finish_tiled_kernel` is two ordinary products that follow a kernel for each norm.
+@triton.jit
+def multiply_blocks(blocks: tl.tuple, weights: tl.tensor, outputs: tl.tensor) -> tl.tensor:
+    """[positions, outputs], from blocks of [positions, inputs] and those rows of the weights."""
+    DEPTH: tl.constexpr = blocks[0].shape[1]
+    weights += outputs[None, :] * (len(blocks) * DEPTH) + tl.arange(0, DEPTH)[:, None]
+    acc = tl.zeros([blocks[0].shape[0], outputs.shape[0]], tl.float32)
+    for block in tl.static_range(len(blocks)):
+        acc = half_matmul(blocks[block], tl.load(weights + block * DEPTH), acc)
+    return acc
+
+
+@triton.jit
+def output_gate(logit: tl.tensor, bias: tl.tensor, outputs: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        logit += tl.load(bias + outputs)[None, :]
+    return gated(CEILING, logit)
+
+
+@triton.jit
+def unscale_update(
+    update: tl.tensor, affine: tl.tensor, outputs: tl.tensor, DIM: tl.constexpr, BIASED: tl.constexpr
+) -> tl.tensor:
+    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
+    update *= tl.load(affine + OUTPUT_SCALE * PADDED_DIM + outputs)[None, :]
+    if BIASED:
+        update += tl.load(affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
+    return update
+
+
+@triton.jit
+def store_result(
+    update: tl.tensor,
+    y: tl.tensor,
+    residual: tl.tensor,  # or None
+    factors: tl.tensor,  # pointers to the dropout mask, if DROPOUT_WIDTH is not 0
+    at: Positions,
+    n: tl.tensor,
+    outputs: tl.tensor,
+    DIM: tl.constexpr,
+    DROPOUT_WIDTH: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+) -> None:
+    real = at.real[:, None]
+    if DIM % BLOCK:
+        real &= (outputs < DIM)[None, :]
+    if DROPOUT_WIDTH > 1:
+        update *= tl.load(factors[:, None] + outputs[None, :], real).to(tl.float32)
+    elif DROPOUT_WIDTH == 1:
+        update *= tl.load(factors, at.real).to(tl.float32)[:, None]
+    if residual is not None:
+        update += tl.load(rows_in_x(residual, at, n, DIM)[:, None] + outputs[None, :], real).to(tl.float32)
+    if IN_PLACE:
+        tl.debug_barrier()  # Several threads may read an element that one of them writes.
+    tl.store(rows_in_x(y, at, n, DIM)[:, None] + outputs[None, :], rounded(update, y.dtype.element_ty), real)
+
+
 @triton.jit(do_not_specialize=["n", "rows", "columns", *DROPOUT_STEPS])
 def finish_kernel(
     product: tl.tensor,
-    gate: tl.tensor,
+    gate: tl.tensor,  # or None, if it is computed from x
+    x: tl.tensor,  # or None, if the gate is stored
     residual: tl.tensor,  # x, or None. It may be y.
     dropout: tl.tensor,  # or None
     y: tl.tensor,
     # Tables
     weights: tl.tensor,
+    gate_weights: tl.tensor,
+    gate_bias: tl.tensor,  # or None
+    input_affine: tl.tensor,
     output_affine: tl.tensor,
     product_affine: tl.tensor,
     mask_scale: tl.tensor,
@@ -1822,62 +2084,46 @@ def finish_kernel(
     GATE_LAST: tl.constexpr,
     IN_PLACE: tl.constexpr,
     # One product's tile
-    POSITIONS: tl.constexpr,
+    POSITIONS: tl.constexpr,  # at most BLOCK
     OUTPUTS: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
-    PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
+    """Positions in the padding may hold anything. No position affects another, and those are not stored."""
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
-    place = locate(start // BLOCK, rows, columns)
-    position = start % BLOCK + tl.arange(0, POSITIONS)
-    product += place.plane_row.to(tl.int64) * product_stride + place.plane_offset + position[:, None]
-    gate += place.plane_row.to(tl.int64) * gate_stride + place.plane_offset + position[:, None]
+    at = locate_positions(start, rows, columns, POSITIONS)
     hidden = tl.arange(0, HIDDEN_SPAN)
-    used = hidden < HIDDEN
     channels = hidden.to(tl.int64)[None, :]
-
-    # Positions in the padding may hold anything. No row of the tile affects another, and they are not stored.
-    z = tl.load(product + channels * product_channel_stride, used[None, :], 0.0).to(tl.float32)
+    used = (hidden < HIDDEN)[None, :]
+    product += plane_offsets(at, product_stride)[:, None]
+    z = tl.load(product + channels * product_channel_stride, used, 0.0)
+    if gate is None:
+        x = rows_in_x(x, at, n, DIM)
+        normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, BLOCK)
+    else:
+        gate += plane_offsets(at, gate_stride)[:, None]
     if not GATE_LAST:
-        gates = tl.load(gate + channels * gate_channel_stride, used[None, :], 0.0)
-    scale = tl.load(mask_scale + place.line // rows)
-    channel_scales = tl.load(product_affine + PRODUCT_SCALE * PADDED_HIDDEN + hidden, used, 0.0)
-    z *= (channel_scales * scale * scale)[None, :]
-    z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
-    if HIDDEN < HIDDEN_SPAN:
-        z = tl.where(used[None, :], z, 0.0)
-    z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    z *= tl.load(product_affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-    z += tl.load(product_affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+        gates = tl.load(gate + channels * gate_channel_stride, used, 0.0)
+    scale = tl.load(mask_scale + start // (rows * padded(columns)))
+    z = normalise_product(z, scale, product_affine, eps, HIDDEN)
     if not GATE_LAST:
         z *= gates.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
-    column = place.column + position[:, None]
-    pair = (place.line.to(tl.int64) * n + column) * DIM
+    factors: tl.tensor = ()
     if dropout is not None:
         layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
-        factors = dropout_at(layout, place.line, column, DROPOUT_WIDTH)
+        factors = dropout_at(layout, at.line, at.column + at.inside, DROPOUT_WIDTH)
     for first in range(0, DIM, OUTPUTS):
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32), PRECISION)
-        update *= tl.load(output_affine + OUTPUT_SCALE * PADDED_DIM + outputs)[None, :]
-        if GATE_LAST:
-            update += tl.load(output_affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
+        update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32))
+        update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
+        if gate is None:
+            update *= output_gate(multiply_blocks(normed, gate_weights, outputs), gate_bias, outputs)
+        elif GATE_LAST:
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
-        real = (column < columns) & (outputs < DIM)[None, :]
-        if DROPOUT_WIDTH > 1:
-            update *= tl.load(factors + outputs[None, :], real).to(tl.float32)
-        elif DROPOUT_WIDTH == 1:
-            update *= tl.load(factors, column < columns).to(tl.float32)
-        if residual is not None:
-            update += tl.load(residual + pair + outputs[None, :], real).to(tl.float32)
-        if IN_PLACE:
-            tl.debug_barrier()  # Several threads may read an element that one of them writes.
-        tl.store(y + pair + outputs[None, :], rounded(update, y.dtype.element_ty), real)
+        store_result(update, y, residual, factors, at, n, outputs, DIM, DROPOUT_WIDTH, IN_PLACE)
 
 
 # ==== runtime/support.py: Which family of kernels a device can run.
@@ -1893,6 +2139,7 @@ class Support:
     num_sms: int = 1
     smem_bytes: int = 0  # that one program may have
     tf32: bool = True
+    wgmma: bool = False  # Only Hopper has it. A product then takes its operands from shared memory.
 
 
 @cache
@@ -1919,8 +2166,10 @@ def find_support(device: torch.device) -> Support:
     if torch.version.hip or card.major != 9:
         return Support("portable", f"{card.name} is not a Hopper GPU", *resources, tf32=not torch.version.hip)
     if not has_gluon():
-        return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
-    return Support("hopper", "", *resources)
+        return Support(
+            "portable", f"the Hopper kernels are not known to compile on {name}", *resources, wgmma=True
+        )
+    return Support("hopper", "", *resources, wgmma=True)
 
 
 # ==== runtime/compat.py: Every private name of torch and Triton in use, each with a public fallback.
@@ -2380,9 +2629,11 @@ class Problem:
     variant: Variant
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
+    stores_normed: bool = False  # The first norm has a kernel of its own, which writes the buffer "normed".
     tables_apart: bool = True  # Otherwise they follow the product in its buffer.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
+    slab: int | None = None  # "normed" holds only this many tiles, so they are projected a slab at a time.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
 
     @property
@@ -2593,6 +2844,14 @@ class Config:
 
 
 @dataclass(frozen=True)
+class NormTiles:
+    """For a kernel that serves a norm alone."""
+
+    positions: int  # at most TILE
+    warps: int
+
+
+@dataclass(frozen=True)
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
@@ -2608,6 +2867,14 @@ class Project(Config):
     depth: int  # channels of x in one product
     warps: int
     stages: int = 1
+
+
+@dataclass(frozen=True)
+class TiledProject(Project):
+    """A kernel for the first norm, and then an ordinary product."""
+
+    label = "portable kernels"
+    norm: NormTiles = field(kw_only=True)
     precision: Precision = "ieee"
 
 
@@ -2657,7 +2924,6 @@ class Finish(Config):
     outputs: int
     warps: int
     stages: int = 1
-    precision: Precision = "ieee"
 
 
 @dataclass(frozen=True)
@@ -2692,12 +2958,20 @@ KIB = 1024
 
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
+    problem, finish = (problem, resident_finish(problem, support))
     return problem, Kernels(
         pack=Pack(rows=4),
         project=replace(portable_project(problem, support), fallback=support.reason),
         contract=portable_contract(problem, support, problem.plane_dtype, longest=128),
-        finish=replace(portable_finish(problem, support), fallback=support.reason),
+        finish=replace(finish, fallback=support.reason),
     )
+
+
+def tile_stays_on_sm(problem: Problem, support: Support) -> bool:
+    """Whether a normalised tile can. Without wgmma it has to lie in registers, and TF32x3 takes it twice."""
+    widest = problem.dim
+    return not problem.variant.ieee and widest <= (384 if support.wgmma else 128)
 
 
 def full_precision(support: Support) -> Precision:
@@ -2705,18 +2979,30 @@ def full_precision(support: Support) -> Precision:
     return "tf32x3" if support.tf32 else "ieee"
 
 
+def has_deep_stages(support: Support) -> bool:
+    """Whether two programs with stages that are 64 deep fit an SM, as on an A100 and not on Ada."""
+    return support.smem_bytes >= 160 * KIB
+
+
 def portable_project(problem: Problem, support: Support) -> Project:
-    dim = problem.padded_dim
-    depth = 64 if dim % 128 else 128
-    roomy = support.smem_bytes >= 160 * KIB
+    return tiled_project(problem, support) if problem.stores_normed else resident_project(problem, support)
+
+
+def resident_project(problem: Problem, support: Support) -> Project:
+    if not support.wgmma:
+        channels = 64 if has_deep_stages(support) else 32
+        return Project(positions=128, channels=channels, depth=64, warps=4, stages=2)
+    depth = 64 if problem.padded_dim % 128 else 128
+    if problem.dim <= 128:
+        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2)
+    return Project(positions=64, channels=128, depth=depth, warps=4)
+
+
+def tiled_project(problem: Problem, support: Support) -> TiledProject:
+    norm = NormTiles(32 if problem.dim <= 256 else 16, warps=4)
     if problem.variant.ieee:
-        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
-        return Project(positions, max(32, positions), depth=64, warps=4, precision=full_precision(support))
-    if dim <= 128:
-        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2 if roomy else 1)
-    if dim <= 768 and roomy:
-        return Project(positions=64, channels=128, depth=depth, warps=4 if dim <= 384 else 8)
-    return Project(positions=32 if dim <= 512 or roomy else 16, channels=64, depth=depth, warps=4)
+        return TiledProject(64, 64, depth=32, warps=4, stages=3, norm=norm, precision=full_precision(support))
+    return TiledProject(128, 64, depth=64 if has_deep_stages(support) else 32, warps=4, stages=3, norm=norm)
 
 
 def portable_contract(
@@ -2731,12 +3017,12 @@ def portable_contract(
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
 
 
-def portable_finish(problem: Problem, support: Support) -> Finish:
+def resident_finish(problem: Problem, support: Support) -> Finish:
+    if problem.recompute_gate:
+        return Finish(positions=64, outputs=32, warps=4, stages=2 if has_deep_stages(support) else 1)
     row_bytes = problem.padded_hidden * problem.operand.itemsize
-    most = 512 if support.smem_bytes >= 160 * KIB else 256
+    most = 512 if has_deep_stages(support) else 256
     side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
-    if problem.variant.ieee:
-        return Finish(side, side, warps=4, precision=full_precision(support))
     return Finish(side, side, warps=4, stages=3 if problem.dim > 128 and row_bytes <= 256 else 1)
 
 
@@ -2765,7 +3051,7 @@ def hopper_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels
         return problem, kernels._replace(contract=contract)
     pack = Pack(rows=1, dependent=True, prefetch=(30 * KIB * KIB))
     if obstacle := finish_obstacle(problem):
-        portable = replace(portable_finish(problem, support), fallback=obstacle)
+        portable = replace(resident_finish(problem, support), fallback=obstacle)
         return problem, Kernels(pack, hopper_project(problem, support), contract, portable)
 
     # Reading x again costs no more than storing the gate, unless x is wider than the gate.
@@ -2864,13 +3150,14 @@ def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels
 
 # ==== kernels/launches.py: From a configuration to its launch: the portable kernels and cuBLAS.
 #
-# The tensors are named "x", "mask", "dropout", "tables", "product" and "y", and the weights as in `Weights`.
+# The tensors are named "x", "mask", "dropout", "tables", "normed", "product" and "y", and the weights as in
+# `Weights`.
 NO_DROPOUT = dict(dict.fromkeys(DROPOUT_STEPS, 0), dropout=NOTHING, DROPOUT_WIDTH=0)
 
 
 @singledispatch
-def plan_pass(config: Config, *work: Any) -> Step:
-    """Every implementation of a pass takes the same `work`."""
+def plan_pass(config: Config, *work: Any) -> Steps:
+    """Every implementation of a pass takes the same `work`, and yields its steps."""
     raise TypeError(f"{config} has no kernel here")
 
 
@@ -2891,11 +3178,19 @@ def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, argum
     return Launch(kernel, programs, constants(config, kernel) | arguments, options)
 
 
+def norm_alone(kernel: Any, tiles: int, config: NormTiles, arguments: Arguments) -> Launch:
+    arguments = dict(arguments, POSITIONS=config.positions)
+    return Launch(kernel, tiles * TILE // config.positions, arguments, {"num_warps": config.warps})
+
+
+def window_sizes(problem: Problem) -> Arguments:
+    return dict(n=problem.n, rows=problem.window.rows, columns=problem.window.columns)
+
+
 def window_arguments(problem: Problem, *tables: str) -> Arguments:
     """What every project and finish takes, and these tables."""
     named = window_tables(problem).named("mask_scale", *tables)
-    window = problem.window
-    return dict(named, n=problem.n, rows=window.rows, columns=window.columns, eps=problem.variant.eps)
+    return dict(named | window_sizes(problem), eps=problem.variant.eps)
 
 
 def dropout_arguments(problem: Problem) -> Arguments:
@@ -2924,7 +3219,7 @@ def project_arguments(problem: Problem) -> Arguments:
 
 
 @plan_pass.register
-def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool) -> Launch:
+def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool) -> Steps:
     """For a mask with these strides, or None. With `swap`, left and right change places."""
     tables = lay_out_tables(problem)
     batch_stride, row_stride, column_stride = strides
@@ -2952,11 +3247,11 @@ def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_splits(problem)
     options = dict(launch_pdl=True, num_warps=1) if config.dependent else {}  # One warp needs no barriers.
-    return Launch(pack_kernel, programs, arguments, options)
+    yield Launch(pack_kernel, programs, arguments, options)
 
 
 @plan_pass.register
-def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
+def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
     row_stride, channel_stride, _ = problem.planes.strides
     arguments = dict(
         project_arguments(problem),
@@ -2970,7 +3265,46 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
     )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
-    return tiled(project_kernel, programs, config, arguments)
+    yield tiled(project_kernel, programs, config, arguments)
+
+
+@plan_pass.register
+def plan_tiled_project(config: TiledProject, problem: Problem, planes: str) -> Steps:
+    tables = window_tables(problem)
+    row_stride, channel_stride, _ = problem.planes.strides
+    slab = problem.slab or problem.tiles
+    for first_tile in range(0, problem.tiles, slab):
+        tiles = min(slab, problem.tiles - first_tile)
+        shared = dict(
+            window_sizes(problem),
+            normed=Pointer("normed", 0, problem.operand),
+            mask_scale=tables.mask_scale,
+            first_tile=first_tile,
+        )
+        norm = dict(
+            shared | tables.named("input_affine", "mask_amax"),
+            x=window_corner(problem),
+            mask_splits=mask_splits(problem),
+            eps=problem.variant.eps,
+            DIM=problem.dim,
+        )
+        yield norm_alone(project_norm_kernel, tiles, config.norm, norm)
+        product = dict(
+            shared,
+            planes=operand_in(planes, problem).start,
+            weights=tables.projection,
+            bias=tables.bias if problem.biased else NOTHING,
+            mask=tables.mask,
+            tiles=tiles,
+            row_stride=row_stride,
+            channel_stride=channel_stride,
+            PADDED_DIM=problem.padded_dim,
+            OPERANDS=problem.operand_channels,
+            GATES=problem.stored_gates,
+        )
+        across = problem.projection_steps * TILE // config.channels
+        programs = ceil_div(tiles * TILE, config.positions) * across
+        yield tiled(project_tiled_kernel, programs, config, product)
 
 
 def loop_count(count: int) -> object:
@@ -2979,7 +3313,7 @@ def loop_count(count: int) -> object:
 
 
 @plan_pass.register
-def plan_contract(config: Contract, gemm: Gemm) -> Launch:
+def plan_contract(config: Contract, gemm: Gemm) -> Steps:
     arguments: Arguments = dict(
         rows=gemm.rows,
         columns=gemm.columns,
@@ -2992,11 +3326,11 @@ def plan_contract(config: Contract, gemm: Gemm) -> Launch:
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
     per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
-    return tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
+    yield tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
 
 
 @plan_pass.register
-def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
+def plan_cublas(config: CublasContract, gemm: Gemm) -> Steps:
     """Each buffer must begin its storage."""
     count = gemm.channels * gemm.batch
     rows = round_up(gemm.rows, 8)
@@ -3015,7 +3349,7 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     names = [operand.start.tensor for operand in gemm.operands.values()]
     settings = torch.backends.cuda.matmul
     distinct = list(dict.fromkeys(names))  # Left and right may lie in one buffer.
-    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], distinct, {}, (), device))
+    ours = cache(lambda device: LaunchList(plan_pass(config.otherwise, gemm), distinct, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
@@ -3024,34 +3358,47 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
         else:
             torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
 
-    return HostStep(contract, names)
+    yield HostStep(contract, names)
+
+
+def result_arguments(config: Finish, problem: Problem) -> Arguments:
+    """What both finishes take for their products and their result."""
+    tables = lay_out_tables(problem)
+    gate_row = 4 * problem.padded_hidden
+    return dict(
+        window_sizes(problem) | dropout_arguments(problem),
+        residual=window_corner(problem) if problem.variant.residual else NOTHING,
+        y=window_corner(problem, result=True),
+        weights=tables.output,
+        gate_weights=tables.projection.plus(gate_row * problem.padded_dim),
+        gate_bias=tables.bias.plus(gate_row) if problem.biased else NOTHING,
+        output_affine=tables.output_affine,
+        DIM=problem.dim,
+        IN_PLACE=problem.variant.in_place,
+        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+    )
 
 
 @plan_pass.register
-def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
+def plan_finish(config: Finish, problem: Problem, planes: str) -> Steps:
     product = product_operand(problem)
     product_stride, product_channel_stride, _ = product.planes.strides
     gate = operand_in(planes, problem, problem.operand_channels)
     gate_stride, gate_channel_stride, _ = gate.planes.strides
     arguments = dict(
-        window_arguments(problem, "output_affine", "product_affine") | dropout_arguments(problem),
+        window_arguments(problem, "input_affine", "product_affine") | result_arguments(config, problem),
         product=product.start,
-        gate=gate.start,
-        residual=window_corner(problem) if problem.variant.residual else NOTHING,
-        y=window_corner(problem, result=True),
-        weights=lay_out_tables(problem).output,
+        gate=NOTHING if problem.recompute_gate else gate.start,
+        x=window_corner(problem) if problem.recompute_gate else NOTHING,
         product_stride=product_stride,
         product_channel_stride=product_channel_stride,
         gate_stride=gate_stride,
         gate_channel_stride=gate_channel_stride,
-        DIM=problem.dim,
         HIDDEN=problem.hidden,
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         GATE_LAST=problem.variant.gate_last,
-        IN_PLACE=problem.variant.in_place,
-        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
     )
-    return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
+    yield tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
 
 
 if has_gluon():
@@ -3093,7 +3440,7 @@ if has_gluon():
         return Launch(kernel, min(programs, arguments["tiles"]), arguments, options)
 
     @plan_pass.register
-    def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
+    def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Steps:
         tables = window_tables(problem)
         channels = problem.operand_channels + problem.stored_gates
         arguments = dict(
@@ -3112,10 +3459,10 @@ if has_gluon():
             WEIGHT_STAGES=min(config.weight_stages, problem.projection_steps * problem.dim // 64),
         )
         registers = 128 if config.warpgroups == 2 else 96
-        return persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
+        yield persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
 
     @plan_pass.register
-    def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
+    def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Steps:
         """For planes that keep a row's channels together."""
         matrices = gemm.channels * gemm.batch
         arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
@@ -3129,7 +3476,7 @@ if has_gluon():
             arguments[f"{name}_step"] = step
         tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
         arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
-        return persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
+        yield persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
 
     def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
         """The weights come `width` columns at a time."""
@@ -3149,7 +3496,7 @@ if has_gluon():
         return persistent(kernel, config.num_sms, arguments, warps=8, registers=168)
 
     @plan_pass.register
-    def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Launch:
+    def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Steps:
         positions = 64 * config.warpgroups
         if problem.recompute_gate:
             source = describe_pairs(window_corner(problem), problem, positions)
@@ -3157,7 +3504,7 @@ if has_gluon():
             source = describe_planes(
                 operand_in(planes, problem, problem.operand_channels), problem.gates, positions
             )
-        return launch_finish(
+        yield launch_finish(
             finish_hopper_kernel,
             config,
             problem,
@@ -3189,11 +3536,17 @@ def pass_inputs(problem: Problem) -> Names:
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    planes = Buffer((problem.planes.elements,), problem.plane_dtype)
-    product = Buffer((problem.product.elements,), problem.plane_dtype)
-    if not problem.tables_apart:
-        return dict(product=tables_buffer(problem), planes=planes)
-    return dict(tables=tables_buffer(problem), planes=planes, product=product)
+    buffers = {
+        "planes": Buffer((problem.planes.elements,), problem.plane_dtype),
+        "product": Buffer((problem.product.elements,), problem.plane_dtype),
+    }
+    buffers[problem.tables_tensor] = tables_buffer(problem)
+    return buffers | normed_buffer(problem)
+
+
+def normed_buffer(problem: Problem) -> dict[str, Buffer]:
+    size = problem.tiles * TILE * problem.padded_dim
+    return {"normed": Buffer((size,), problem.operand)} if problem.stores_normed else {}
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:
@@ -3223,8 +3576,9 @@ def plan_whole(
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    # A fast start gives every input to pack, which takes no dropout mask.
-    fast_start = None if problem.variant.dropout else FastStart(tables=problem.tables_tensor, planes="planes")
+    # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once.
+    slow = problem.variant.dropout or problem.stores_normed
+    fast_start = None if slow else FastStart(tables=problem.tables_tensor, planes="planes")
     outputs = problem.variant.target, *saved
     return LaunchList(steps, pass_inputs(problem), buffers, outputs, x.device, fast_start)
 

@@ -108,8 +108,8 @@ def give_memory_back():
 def pretend(ask_for, monkeypatch):
     """A function that makes every device seem to have some `Support`. It is for other hardware than ours."""
 
-    def use(*fields):
-        monkeypatch.setattr(decision, "find_support", lambda device: Support(*fields))
+    def use(*fields, **abilities):
+        monkeypatch.setattr(decision, "find_support", lambda device: Support(*fields, **abilities))
         ask_for("")
 
     return use

@@ -34,6 +34,7 @@ MODULES = (
     "kernels/hopper/contract",
     "kernels/hopper/tiles",
     "kernels/hopper/finish",
+    "kernels/norms",
     "kernels/project",
     "kernels/contract",
     "kernels/finish",

@@ -11,6 +11,7 @@ from inputs import (
     RESIDENT,
     RING,
     STORED,
+    TILED,
     Form,
     normal,
     pick,
@@ -97,6 +98,13 @@ def test_each_kind_of_finish(device, fastest_family, form, shape):
     claims = {"finish": "portable"} if form in (STORED, ODD) else {"finish_resident": False}
     assert_path(Outline(*form, n=N), "hopper", **claims)
     Call(device, SHAPES[shape], form).check(2 * BOUNDS[form.dtype] if form == ODD else None)
+
+
+@pytest.mark.parametrize("shape", ["boltz", "whole"])
+def test_the_tiled_finish(device, fastest_family, shape):
+    form = TILED._replace(hidden=72)
+    assert_path(Outline(*form, n=N), fastest_family, tiled=True)
+    Call(device, SHAPES[shape], form).check()
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, lambda mask: mask.expand(2, N, N, -1)])

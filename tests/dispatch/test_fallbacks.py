@@ -97,7 +97,7 @@ def install(monkeypatch, tmp_path):
 )
 def test_an_h100_takes_the_hopper_kernels(install, machine):
     install(**machine)
-    assert find_support(GPU) == Support("hopper", "", 132, SHARED_MEMORY)
+    assert find_support(GPU) == Support("hopper", "", 132, SHARED_MEMORY, wgmma=True)
 
 
 @pytest.mark.parametrize(

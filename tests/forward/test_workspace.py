@@ -18,6 +18,7 @@ from inputs import (
     RESIDENT,
     RING,
     STORED,
+    TILED,
     Form,
     normal,
     pick,
@@ -33,6 +34,7 @@ from trimul.dispatch import workspace
 from trimul.dispatch.cache import PLANS
 from trimul.forward import chunked
 from trimul.forward.chunked import Division
+from trimul.kernels.rules.choose import choose_kernels
 from trimul.problem.constants import TILE
 from trimul.problem.sizes import Problem, Variant
 from trimul.runtime import launch
@@ -41,7 +43,7 @@ from trimul.runtime.support import find_support
 pytest.importorskip("triton")
 
 USUAL = pick(gpu=RESIDENT, interpreter=ODD)
-FORMS = pick(gpu=GPU_FORMS, interpreter=[ODD])
+FORMS = pick(gpu=GPU_FORMS, interpreter=[ODD, TILED])
 N = pick(gpu=CUBLAS_N, interpreter=5)
 LINES = pick(gpu=TILE, interpreter=2)  # The interpreter needs no alignment, so it can have short blocks.
 AMPLE = 2**40
@@ -117,15 +119,19 @@ HOPPER_PATHS = {
     RESIDENT: dict(project="hopper", finish="hopper", gate="recomputed", finish_resident=True),
     RING: dict(project="hopper", finish="hopper", gate="recomputed", finish_resident=False),
     STORED: dict(project="hopper", finish="portable", gate="stored"),
-    ODD: dict(project="portable", finish="portable", gate="stored"),
+    ODD: dict(project="portable", finish="portable", gate="stored", tiled=False),
+    TILED: dict(project="portable", finish="portable", gate="recomputed", tiled=True),
 }
 
 
 @pytest.mark.parametrize("form", GPU_FORMS, ids=str)
 def test_the_forms_and_lengths_take_their_paths(form):
-    assert_path(Outline(*form, n=HOPPER_N), "hopper", contract="hopper", **HOPPER_PATHS[form])
-    assert_path(Outline(*form, n=CUBLAS_N), "hopper", contract="cublas", **HOPPER_PATHS[form])
-    assert_path(Outline(*form, n=CUBLAS_N), "portable", contract="cublas", **HOPPER_PATHS[ODD])
+    on_hopper = form._replace(dim=400) if form == TILED else form  # The interpreter's is too narrow for that.
+    assert_path(Outline(*on_hopper, n=HOPPER_N), "hopper", contract="hopper", **HOPPER_PATHS[form])
+    assert_path(Outline(*on_hopper, n=CUBLAS_N), "hopper", contract="cublas", **HOPPER_PATHS[form])
+    assert_path(
+        Outline(*form, n=CUBLAS_N), "portable", contract="cublas", gate="recomputed", tiled=form.dim > 128
+    )
 
 
 @each_direction
@@ -182,12 +188,12 @@ def test_the_contraction_by_torch_bmm(device, fastest_family, divide, direction,
 def test_a_side_with_fewer_channels_than_the_portable_projections_tile(
     device, fastest_family, pretend, divide, direction
 ):
-    """At this dim a roomy GPU's tile has 128 channels, and the operand that is projected whole has 64."""
+    """At this dim Hopper's portable tile has 128 channels, and the operand that is projected whole has 64."""
     name, form = pick(gpu="portable", interpreter="interpreter"), Form(256, 64, torch.float32, False)
-    pretend(name, "it is not a Hopper GPU", 108, 163 * 1024)
+    pretend(name, "its Triton is too old", 132, 163 * 1024, wgmma=True)
     if device.type == "cuda" and find_support(device).smem_bytes < 163 * 1024:
         pytest.skip("needs as much shared memory as an A100 has")
-    assert_path(Outline(*form), name, project="portable", project_channels=128)
+    assert_path(Outline(*form), name, project="portable", project_channels=128, gate="stored")
     call = Call(device, direction, form, n=pick(gpu=N, interpreter=3))
     bound = call.smallest_bound(True)
     text = explain(call.x, direction, call.mask, **call.weights, max_workspace_bytes=bound)
@@ -223,6 +229,15 @@ def test_the_division_fits_and_wastes_little(incoming, recompute_gate):
         assert chunked.divide(problem, need(*division) - 1, 777) == just_under
     assert chunked.divide(problem, AMPLE, 777) == (5, 0)
     assert chunked.divide(problem, need(1, TILE), 777) == (1, TILE)
+
+
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
+def test_a_kernel_for_each_norm_takes_no_more_memory_than_a_stored_gate(width):
+    stored = Problem(1, 1000, width, width, torch.bfloat16, Variant(gate_last=True))
+    problem, _ = choose_kernels(stored, GPUS["portable"])
+    assert problem.stores_normed == (width > 128)
+    for division in Division(1, 0), Division(1, TILE):
+        assert chunked.workspace_bytes(problem, division) <= chunked.workspace_bytes(stored, division)
 
 
 MASKS = {

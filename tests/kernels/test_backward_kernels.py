@@ -39,7 +39,7 @@ from trimul.kernels.rules.choose import choose_backward
 F32, BF16 = torch.float32, torch.bfloat16
 EXACT = 2**-16  # for what is computed and kept in float32
 GUARD = 4096  # elements after each buffer
-H100 = Support("portable", num_sms=132, smem_bytes=227 * 1024)
+H100 = Support("portable", num_sms=132, smem_bytes=227 * 1024, wgmma=True)
 """The interpreter takes its tiles, since its own would span these widths."""
 
 
@@ -366,8 +366,10 @@ def check_other_step(walk, step, before, changed):
         assert changed == {"gradients"}
         assert_fields_close(walk, after["gradients"], unfold_twin(walk, before), EXACT, "unfold")
     else:  # The forward pass's kernels have their twins in test_kernels.py.
-        assert kernel.removesuffix("_hopper") in ("project", "contract", "host"), f"{kernel} has no twin"
-        assert changed <= {"planes", "mask scale", "next tile", "dproduct", "dleft", "dright"}, kernel
+        assert kernel.split("_")[0] in ("project", "contract", "host"), f"{kernel} has no twin"
+        assert changed <= {"normed", "planes", "mask scale", "next tile", "dproduct", "dleft", "dright"}, (
+            kernel
+        )
 
 
 def assert_the_formulas_gradients(walk):

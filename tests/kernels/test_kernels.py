@@ -10,7 +10,6 @@ from inputs import Source, draw_fields, pick
 from torch.nn.functional import layer_norm, linear, pad
 
 from trimul.dispatch.decision import decide
-from trimul.forward.passes import passes
 from trimul.forward.whole import plan_whole, whole_schedule
 from trimul.harness.measure import relative_error, tolerance_used
 from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
@@ -41,10 +40,14 @@ CASES = pick(
         "model-odd-count-of-stored-gates": (192, 100, MODEL),
         "model-weights-not-resident": (256, 256, MODEL),
         "model-smem-blocks": (384, 384, MODEL),
+        "tiled-odd-count-of-stored-gates": (400, 150, Variant()),
+        "model-tiled": (400, 150, MODEL),
     },
     interpreter={
         "padded": (40, 24, Variant()),
-        "model-several-chunks": (136, 72, MODEL),
+        "model-gate-recomputed": (72, 24, MODEL),
+        "tiled-odd-count-of-stored-gates": (130, 130, Variant()),
+        "model-tiled": (136, 72, MODEL),
     },
 )
 
@@ -54,9 +57,9 @@ def assert_close(got, want, share=2**-9):
     torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=share * want.abs().max().item())
 
 
-def run(step, device, **tensors):
-    """One step alone. A step serves only one launch list, so each is run once."""
-    LaunchList([step], list(tensors), {}, (), device)(*tensors.values())
+def run(steps, device, **tensors):
+    """One pass alone. A step serves only one launch list, so each is run once."""
+    LaunchList(steps, list(tensors), {}, (), device)(*tensors.values())
 
 
 def read_tables(problem, buffer):
@@ -92,11 +95,22 @@ def split_rows(problem, packed):
     return *(runs[side, :, part].flatten(0, 1) for side in (0, 1) for part in (0, 1)), packed[boundary:]
 
 
+def new_normed(problem, device):
+    """The first norm's buffer, of NaN, and a view of it as [batch, n, padded n, channel]."""
+    buffer = torch.full(
+        (problem.tiles * TILE * problem.padded_dim,), math.nan, dtype=problem.operand, device=device
+    )
+    return buffer, buffer.view(problem.batch, problem.n, -1, problem.padded_dim)
+
+
+def norm_twin(problem, tables, x):
+    affine = tables.input_affine[:, : problem.dim].double()
+    return layer_norm(x.double(), (problem.dim,), *affine, problem.variant.eps)
+
+
 def project_twin(problem, tables, x):
     """Left and right before the mask, and the output gate, from the packed weights."""
-    normed = layer_norm(
-        x.double(), (problem.dim,), *tables.input_affine[:, : problem.dim].double(), problem.variant.eps
-    )
+    normed = norm_twin(problem, tables, x)
     weights = split_rows(problem, tables.projection[:, : problem.dim].double())
     biases = split_rows(problem, tables.bias.double())
     left, left_gate, right, right_gate, gate = (
@@ -125,16 +139,18 @@ def call(request, family, device):
     mask[-1, -1, -1] = -3  # This element's scale is then 4, which only the last share of the mask can tell.
     decision = decide(x, mask, weights, variant)
     problem, kernels = decision.problem, decision.kernels
-    assert isinstance(kernels.project, HopperProject) == (family == "hopper")
-    assert isinstance(kernels.finish, HopperFinish) == (family == "hopper" and hidden % 64 == 0)
-    pack, project, _, finish = passes(whole_schedule(problem), kernels, mask.stride())
+    assert problem.stores_normed or "tiled" not in request.param
+    on_hopper = family == "hopper" and "tiled" not in request.param
+    assert isinstance(kernels.project, HopperProject) == on_hopper
+    assert isinstance(kernels.finish, HopperFinish) == (on_hopper and hidden % 64 == 0)
     buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
+    pack = plan_pass(kernels.pack, problem, mask.stride(), False)
     run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer)
     return SimpleNamespace(
         problem=problem,
         kernels=kernels,
-        project=project,
-        finish=finish,
+        project=plan_pass(kernels.project, problem, "planes"),
+        finish=plan_pass(kernels.finish, problem, "planes"),
         x=x,
         mask=mask,
         weights=weights,
@@ -219,7 +235,11 @@ def test_pack_pads_the_mask_and_finds_its_amax(call):
 def test_project(call, device):
     problem = call.problem
     buffer, planes = new_planes(problem, problem.planes, device)
-    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer)
+    normed_buffer, normed = new_normed(problem, device)
+    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer, normed=normed_buffer)
+    if problem.stores_normed:
+        assert_close(normed[:, :, :N, : problem.dim], norm_twin(problem, call.tables, call.x))
+        assert not normed[..., problem.dim :].any()
 
     left, right, gate = project_twin(problem, call.tables, call.x)
     operands = 2 * problem.padded_hidden
@@ -245,14 +265,16 @@ def test_finish(call, device):
     )
     product[:, :, :N] = 0.3 * call.normal(BATCH, N, N, problem.hidden) / scale
     call.tables.next_tile.zero_()
+    stored, planes = new_planes(problem, problem.planes, device)
+    normed_buffer, normed = new_normed(problem, device)
+    normed[:, :, :N] = pad(norm_twin(problem, call.tables, call.x), (0, -problem.dim % TILE))
     if problem.recompute_gate:
-        stored, gate = None, project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
+        gate = project_twin(problem, call.tables, call.x)[2][..., : problem.gates]
     else:
-        stored, planes = new_planes(problem, problem.planes, device)
         gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
         gate.copy_(2**15 * call.normal(*gate.shape).sigmoid())
     y = torch.full_like(call.x, math.nan)
-    sources = dict(x=call.x, planes=stored, tables=call.buffer)
+    sources = dict(x=call.x, planes=stored, normed=normed_buffer, tables=call.buffer)
     run(call.finish, device, product=product_buffer, y=y, **sources)
     assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * scale, gate))
 

@@ -26,7 +26,7 @@ def positions(problem):
 @pytest.mark.parametrize("lines", [0, 64], ids=["whole", "blocks"])
 @pytest.mark.parametrize("incoming", [False, True])
 def test_the_kernel_before_a_projection_is_ours_and_writes_none_of_its_x(monkeypatch, incoming, lines):
-    monkeypatch.setattr("trimul.kernels.planner.plan_pass", lambda name, work, *_: (name, work))
+    monkeypatch.setattr("trimul.kernels.planner.plan_pass", lambda name, work, *_: [(name, work)])
     variant = Variant(incoming, gate_last=True, residual=True, in_place=True)
     schedule = chunked_schedule(Problem(1, 150, 128, 128, torch.float32, variant), lines)
     steps = list(passes(schedule, Kernels(*Kernels._fields), (0, 0, 0)))

@@ -44,7 +44,8 @@ class Target(NamedTuple):
 
     @property
     def support(self):
-        return Support(self.family, num_sms=132, smem_bytes=self.shared_memory, tf32=self.backend == "cuda")
+        abilities = {"tf32": self.backend == "cuda", "wgmma": self.arch == 90}
+        return Support(self.family, num_sms=132, smem_bytes=self.shared_memory, **abilities)
 
 
 TARGETS = {

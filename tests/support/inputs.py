@@ -48,7 +48,8 @@ RESIDENT = Form(128, 128, torch.bfloat16, False)  # The Hopper finish loads its 
 RING = Form(192, 128, torch.float32, True)  # It loads them through its ring, for each tile.
 STORED = Form(192, 100, torch.float32, True)  # The Hopper projection stores the gate for the portable finish.
 ODD = Form(21, pick(gpu=24, interpreter=6), torch.float32, True)  # A position is no multiple of 16 bytes.
-GPU_FORMS = (RESIDENT, RING, STORED, ODD)
+TILED = Form(pick(gpu=400, interpreter=130), pick(gpu=72, interpreter=6), torch.float32, True)  # norms apart
+GPU_FORMS = (RESIDENT, RING, STORED, ODD, TILED)
 # Both are ragged, and neither 2 nor 3 divides them.
 HOPPER_N = 203  # The Hopper contraction takes it, in two rows of tiles.
 CUBLAS_N = 259  # cuBLAS takes it in either family.

@@ -17,11 +17,16 @@ from trimul.problem.sizes import Variant
 from trimul.runtime.release import interpreting
 from trimul.runtime.support import Support
 
-H100 = Support("hopper", "", 132, 227 * 1024)
+H100 = Support("hopper", "", 132, 227 * 1024, wgmma=True)
 A100 = Support("portable", "A100 is not a Hopper GPU", 108, 163 * 1024)
 GPUS = {"hopper": H100, "portable": A100}
 
-LABELS = {"Hopper kernel": "hopper", "portable kernel": "portable", "cuBLAS": "cublas"}
+LABELS = {
+    "Hopper kernel": "hopper",
+    "portable kernel": "portable",
+    "portable kernels": "portable",
+    "cuBLAS": "cublas",
+}
 LAYERS = {HopperFused: "hopper", Fused: "fused", Tiled: "tiled"}
 
 
@@ -62,6 +67,7 @@ def path_of(choice):
     assert kernels, f"the call takes plain PyTorch, because {choice.reason}"
     path = {
         "gate": "recomputed" if problem.recompute_gate else "stored",
+        "tiled": problem.stores_normed,
         "gate_blocks": problem.stored_gates // 64,
         "steps": problem.projection_steps,
     }

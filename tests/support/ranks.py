@@ -25,6 +25,7 @@ from inputs import (
     HOPPER_N,
     ODD,
     RESIDENT,
+    TILED,
     normal,
     random_dropout,
     random_mask,
@@ -101,6 +102,7 @@ def uneven_rows(mesh):
         for form in GPU_FORMS if ON_GPU else (ODD._replace(hidden=7),):
             for n in (HOPPER_N, CUBLAS_N) if ON_GPU else (N,):
                 Call(mesh, direction, form, n, batch=(2,)).check()
+    Call(mesh, "incoming", TILED, n=2).check()  # One of three ranks has no rows.
 
 
 def like_one_process(mesh):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles, NormTiles
+from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles
+from trimul.kernels.configs import NormTiles
 from trimul.problem.constants import TILE
 from trimul.problem.parameters import GROUPS
 from trimul.problem.sizes import Planes, Problem

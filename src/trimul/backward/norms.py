@@ -3,8 +3,9 @@
 from typing import Any
 
 from trimul.backward.context import Context, Norm
-from trimul.kernels.backward.configs import NormTiles, span
+from trimul.kernels.backward.configs import span
 from trimul.kernels.backward.norm import norm_backward_kernel, renormalise_kernel
+from trimul.kernels.configs import NormTiles
 from trimul.runtime.launch import NOTHING, Launch
 
 

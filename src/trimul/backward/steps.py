@@ -12,7 +12,7 @@ import torch
 from trimul.backward.context import Context, Layer
 from trimul.backward.layers import layer_backward
 from trimul.backward.norms import renormalise
-from trimul.forward.passes import packed_densely
+from trimul.forward.passes import normed_buffer, packed_densely
 from trimul.kernels.backward.configs import BackwardChoice, HopperFused, operands_problem, span
 from trimul.kernels.backward.fold import fold_kernel, unfold_kernel
 from trimul.kernels.backward.parameters import JOIN_RUN, join_kernel
@@ -143,7 +143,7 @@ def operands_backward(context: Context) -> Iterator[Step]:
     dright = right  # That is done with once dleft is made.
     if problem.plane_dtype != context.choice.dtype:
         dright = Operand(context.buffer("dright", problem.product.elements), problem.product)
-    yield project_again(context, problem)
+    yield from project_again(context, problem)
     yield from contractions(context, (left, right), (dleft, dright))
 
     # Right comes first, so that the planes are freed sooner.
@@ -155,15 +155,18 @@ def operands_backward(context: Context) -> Iterator[Step]:
     )
 
 
-def project_again(context: Context, problem: Problem) -> Launch:
+def project_again(context: Context, problem: Problem) -> Iterator[Launch]:
     """What the projection writes to the tables goes elsewhere, since those were saved."""
-    launch = plan_pass(context.choice.project, problem, "planes")
-    assert isinstance(launch, Launch)
+    context.buffers |= normed_buffer(problem)
     scratch = {
         "mask_scale": context.floats("mask scale", problem.batch),
         "next_tile": context.buffer("next tile", 1, torch.int32),
     }
-    return replace(launch, arguments={name: scratch.get(name, old) for name, old in launch.arguments.items()})
+    for launch in plan_pass(context.choice.project, problem, "planes"):
+        assert isinstance(launch, Launch)
+        yield replace(
+            launch, arguments={name: scratch.get(name, old) for name, old in launch.arguments.items()}
+        )
 
 
 def contractions(context: Context, operands: Sequence[Operand], outs: Sequence[Operand]) -> Iterator[Step]:
@@ -183,7 +186,9 @@ def contractions(context: Context, operands: Sequence[Operand], outs: Sequence[O
         spare = (rows - n, *shape), strides, n * strides[0]
         yield HostStep(lambda planes: planes.as_strided(*spare).zero_(), [summed_down.start.tensor])
     for pair, out in zip(factors, outs, strict=True):
-        yield plan_pass(context.choice.contract, Gemm(*pair, out, problem.hidden, problem.batch, n, n, n))
+        yield from plan_pass(
+            context.choice.contract, Gemm(*pair, out, problem.hidden, problem.batch, n, n, n)
+        )
 
 
 def plan_backward(

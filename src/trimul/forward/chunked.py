@@ -36,14 +36,14 @@ def block_of(problem: Problem, first: int, lines: int) -> Problem:
     return replace(problem, batch=1, part=window, sides=range(1, 2))
 
 
-def whole_operand(problem: Problem) -> Problem:
-    return replace(problem, batch=1, sides=range(1))
+def whole_operand(problem: Problem, lines: int) -> Problem:
+    return replace(problem, batch=1, sides=range(1), slab=block_of(problem, 0, lines).tiles)
 
 
 def chunked_buffers(problem: Problem, division: Division) -> dict[str, Buffer]:
     if not division.lines:
         return pass_buffers(replace(problem, batch=division.group))
-    whole = pass_buffers(whole_operand(problem))["planes"]
+    whole = pass_buffers(whole_operand(problem, division.lines))["planes"]
     return pass_buffers(block_of(problem, 0, division.lines)) | {"whole": whole}
 
 
@@ -73,7 +73,7 @@ def divide(problem: Problem, bound: int, copies: int) -> Division:
 def chunked_schedule(problem: Problem, lines: int) -> Schedule:
     if not lines:
         return whole_schedule(problem)
-    whole, incoming, blocks = whole_operand(problem), problem.variant.incoming, []
+    whole, incoming, blocks = whole_operand(problem, lines), problem.variant.incoming, []
     for first in range(0, problem.n, lines):
         part = block_of(problem, first, lines)
         operands = operand_in("planes", part), operand_in("whole", whole)

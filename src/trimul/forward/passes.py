@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from trimul.kernels.configs import Kernels
+from trimul.problem.constants import TILE
 from trimul.problem.gemm import Gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.tables import tables_buffer
@@ -32,23 +33,23 @@ def passes(schedule: Schedule, kernels: Kernels, strides: Sizes) -> Steps:
     from trimul.kernels.planner import plan_pass
 
     # Pack: weights, mask -> tables. Rounds the weights, in scales at which float16 cannot overflow.
-    yield plan_pass(kernels.pack, schedule.problem, strides, schedule.swap)
+    yield from plan_pass(kernels.pack, schedule.problem, strides, schedule.swap)
     yield from schedule.after.get("tables", ())
     for block in schedule.blocks:
         # Project: x -> planes of left and right. LayerNorm, projections, gates and mask.
         for planes, part in block.projections.items():
             if part.tiles:
-                yield plan_pass(kernels.project, part, planes)
+                yield from plan_pass(kernels.project, part, planes)
             yield from schedule.after.get(planes, ())
 
         # Contract: left, right -> product. One matrix product for each channel.
         if block.gemm.channels:
-            yield plan_pass(kernels.contract, block.gemm)
+            yield from plan_pass(kernels.contract, block.gemm)
         yield from schedule.after.get(block.gemm.out.start.tensor, ())
 
         # Finish: product, and x or the stored gate -> y. LayerNorm, output gate and output projection.
         if part.tiles:
-            yield plan_pass(kernels.finish, part, planes)
+            yield from plan_pass(kernels.finish, part, planes)
 
 
 def pass_inputs(problem: Problem) -> Names:
@@ -57,11 +58,17 @@ def pass_inputs(problem: Problem) -> Names:
 
 def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     """What the passes write for a problem, apart from the result."""
-    planes = Buffer((problem.planes.elements,), problem.plane_dtype)
-    product = Buffer((problem.product.elements,), problem.plane_dtype)
-    if not problem.tables_apart:
-        return dict(product=tables_buffer(problem), planes=planes)
-    return dict(tables=tables_buffer(problem), planes=planes, product=product)
+    buffers = {
+        "planes": Buffer((problem.planes.elements,), problem.plane_dtype),
+        "product": Buffer((problem.product.elements,), problem.plane_dtype),
+    }
+    buffers[problem.tables_tensor] = tables_buffer(problem)
+    return buffers | normed_buffer(problem)
+
+
+def normed_buffer(problem: Problem) -> dict[str, Buffer]:
+    size = problem.tiles * TILE * problem.padded_dim
+    return {"normed": Buffer((size,), problem.operand)} if problem.stores_normed else {}
 
 
 def result_buffer(problem: Problem, x: torch.Tensor) -> dict[str, Buffer]:

@@ -24,7 +24,8 @@ def plan_whole(
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    # A fast start gives every input to pack, which takes no dropout mask.
-    fast_start = None if problem.variant.dropout else FastStart(tables=problem.tables_tensor, planes="planes")
+    # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once.
+    slow = problem.variant.dropout or problem.stores_normed
+    fast_start = None if slow else FastStart(tables=problem.tables_tensor, planes="planes")
     outputs = problem.variant.target, *saved
     return LaunchList(steps, pass_inputs(problem), buffers, outputs, x.device, fast_start)

@@ -45,6 +45,19 @@ class Place(NamedTuple):
     plane_offset: tl.tensor  # in that row of a channel
 
 
+class Positions(NamedTuple):
+    """Consecutive positions, counted with their rows' padding. Each has its tile's `Place`."""
+
+    line: tl.tensor
+    column: tl.tensor
+    plane_row: tl.tensor
+    plane_offset: tl.tensor
+    element: tl.tensor  # of the batch
+    inside: tl.tensor  # its own place in that tile
+    live: tl.tensor  # It is in the planes, if only as padding.
+    real: tl.tensor  # It is in x too.
+
+
 class DropoutMask(NamedTuple):
     """Its steps count its own positions, and are 0 along an axis that shares it."""
 
@@ -100,6 +113,12 @@ def matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) 
 
 
 @triton.jit
+def half_matmul(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Of 16-bit operands, for which there is no precision to choose."""
+    return matmul(a, b, acc, "ieee")
+
+
+@triton.jit
 def gated(value: tl.tensor, logit: tl.tensor) -> tl.tensor:
     """value * sigmoid(v), where logit is -v / ln 2: gate weights are packed with that factor."""
     root = tl.rsqrt(1.0 + tl.exp2(logit))  # Squaring this is cheaper than dividing.
@@ -125,6 +144,53 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
     column = (tile - line * row_tiles) * WIDTH
     element = line // rows
     return Place(line, column, line - element * rows, element * padded(columns) + column)
+
+
+@triton.jit
+def locate_positions(
+    first: tl.tensor, rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, tiles: tl.tensor = None
+) -> Positions:
+    """COUNT positions that lie in one tile, or fill several. Those past any `tiles` are not live.
+
+    It divides scalars alone, since a vector's division would be repeated for each row that a thread holds.
+    """
+    steps = tl.arange(0, COUNT)
+    tile = first // BLOCK
+    lines = tl.zeros([COUNT], tl.int32)
+    starts = tl.zeros([COUNT], tl.int32)
+    elements = tl.zeros([COUNT], tl.int32)
+    for later in tl.static_range((COUNT + BLOCK - 1) // BLOCK):
+        place = locate(tile + later, rows, columns)
+        here = steps // BLOCK == later
+        lines = tl.where(here, place.line, lines)
+        starts = tl.where(here, place.column, starts)
+        elements = tl.where(here, place.line // rows, elements)
+    inside = steps % BLOCK
+    if COUNT < BLOCK:
+        inside += tl.multiple_of(first % BLOCK, COUNT)
+    live = tl.full([COUNT], True, tl.int1)
+    if tiles is not None:
+        live = tile + steps // BLOCK < tiles
+    return Positions(
+        line=lines,
+        column=starts,
+        plane_row=lines - elements * rows,
+        plane_offset=elements * padded(columns) + starts,
+        element=elements,
+        inside=inside,
+        live=live,
+        real=live & (inside < columns - starts),
+    )
+
+
+@triton.jit
+def rows_in_x(x: tl.tensor, at: Positions, n: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return x + (at.line.to(tl.int64) * n + at.column) * DIM + at.inside * DIM
+
+
+@triton.jit
+def plane_offsets(at: Positions, row_stride: tl.tensor) -> tl.tensor:
+    return at.plane_row.to(tl.int64) * row_stride + at.plane_offset + at.inside
 
 
 @triton.jit

@@ -15,6 +15,14 @@ class Config:
 
 
 @dataclass(frozen=True)
+class NormTiles:
+    """For a kernel that serves a norm alone."""
+
+    positions: int  # at most TILE
+    warps: int
+
+
+@dataclass(frozen=True)
 class Pack(Config):
     pass_name = "pack"
     rows: int  # of the weights, for each program
@@ -30,6 +38,14 @@ class Project(Config):
     depth: int  # channels of x in one product
     warps: int
     stages: int = 1
+
+
+@dataclass(frozen=True)
+class TiledProject(Project):
+    """A kernel for the first norm, and then an ordinary product."""
+
+    label = "portable kernels"
+    norm: NormTiles = field(kw_only=True)
     precision: Precision = "ieee"
 
 
@@ -79,6 +95,15 @@ class Finish(Config):
     outputs: int
     warps: int
     stages: int = 1
+
+
+@dataclass(frozen=True)
+class TiledFinish(Finish):
+    """A kernel for the second norm, and then ordinary products. It follows a TiledProject."""
+
+    label = "portable kernels"
+    depth: int = field(kw_only=True)
+    norm: NormTiles = field(kw_only=True)
     precision: Precision = "ieee"
 
 

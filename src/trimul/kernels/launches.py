@@ -1,6 +1,7 @@
 """From a configuration to its launch: the portable kernels and cuBLAS.
 
-The tensors are named "x", "mask", "dropout", "tables", "product" and "y", and the weights as in `Weights`.
+The tensors are named "x", "mask", "dropout", "tables", "normed", "product" and "y", and the weights as in
+`Weights`.
 """
 
 import math
@@ -12,25 +13,36 @@ import torch
 import triton.language as tl
 
 from trimul.kernels.common import DROPOUT_STEPS
-from trimul.kernels.configs import Config, Contract, CublasContract, Finish, Pack, Project
+from trimul.kernels.configs import (
+    Config,
+    Contract,
+    CublasContract,
+    Finish,
+    NormTiles,
+    Pack,
+    Project,
+    TiledFinish,
+    TiledProject,
+)
 from trimul.kernels.contract import contract_kernel
-from trimul.kernels.finish import finish_kernel
+from trimul.kernels.finish import finish_kernel, finish_tiled_kernel
+from trimul.kernels.norms import finish_norm_kernel, project_norm_kernel
 from trimul.kernels.pack import pack_kernel
-from trimul.kernels.project import project_kernel
+from trimul.kernels.project import project_kernel, project_tiled_kernel
 from trimul.problem.constants import HALF_RANGE, TILE
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div, power_of_two, round_up
 from trimul.problem.tables import lay_out_tables, mask_splits, window_tables
 from trimul.problem.weights import INPUTS
-from trimul.runtime.launch import NOTHING, Arguments, HostStep, Launch, LaunchList, Pointer, Step
+from trimul.runtime.launch import NOTHING, Arguments, HostStep, Launch, LaunchList, Pointer, Steps
 from trimul.runtime.release import interpreting
 
 NO_DROPOUT = dict(dict.fromkeys(DROPOUT_STEPS, 0), dropout=NOTHING, DROPOUT_WIDTH=0)
 
 
 @singledispatch
-def plan_pass(config: Config, *work: Any) -> Step:
-    """Every implementation of a pass takes the same `work`."""
+def plan_pass(config: Config, *work: Any) -> Steps:
+    """Every implementation of a pass takes the same `work`, and yields its steps."""
     raise TypeError(f"{config} has no kernel here")
 
 
@@ -51,11 +63,19 @@ def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, argum
     return Launch(kernel, programs, constants(config, kernel) | arguments, options)
 
 
+def norm_alone(kernel: Any, tiles: int, config: NormTiles, arguments: Arguments) -> Launch:
+    arguments = dict(arguments, POSITIONS=config.positions)
+    return Launch(kernel, tiles * TILE // config.positions, arguments, {"num_warps": config.warps})
+
+
+def window_sizes(problem: Problem) -> Arguments:
+    return dict(n=problem.n, rows=problem.window.rows, columns=problem.window.columns)
+
+
 def window_arguments(problem: Problem, *tables: str) -> Arguments:
     """What every project and finish takes, and these tables."""
     named = window_tables(problem).named("mask_scale", *tables)
-    window = problem.window
-    return dict(named, n=problem.n, rows=window.rows, columns=window.columns, eps=problem.variant.eps)
+    return dict(named | window_sizes(problem), eps=problem.variant.eps)
 
 
 def dropout_arguments(problem: Problem) -> Arguments:
@@ -84,7 +104,7 @@ def project_arguments(problem: Problem) -> Arguments:
 
 
 @plan_pass.register
-def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool) -> Launch:
+def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool) -> Steps:
     """For a mask with these strides, or None. With `swap`, left and right change places."""
     tables = lay_out_tables(problem)
     batch_stride, row_stride, column_stride = strides
@@ -112,11 +132,11 @@ def plan_pack(config: Pack, problem: Problem, strides: Sequence[int], swap: bool
     weight_rows = problem.projection_rows - 3 * problem.padded_hidden + problem.padded_dim
     programs = weight_rows // config.rows + problem.batch * mask_splits(problem)
     options = dict(launch_pdl=True, num_warps=1) if config.dependent else {}  # One warp needs no barriers.
-    return Launch(pack_kernel, programs, arguments, options)
+    yield Launch(pack_kernel, programs, arguments, options)
 
 
 @plan_pass.register
-def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
+def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
     row_stride, channel_stride, _ = problem.planes.strides
     arguments = dict(
         project_arguments(problem),
@@ -130,7 +150,46 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Launch:
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
     )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
-    return tiled(project_kernel, programs, config, arguments)
+    yield tiled(project_kernel, programs, config, arguments)
+
+
+@plan_pass.register
+def plan_tiled_project(config: TiledProject, problem: Problem, planes: str) -> Steps:
+    tables = window_tables(problem)
+    row_stride, channel_stride, _ = problem.planes.strides
+    slab = problem.slab or problem.tiles
+    for first_tile in range(0, problem.tiles, slab):
+        tiles = min(slab, problem.tiles - first_tile)
+        shared = dict(
+            window_sizes(problem),
+            normed=Pointer("normed", 0, problem.operand),
+            mask_scale=tables.mask_scale,
+            first_tile=first_tile,
+        )
+        norm = dict(
+            shared | tables.named("input_affine", "mask_amax"),
+            x=window_corner(problem),
+            mask_splits=mask_splits(problem),
+            eps=problem.variant.eps,
+            DIM=problem.dim,
+        )
+        yield norm_alone(project_norm_kernel, tiles, config.norm, norm)
+        product = dict(
+            shared,
+            planes=operand_in(planes, problem).start,
+            weights=tables.projection,
+            bias=tables.bias if problem.biased else NOTHING,
+            mask=tables.mask,
+            tiles=tiles,
+            row_stride=row_stride,
+            channel_stride=channel_stride,
+            PADDED_DIM=problem.padded_dim,
+            OPERANDS=problem.operand_channels,
+            GATES=problem.stored_gates,
+        )
+        across = problem.projection_steps * TILE // config.channels
+        programs = ceil_div(tiles * TILE, config.positions) * across
+        yield tiled(project_tiled_kernel, programs, config, product)
 
 
 def loop_count(count: int) -> object:
@@ -139,7 +198,7 @@ def loop_count(count: int) -> object:
 
 
 @plan_pass.register
-def plan_contract(config: Contract, gemm: Gemm) -> Launch:
+def plan_contract(config: Contract, gemm: Gemm) -> Steps:
     arguments: Arguments = dict(
         rows=gemm.rows,
         columns=gemm.columns,
@@ -152,11 +211,11 @@ def plan_contract(config: Contract, gemm: Gemm) -> Launch:
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
     per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
-    return tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
+    yield tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
 
 
 @plan_pass.register
-def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
+def plan_cublas(config: CublasContract, gemm: Gemm) -> Steps:
     """Each buffer must begin its storage."""
     count = gemm.channels * gemm.batch
     rows = round_up(gemm.rows, 8)
@@ -175,7 +234,7 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
     names = [operand.start.tensor for operand in gemm.operands.values()]
     settings = torch.backends.cuda.matmul
     distinct = list(dict.fromkeys(names))  # Left and right may lie in one buffer.
-    ours = cache(lambda device: LaunchList([plan_pass(config.otherwise, gemm)], distinct, {}, (), device))
+    ours = cache(lambda device: LaunchList(plan_pass(config.otherwise, gemm), distinct, {}, (), device))
 
     def contract(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         if settings.allow_fp16_accumulation:
@@ -184,31 +243,72 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> HostStep:
         else:
             torch.bmm(left.as_strided(*a), right.as_strided(*b), out=out.as_strided(*c))
 
-    return HostStep(contract, names)
+    yield HostStep(contract, names)
+
+
+def result_arguments(config: Finish, problem: Problem) -> Arguments:
+    """What both finishes take for their products and their result."""
+    tables = lay_out_tables(problem)
+    gate_row = 4 * problem.padded_hidden
+    return dict(
+        window_sizes(problem) | dropout_arguments(problem),
+        residual=window_corner(problem) if problem.variant.residual else NOTHING,
+        y=window_corner(problem, result=True),
+        weights=tables.output,
+        gate_weights=tables.projection.plus(gate_row * problem.padded_dim),
+        gate_bias=tables.bias.plus(gate_row) if problem.biased else NOTHING,
+        output_affine=tables.output_affine,
+        DIM=problem.dim,
+        IN_PLACE=problem.variant.in_place,
+        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+    )
 
 
 @plan_pass.register
-def plan_finish(config: Finish, problem: Problem, planes: str) -> Launch:
+def plan_finish(config: Finish, problem: Problem, planes: str) -> Steps:
     product = product_operand(problem)
     product_stride, product_channel_stride, _ = product.planes.strides
     gate = operand_in(planes, problem, problem.operand_channels)
     gate_stride, gate_channel_stride, _ = gate.planes.strides
     arguments = dict(
-        window_arguments(problem, "output_affine", "product_affine") | dropout_arguments(problem),
+        window_arguments(problem, "input_affine", "product_affine") | result_arguments(config, problem),
         product=product.start,
-        gate=gate.start,
-        residual=window_corner(problem) if problem.variant.residual else NOTHING,
-        y=window_corner(problem, result=True),
-        weights=lay_out_tables(problem).output,
+        gate=NOTHING if problem.recompute_gate else gate.start,
+        x=window_corner(problem) if problem.recompute_gate else NOTHING,
         product_stride=product_stride,
         product_channel_stride=product_channel_stride,
         gate_stride=gate_stride,
         gate_channel_stride=gate_channel_stride,
-        DIM=problem.dim,
         HIDDEN=problem.hidden,
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         GATE_LAST=problem.variant.gate_last,
-        IN_PLACE=problem.variant.in_place,
-        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
     )
-    return tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
+    yield tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
+
+
+@plan_pass.register
+def plan_tiled_finish(config: TiledFinish, problem: Problem, planes: str) -> Steps:
+    normed_product = Pointer(planes, 0, problem.operand)  # The contraction is done with those.
+    row_stride, channel_stride, _ = problem.product.strides
+    norm = dict(
+        window_tables(problem).named("product_affine", "mask_scale"),
+        product=product_operand(problem).start,
+        normed=normed_product,
+        rows=problem.window.rows,
+        columns=problem.window.columns,
+        row_stride=row_stride,
+        channel_stride=channel_stride,
+        eps=problem.variant.eps,
+        HIDDEN=problem.hidden,
+        HIDDEN_SPAN=power_of_two(problem.padded_hidden),
+    )
+    yield norm_alone(finish_norm_kernel, problem.tiles, config.norm, norm)
+    products = dict(
+        result_arguments(config, problem),
+        normed_x=Pointer("normed", 0, problem.operand),
+        normed_product=normed_product,
+        tiles=problem.tiles,
+        PADDED_HIDDEN=problem.padded_hidden,
+    )
+    programs = ceil_div(problem.tiles * TILE, config.positions) * (problem.padded_dim // products["OUTPUTS"])
+    yield tiled(finish_tiled_kernel, programs, config, products)

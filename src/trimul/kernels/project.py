@@ -1,4 +1,8 @@
-"""Pass 1: LayerNorm, five projections, gates and mask, from x to planes."""
+"""Pass 1: LayerNorm, five projections, gates and mask, from x to planes.
+
+`project_kernel` keeps a normalised tile on the SM, and takes every channel in turn. For a tile that is too
+wide for that, `project_tiled_kernel` is an ordinary product that follows a kernel for the norm.
+"""
 
 import triton
 import triton.language as tl
@@ -6,60 +10,23 @@ import triton.language as tl
 from trimul.kernels.common import (
     BLOCK,
     CEILING,
-    INPUT_BETA,
-    INPUT_GAMMA,
-    MAX_SPLITS,
-    apply_norm,
+    Positions,
     gated,
-    locate,
+    half_matmul,
+    locate_positions,
     matmul,
-    median,
     packed_row,
     padded,
+    plane_offsets,
     reciprocal,
     rounded,
-    row_stats,
-    scale_above,
+    rows_in_x,
 )
+from trimul.kernels.norms import find_mask_scale, normalise_x
 
 
 @triton.jit
-def normalise(
-    x: tl.tensor,
-    real: tl.tensor,
-    affine: tl.tensor,
-    eps: tl.tensor,
-    dtype: tl.constexpr,
-    DIM: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tuple:
-    """LayerNorm of the rows at pointers `x`, as a tuple of [rows, DEPTH] blocks."""
-    BLOCKS: tl.constexpr = (DIM + DEPTH - 1) // DEPTH
-    a = tl.load(x, real, 0.0)
-    b = tl.load(x + 1 % DIM, real, 0.0)
-    c = tl.load(x + 2 % DIM, real, 0.0)
-    pivot = median(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32))[:, None]
-    columns = tl.arange(0, DEPTH)[None, :]
-    centred: tl.tuple = ()
-    for first in tl.static_range(0, DIM, DEPTH):
-        used = columns < DIM - first
-        values = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - pivot
-        if first + DEPTH > DIM:
-            values = tl.where(used, values, 0.0)
-        centred = centred + (values,)
-    stats = row_stats(centred, eps, DIM)
-    normed: tl.tuple = ()
-    for block in tl.static_range(BLOCKS):
-        gamma = tl.load(affine + (INPUT_GAMMA * BLOCKS + block) * DEPTH + columns)
-        beta = tl.load(affine + (INPUT_BETA * BLOCKS + block) * DEPTH + columns)
-        normed = normed + (apply_norm(centred[block], stats, gamma, beta).to(dtype),)
-    return normed
-
-
-@triton.jit
-def project_rows(
-    normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
+def project_rows(normed: tl.tuple, weights: tl.tensor, bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """[rows, positions]: these rows of the packed projection, of the blocks of normalised x."""
     POSITIONS: tl.constexpr = normed[0].shape[0]
     DEPTH: tl.constexpr = normed[0].shape[1]
@@ -67,10 +34,24 @@ def project_rows(
     for block in tl.static_range(len(normed)):
         columns = block * DEPTH + tl.arange(0, DEPTH)
         weight = tl.load(weights + rows[:, None] * (len(normed) * DEPTH) + columns[None, :])
-        acc = matmul(weight, tl.trans(normed[block]), acc, PRECISION)
+        acc = half_matmul(weight, tl.trans(normed[block]), acc)
     if bias is not None:
         acc += tl.load(bias + rows)[:, None]
     return acc
+
+
+@triton.jit
+def load_mask(mask: tl.tensor, at: Positions, n: tl.tensor) -> tl.tensor:
+    return tl.load(mask + (at.line * padded(n) + at.column) + at.inside, at.live, 0.0)
+
+
+@triton.jit
+def store_channels(
+    planes: tl.tensor, channel_stride: tl.tensor, channels: tl.tensor, live: tl.tensor, values: tl.tensor
+) -> None:
+    """[channels, positions]. `planes` points to those positions in channel 0."""
+    targets = planes[None, :] + channels.to(tl.int64)[:, None] * channel_stride
+    tl.store(targets, rounded(values, planes.dtype.element_ty), live[None, :])
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "mask_splits"])
@@ -100,36 +81,91 @@ def project_kernel(
     DEPTH: tl.constexpr,
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """A program takes POSITIONS positions of one batch element."""
-    positions = rows * padded(columns)
-    programs = tl.cdiv(positions, POSITIONS)
+    tiles = rows * tl.cdiv(columns, BLOCK)
+    programs = tl.cdiv(tiles * BLOCK, POSITIONS)
     element = tl.program_id(0) // programs
     start = tl.program_id(0) % programs * POSITIONS
-    position = start + tl.arange(0, POSITIONS)
-    place = locate((element * positions + position) // BLOCK, rows, columns)
-    column = place.column + position % BLOCK
-    live = position < positions  # in the planes, if only as padding
-    x += (place.line.to(tl.int64) * n + column) * DIM
-    real = live & (column < columns)
-    normed = normalise(x, real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
+    at = locate_positions(element * tiles * BLOCK + start, rows, columns, POSITIONS, (element + 1) * tiles)
+    x = rows_in_x(x, at, n, DIM)
+    normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
 
-    split = tl.arange(0, MAX_SPLITS)
-    amax = tl.load(mask_amax + element * mask_splits + split, split < mask_splits, 0.0)
-    scale = scale_above(tl.max(amax))
+    scale = find_mask_scale(mask_amax, mask_splits, element)
     tl.store(mask_scale + element, scale, start == 0)
-    scaled_mask = tl.load(mask + place.line * padded(n) + column, live, 0.0) * reciprocal(scale)
+    scaled_mask = load_mask(mask, at, n) * reciprocal(scale)
 
-    planes += (place.plane_row.to(tl.int64) * row_stride + place.plane_offset + position % BLOCK)[None, :]
+    planes += plane_offsets(at, row_stride)
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels), PRECISION) * scaled_mask[None, :]
-        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK, PRECISION))
-        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
-        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
+        value = project_rows(normed, weights, bias, packed_row(channels)) * scaled_mask[None, :]
+        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
+        store_channels(planes, channel_stride, channels, at.live, value)
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
-        value = gated(CEILING, project_rows(normed, weights, bias, channels + OPERANDS, PRECISION))
-        targets = planes + channels.to(tl.int64)[:, None] * channel_stride
-        tl.store(targets, rounded(value, planes.dtype.element_ty), live[None, :])
+        value = gated(CEILING, project_rows(normed, weights, bias, channels + OPERANDS))
+        store_channels(planes, channel_stride, channels, at.live, value)
+
+
+@triton.jit(do_not_specialize=["n", "rows", "columns", "first_tile", "tiles"])
+def project_tiled_kernel(
+    normed: tl.tensor,  # by position: `tiles` tiles, from `first_tile` on
+    planes: tl.tensor,
+    # Tables
+    weights: tl.tensor,
+    bias: tl.tensor,  # or None
+    mask: tl.tensor,
+    mask_scale: tl.tensor,
+    # The window of x, and the strides of the planes
+    n: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    first_tile: tl.int32,
+    tiles: tl.int32,
+    row_stride: tl.int64,
+    channel_stride: tl.int64,
+    # The layer
+    PADDED_DIM: tl.constexpr,
+    OPERANDS: tl.constexpr,  # channels of left and right together
+    GATES: tl.constexpr,  # channels of the output gate to store
+    # A program's tile
+    DEPTH: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,  # at most BLOCK
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program multiplies two runs of packed rows, BLOCK apart: an operand and its gate, or the output gate.
+
+    Neighbouring programs share their positions, which so stay in L2.
+    """
+    PROGRAMS: tl.constexpr = (OPERANDS + (GATES + 2 * BLOCK - 1) // (2 * BLOCK) * BLOCK) // CHANNELS
+    start = tl.program_id(0) // PROGRAMS * POSITIONS
+    first = tl.program_id(0) % PROGRAMS * CHANNELS
+    channels = first + tl.arange(0, CHANNELS)
+    weight_rows = packed_row(first) + tl.arange(0, CHANNELS)
+    at = locate_positions(first_tile * BLOCK + start, rows, columns, POSITIONS, first_tile + tiles)
+    scaled_mask = load_mask(mask, at, n) * reciprocal(tl.load(mask_scale + at.element, at.live, 1.0))
+
+    depths = tl.arange(0, DEPTH)
+    normed += start.to(tl.int64) * PADDED_DIM
+    normed += tl.arange(0, POSITIONS)[None, :] * PADDED_DIM + depths[:, None]
+    weights += weight_rows[:, None] * PADDED_DIM + depths[None, :]
+    low = tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    high = tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    for depth in range(0, PADDED_DIM, DEPTH):
+        block = tl.load(normed + depth, at.live[None, :], 0.0)  # [DEPTH, POSITIONS]
+        low = matmul(tl.load(weights + depth), block, low, PRECISION)
+        high = matmul(tl.load(weights + BLOCK * PADDED_DIM + depth), block, high, PRECISION)
+    if bias is not None:
+        low += tl.load(bias + weight_rows)[:, None]
+        high += tl.load(bias + weight_rows + BLOCK)[:, None]
+
+    planes += plane_offsets(at, row_stride)
+    if GATES == 0 or first < OPERANDS:
+        store_channels(planes, channel_stride, channels, at.live, gated(low * scaled_mask[None, :], high))
+    else:
+        store_channels(planes, channel_stride, weight_rows - OPERANDS, at.live, gated(CEILING, low))
+        if packed_row(first) + BLOCK < 2 * OPERANDS + GATES:
+            store_channels(
+                planes, channel_stride, weight_rows + BLOCK - OPERANDS, at.live, gated(CEILING, high)
+            )

@@ -87,9 +87,11 @@ class Problem:
     variant: Variant
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
+    stores_normed: bool = False  # The first norm has a kernel of its own, which writes the buffer "normed".
     tables_apart: bool = True  # Otherwise they follow the product in its buffer.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
+    slab: int | None = None  # "normed" holds only this many tiles, so they are projected a slab at a time.
     sides: range = range(2)  # Which of the two packed operands to project. The gate goes with the second.
 
     @property

@@ -22,6 +22,7 @@ class Support:
     num_sms: int = 1
     smem_bytes: int = 0  # that one program may have
     tf32: bool = True
+    wgmma: bool = False  # Only Hopper has it. A product then takes its operands from shared memory.
 
 
 @cache
@@ -48,5 +49,7 @@ def find_support(device: torch.device) -> Support:
     if torch.version.hip or card.major != 9:
         return Support("portable", f"{card.name} is not a Hopper GPU", *resources, tf32=not torch.version.hip)
     if not has_gluon():
-        return Support("portable", f"the Hopper kernels are not known to compile on {name}", *resources)
-    return Support("hopper", "", *resources)
+        return Support(
+            "portable", f"the Hopper kernels are not known to compile on {name}", *resources, wgmma=True
+        )
+    return Support("hopper", "", *resources, wgmma=True)

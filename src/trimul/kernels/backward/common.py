@@ -106,6 +106,11 @@ def in_vector(vector: tl.tensor, indices: Indices) -> Tile:
 
 
 @triton.jit
+def transposed(tile: Tile) -> Tile:
+    return Tile(tl.trans(tile.pointers), tl.trans(tile.exist))
+
+
+@triton.jit
 def load_tile(tile: Tile) -> tl.tensor:
     return tl.load(tile.pointers, tile.exist, 0.0)
 

@@ -5,14 +5,8 @@ from typing import Literal
 
 import torch
 
-from trimul.kernels.configs import AnyContract, HopperProject, Project
+from trimul.kernels.configs import AnyContract, HopperProject, NormTiles, Project
 from trimul.problem.sizes import Problem, power_of_two
-
-
-@dataclass(frozen=True)
-class NormTiles:
-    positions: int  # at most TILE
-    warps: int
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from trimul.problem.constants import InputAffine, ProductAffine
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
-from trimul.runtime.launch import Arguments, Descriptor, Launch, Pointer, Sizes
+from trimul.runtime.launch import Arguments, Descriptor, Launch, Pointer, Sizes, Steps
 
 
 def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes) -> Descriptor:
@@ -74,7 +74,7 @@ def persistent(kernel: Any, programs: int, arguments: Arguments, warps: int, reg
 
 
 @plan_pass.register
-def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Launch:
+def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) -> Steps:
     tables = window_tables(problem)
     channels = problem.operand_channels + problem.stored_gates
     arguments = dict(
@@ -89,11 +89,11 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
         WEIGHT_STAGES=min(config.weight_stages, problem.projection_steps * problem.dim // 64),
     )
     registers = 128 if config.warpgroups == 2 else 96
-    return persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
+    yield persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
 
 
 @plan_pass.register
-def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
+def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Steps:
     """For planes that keep a row's channels together."""
     matrices = gemm.channels * gemm.batch
     arguments: Arguments = dict(rows=gemm.rows, columns=gemm.columns, depth=gemm.depth)
@@ -107,7 +107,7 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Launch:
         arguments[f"{name}_step"] = step
     tiles = matrices * ceil_div(gemm.rows, 128) * ceil_div(gemm.columns, 256)
     arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
-    return persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
+    yield persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
 
 
 def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
@@ -129,7 +129,7 @@ def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: in
 
 
 @plan_pass.register
-def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Launch:
+def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> Steps:
     positions = 64 * config.warpgroups
     if problem.recompute_gate:
         source = describe_pairs(window_corner(problem), problem, positions)
@@ -137,7 +137,7 @@ def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> L
         source = describe_planes(
             operand_in(planes, problem, problem.operand_channels), problem.gates, positions
         )
-    return launch_finish(
+    yield launch_finish(
         finish_hopper_kernel,
         config,
         problem,
@@ -166,7 +166,7 @@ def norm_shape(config: GateLastFinish, width: int, itemsize: int, product: bool,
 
 
 @plan_pass.register
-def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Launch:
+def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Steps:
     dropout = dropout_arguments(problem)
     shape = FinishShape(
         gate_stages=ceil_div(problem.dim, 128),
@@ -180,7 +180,7 @@ def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Lau
         smem_blocks=config.smem_blocks,
     )
     x_size = problem.dtype.itemsize
-    return launch_finish(
+    yield launch_finish(
         finish_gate_last_kernel,
         config,
         problem,

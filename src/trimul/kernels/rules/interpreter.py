@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles, NormTiles, Tiled
-from trimul.kernels.configs import AnyContract, CublasContract, Kernels, Pack
+from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles, Tiled
+from trimul.kernels.configs import AnyContract, CublasContract, Kernels, NormTiles, Pack
 from trimul.kernels.rules.portable import portable_backward, portable_forward
 from trimul.problem.constants import TILE
 from trimul.problem.sizes import Problem

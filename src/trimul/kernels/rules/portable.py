@@ -9,14 +9,24 @@ from trimul.kernels.backward.configs import (
     BackwardChoice,
     Fused,
     GemmTiles,
-    NormTiles,
     Tiled,
     operands_problem,
     span,
 )
-from trimul.kernels.configs import Contract, CublasContract, Finish, Kernels, Pack, Precision, Project
+from trimul.kernels.configs import (
+    Contract,
+    CublasContract,
+    Finish,
+    Kernels,
+    NormTiles,
+    Pack,
+    Precision,
+    Project,
+    TiledFinish,
+    TiledProject,
+)
 from trimul.problem.constants import TILE
-from trimul.problem.sizes import Problem
+from trimul.problem.sizes import Problem, power_of_two
 from trimul.runtime.support import Support
 
 KIB = 1024
@@ -25,12 +35,24 @@ SHORT_TILES = GemmTiles(32, 128, 32, warps=4, stages=3, per_sm=4)
 
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
+    problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
+    problem, finish = (
+        finish_gating_last(problem, support)
+        if problem.variant.gate_last
+        else (problem, resident_finish(problem, support))
+    )
     return problem, Kernels(
         pack=Pack(rows=4),
         project=replace(portable_project(problem, support), fallback=support.reason),
         contract=portable_contract(problem, support, problem.plane_dtype, longest=128),
-        finish=replace(portable_finish(problem, support), fallback=support.reason),
+        finish=replace(finish, fallback=support.reason),
     )
+
+
+def tile_stays_on_sm(problem: Problem, support: Support) -> bool:
+    """Whether a normalised tile can. Without wgmma it has to lie in registers, and TF32x3 takes it twice."""
+    widest = max(problem.dim, problem.hidden) if problem.variant.gate_last else problem.dim
+    return not problem.variant.ieee and widest <= (384 if support.wgmma else 128)
 
 
 def full_precision(support: Support) -> Precision:
@@ -38,18 +60,30 @@ def full_precision(support: Support) -> Precision:
     return "tf32x3" if support.tf32 else "ieee"
 
 
+def has_deep_stages(support: Support) -> bool:
+    """Whether two programs with stages that are 64 deep fit an SM, as on an A100 and not on Ada."""
+    return support.smem_bytes >= 160 * KIB
+
+
 def portable_project(problem: Problem, support: Support) -> Project:
-    dim = problem.padded_dim
-    depth = 64 if dim % 128 else 128
-    roomy = support.smem_bytes >= 160 * KIB
+    return tiled_project(problem, support) if problem.stores_normed else resident_project(problem, support)
+
+
+def resident_project(problem: Problem, support: Support) -> Project:
+    if not support.wgmma:
+        channels = 64 if has_deep_stages(support) else 32
+        return Project(positions=128, channels=channels, depth=64, warps=4, stages=2)
+    depth = 64 if problem.padded_dim % 128 else 128
+    if problem.dim <= 128:
+        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2)
+    return Project(positions=64, channels=128, depth=depth, warps=4)
+
+
+def tiled_project(problem: Problem, support: Support) -> TiledProject:
+    norm = NormTiles(32 if problem.dim <= 256 else 16, warps=4)
     if problem.variant.ieee:
-        positions = 64 if dim <= 128 else 32 if dim <= 256 else 16
-        return Project(positions, max(32, positions), depth=64, warps=4, precision=full_precision(support))
-    if dim <= 128:
-        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2 if roomy else 1)
-    if dim <= 768 and roomy:
-        return Project(positions=64, channels=128, depth=depth, warps=4 if dim <= 384 else 8)
-    return Project(positions=32 if dim <= 512 or roomy else 16, channels=64, depth=depth, warps=4)
+        return TiledProject(64, 64, depth=32, warps=4, stages=3, norm=norm, precision=full_precision(support))
+    return TiledProject(128, 64, depth=64 if has_deep_stages(support) else 32, warps=4, stages=3, norm=norm)
 
 
 def portable_contract(
@@ -64,13 +98,27 @@ def portable_contract(
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
 
 
-def portable_finish(problem: Problem, support: Support) -> Finish:
+def finish_gating_last(problem: Problem, support: Support) -> tuple[Problem, Finish]:
+    problem = replace(problem, recompute_gate=problem.stores_normed or not support.wgmma)
+    finish = tiled_finish if problem.stores_normed else resident_finish
+    return problem, finish(problem, support)
+
+
+def resident_finish(problem: Problem, support: Support) -> Finish:
+    if problem.recompute_gate:
+        return Finish(positions=64, outputs=32, warps=4, stages=2 if has_deep_stages(support) else 1)
     row_bytes = problem.padded_hidden * problem.operand.itemsize
-    most = 512 if support.smem_bytes >= 160 * KIB else 256
+    most = 512 if has_deep_stages(support) else 256
     side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
-    if problem.variant.ieee:
-        return Finish(side, side, warps=4, precision=full_precision(support))
     return Finish(side, side, warps=4, stages=3 if problem.dim > 128 and row_bytes <= 256 else 1)
+
+
+def tiled_finish(problem: Problem, support: Support) -> TiledFinish:
+    span = power_of_two(problem.padded_hidden)
+    norm = NormTiles(64 if span <= 256 else 32, warps=4 if span <= 128 else 8)
+    if problem.variant.ieee:
+        return TiledFinish(64, 64, warps=4, stages=3, depth=32, norm=norm, precision=full_precision(support))
+    return TiledFinish(128, 64, warps=4, stages=4 if has_deep_stages(support) else 3, depth=32, norm=norm)
 
 
 def portable_backward(problem: Problem, support: Support, of_x: bool) -> BackwardChoice:
@@ -113,7 +161,12 @@ def portable_layers(problem: Problem, support: Support, dtype: torch.dtype) -> F
         tiles = GemmTiles(64, 64, 32, warps=4, stages=2, per_sm=2)
         return Tiled(gate=replace(tiles, columns=32), weight_gradient=tiles, input_gradient=tiles)
     # Two programs share an SM, so that one multiplies while the other stores.
-    depth = 64 if roomy and dtype == torch.bfloat16 else 32
-    tiles = GemmTiles(128, 128, depth, warps=8, stages=3, per_sm=2, registers=128 if roomy else 0)
+    if not roomy:  # Four warps with large tiles read the least from shared memory for each mma.sync.
+        tiles = GemmTiles(128, 128, 32, warps=4, stages=4, per_sm=2)
+        spans_a_norm = min(problem.dim, problem.hidden) <= tiles.columns  # That takes more registers.
+        inputs = replace(tiles, rows=64) if spans_a_norm else tiles
+        return Tiled(gate=replace(tiles, columns=64), weight_gradient=tiles, input_gradient=inputs)
+    depth = 64 if dtype == torch.bfloat16 else 32
+    tiles = GemmTiles(128, 128, depth, warps=8, stages=3, per_sm=2, registers=128)
     products = SHORT_TILES if dtype == torch.float32 else tiles
     return Tiled(gate=replace(tiles, columns=64), weight_gradient=products, input_gradient=products)
