@@ -309,21 +309,23 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 def locate_positions(
     first: tl.tensor, rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, tiles: tl.tensor = None
 ) -> Positions:
-    """COUNT positions that lie in one tile, or fill several. Those past any `tiles` are not live.
+    """COUNT positions that lie in one tile, or fill two. Those past any `tiles` are not live.
 
     It divides scalars alone, since a vector's division would be repeated for each row that a thread holds.
     """
+    tl.static_assert(COUNT <= 2 * BLOCK)
     steps = tl.arange(0, COUNT)
     tile = first // BLOCK
-    lines = tl.zeros([COUNT], tl.int32)
-    starts = tl.zeros([COUNT], tl.int32)
-    elements = tl.zeros([COUNT], tl.int32)
-    for later in tl.static_range((COUNT + BLOCK - 1) // BLOCK):
-        place = locate(tile + later, rows, columns)
-        here = steps // BLOCK == later
-        lines = tl.where(here, place.line, lines)
-        starts = tl.where(here, place.column, starts)
-        elements = tl.where(here, place.line // rows, elements)
+    place = locate(tile, rows, columns)
+    lines = place.line + tl.zeros_like(steps)
+    starts = place.column + tl.zeros_like(steps)
+    elements = place.line // rows + tl.zeros_like(steps)
+    if COUNT > BLOCK:  # With tl.where here, Triton 3.9 would load and store the planes one value at a time.
+        second = steps // BLOCK
+        following = locate(tile + 1, rows, columns)
+        lines += second * (following.line - place.line)
+        starts += second * (following.column - place.column)
+        elements += second * (following.line // rows - place.line // rows)
     inside = steps % BLOCK
     if COUNT < BLOCK:
         inside += tl.multiple_of(first % BLOCK, COUNT)
@@ -2873,7 +2875,6 @@ class Project(Config):
 class TiledProject(Project):
     """A kernel for the first norm, and then an ordinary product."""
 
-    label = "portable kernels"
     norm: NormTiles = field(kw_only=True)
     precision: Precision = "ieee"
 
@@ -3001,7 +3002,9 @@ def resident_project(problem: Problem, support: Support) -> Project:
 def tiled_project(problem: Problem, support: Support) -> TiledProject:
     norm = NormTiles(32 if problem.dim <= 256 else 16, warps=4)
     if problem.variant.ieee:
-        return TiledProject(64, 64, depth=32, warps=4, stages=3, norm=norm, precision=full_precision(support))
+        return TiledProject(
+            128, 32, depth=16, warps=4, stages=3, norm=norm, precision=full_precision(support)
+        )
     return TiledProject(128, 64, depth=64 if has_deep_stages(support) else 32, warps=4, stages=3, norm=norm)
 
 
@@ -3361,6 +3364,10 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> Steps:
     yield HostStep(contract, names)
 
 
+def outputs_at_once(config: Finish, problem: Problem) -> int:
+    return math.gcd(config.outputs, problem.padded_dim)
+
+
 def result_arguments(config: Finish, problem: Problem) -> Arguments:
     """What both finishes take for their products and their result."""
     tables = lay_out_tables(problem)
@@ -3375,7 +3382,7 @@ def result_arguments(config: Finish, problem: Problem) -> Arguments:
         output_affine=tables.output_affine,
         DIM=problem.dim,
         IN_PLACE=problem.variant.in_place,
-        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+        OUTPUTS=outputs_at_once(config, problem),
     )
 
 

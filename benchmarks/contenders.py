@@ -99,18 +99,21 @@ def model_contender(baseline: Baseline, tf32: bool, best: bool = True) -> Conten
             return update(x, **arguments)
 
         torch.backends.cuda.matmul.allow_tf32 = tf32  # A contender's settings hold only around its own calls.
-        return then_summed(alone, one_pass=best)
+        return alone if baseline.own_sum else then_summed(alone, one_pass=best)
 
     return Contender(load, baseline.budget_share)
 
 
 def model_field(baselines: Sequence[str] | None) -> ModelField:
-    """The contenders by name, ours first. None stands for every baseline that is installed."""
+    """The contenders by name, ours first. None stands for every usual baseline that is installed."""
     found: dict[str, Contender[Update]] = {OURS: Contender(lambda: trimul.triangle_multiplicative_update)}
+    usual = [flag for flag, baseline in BASELINES.items() if baseline.by_default]
     for flag, baseline in BASELINES.items():
+        if flag not in (usual if baselines is None else baselines):
+            continue
         if baselines is None and baseline.package and not importlib.util.find_spec(baseline.package):
             progress(f"Leaving out {baseline.name}: {baseline.package} is not installed")
-        elif baselines is None or flag in baselines:
+        else:
             found[baseline.name] = model_contender(baseline, tf32=True)
             if baseline.autocast_precision:
                 found[baseline.name + AS_CALLED] = model_contender(baseline, tf32=True, best=False)

@@ -19,9 +19,10 @@ class Baseline:
     function: str  # As "module:name". It takes cuEquivariance's arguments, and gives the update alone.
     package: str | None = None  # What must be installed. Its version is saved with the results.
     budget_share: float = 1.0  # Of the time that each clock allows a contender.
-    autocast_precision: str | None = (
-        None  # Its fastest `precision` under autocast, which no model passes yet.
-    )
+    # Its fastest `precision` under autocast, which no model passes yet.
+    autocast_precision: str | None = None
+    own_sum: bool = False  # The function takes trimul's `residual` and `dropout_mask` too.
+    by_default: bool = True  # Otherwise it serves few of the cases, and runs only when it is named.
 
 
 BASELINES = {  # By their names on the command line.
@@ -31,6 +32,14 @@ BASELINES = {  # By their names on the command line.
         "cuequivariance_torch:triangle_multiplicative_update",
         "cuequivariance_torch",
         autocast_precision="bfloat16",
+    ),
+    "esm": Baseline("esm's fused", "benchmarks.rivals:esm_fused", "esm", own_sum=True, by_default=False),
+    "flashpairformer": Baseline(
+        "FlashPairformer",
+        "benchmarks.rivals:flash_pairformer",
+        "opendde_kernel",
+        own_sum=True,
+        by_default=False,
     ),
 }
 
@@ -84,10 +93,11 @@ MODEL_SIZES = (
     (512, 256),
     (1024, 256),
     (512, 384),
+    (512, 512),
     (512, 64),
 )
 IEEE_SIZES = ((512, 128),)
-TRAINING_SIZES = ((384, 128), (768, 128), (384, 256), (384, 384))
+TRAINING_SIZES = ((384, 128), (768, 128), (384, 256), (384, 384), (384, 512))
 CASES = {
     "model": [
         ModelCase(n, dim, precision, direction, form=form)

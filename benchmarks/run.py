@@ -13,7 +13,7 @@ from typing import TypeVar
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import ROOT, model_cases, saved, tables
+from benchmarks import ROOT, model_cases, saved, stand_in, tables
 
 DEVICE = "cuda"
 LEADERBOARD_BASELINES = ("reference", "compile")
@@ -104,7 +104,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help="built-in contenders. For the leaderboard: reference (float32 PyTorch), compile (torch.compile, "
         f"fp16 autocast). For the other modes: {', '.join(model_cases.BASELINES)}. "
-        "By default all that are installed, and none if no name follows",
+        "By default all that are installed but the last two, and none if no name follows",
+    )
+    parser.add_argument(
+        "--as-card",
+        choices=stand_in.CARDS,
+        help="on a Hopper GPU, run the Triton code that this older card would get",
     )
     parser.add_argument(
         "--output",
@@ -129,7 +134,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     leaderboard = args.mode == saved.LEADERBOARD
     model_only = args.precisions or args.directions or args.forms
-    choices = args.peer or args.output or args.clock or args.sizes or model_only
+    choices = args.peer or args.output or args.clock or args.sizes or args.as_card or model_only
     if args.show and (choices or args.baselines is not None or not leaderboard):
         parser.error("--show measures nothing, so it takes no option but --chart")
     if not leaderboard and (args.peer or args.chart or args.clock):
@@ -153,6 +158,8 @@ def command_line(args: argparse.Namespace) -> str:
         words += ["--mode", args.mode]
     if args.clock:
         words += ["--clock", args.clock]
+    if args.as_card:
+        words += ["--as-card", args.as_card]
     for option in ("sizes", "precisions", "directions", "forms"):
         if values := getattr(args, option):
             words += [f"--{option}", *values]
@@ -181,6 +188,11 @@ def measure(args: argparse.Namespace) -> saved.Results:
     from trimul.harness.cases import BENCHMARKS
 
     measuring.require_gpu("Without it, --show FILE prints saved results.")
+    if args.as_card:
+        try:
+            stand_in.stand_in_for(args.as_card)
+        except ValueError as error:
+            sys.exit(f"{error}.")
     command = command_line(args)
     if args.mode != saved.LEADERBOARD:
         cases = only(model_cases.CASES[args.mode], "--sizes", args.sizes, lambda case: f"{case.n}/{case.dim}")

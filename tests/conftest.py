@@ -6,6 +6,7 @@ import pytest
 import torch
 from quick_interpreter import quicken_interpreter
 
+from benchmarks import stand_in
 from trimul.dispatch import decision, pytorch
 from trimul.dispatch.cache import PLANS
 from trimul.runtime.release import interpreting
@@ -23,7 +24,17 @@ ON_GPU = not interpreting()
 FAMILIES = ("hopper", "portable") if ON_GPU else ("interpreter",)
 
 
+def pytest_addoption(parser):
+    about = "on a Hopper GPU, test the Triton code that this older card would get"
+    parser.addoption("--as-card", choices=stand_in.CARDS, help=about)
+
+
 def pytest_configure(config):
+    if card := config.getoption("as_card"):
+        try:
+            stand_in.stand_in_for(card)
+        except ValueError as error:
+            raise pytest.UsageError(error) from None
     if not ON_GPU:
         quicken_interpreter()
     config.addinivalue_line("filterwarnings", "ignore:trimul is using:RuntimeWarning")

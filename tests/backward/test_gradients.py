@@ -58,7 +58,9 @@ from trimul import triangle_multiplicative_update as update
 from trimul.dispatch import pytorch
 from trimul.kernels.configs import CublasContract
 from trimul.kernels.rules.choose import choose_backward
+from trimul.kernels.rules.portable import is_roomy
 from trimul.naive import naive_update
+from trimul.runtime.support import find_support
 
 pytestmark = pytest.mark.usefixtures("fastest_family")
 gpu = pytest.mark.gpu
@@ -493,6 +495,8 @@ def test_frozen_weights_skip_their_work(device, wanted, fused):
     fused_layers = "hopper" if "x" in wanted else "fused"  # The Hopper kernels always give x's gradient.
     on_gpu = outline(dtype=BF16 if fused else F32, gradients=wanted)
     assert_path(on_gpu, "hopper", backward=fused_layers if fused else "tiled")
+    if fused and device.type == "cuda" and not is_roomy(find_support(device)):
+        pytest.skip("the fused layers need more shared memory than this GPU has")
     call = draw(device, pick(gpu=N, interpreter=2), dtype=dtype)
     for name, leaf in leaves_of(call).items():
         leaf.requires_grad_(name in wanted)
@@ -500,7 +504,7 @@ def test_frozen_weights_skip_their_work(device, wanted, fused):
         assert set(check(call, function=function, bound=bound)) == set(wanted)
     names = [launch.kernel.fn.__name__ for launch in launches]
     assert ("gate_backward_kernel" not in names) == fused
-    assert sum(name.startswith("project") for name in names) == ("planes" in needed)
+    assert sum(name.startswith("project") and "norm" not in name for name in names) == ("planes" in needed)
     assert (names.count("add_up_kernel"), "unfold_kernel" in names) == (len(sums), bool(sums))
     used = {name for launch in launches for name in launch.tensors}
     assert used & TO_X == needed

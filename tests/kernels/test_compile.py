@@ -1,20 +1,20 @@
 """Every kernel compiles for the GPUs that it is meant for, and fits them. None of this needs a GPU."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, start_compiler
 
+from benchmarks.stand_in import CARDS, compile_as
+from trimul.kernels import configs
 from trimul.kernels.configs import (
     CublasContract,
-    GateFirstFinish,
     GateLastFinish,
     HopperFinish,
     HopperProject,
 )
-from trimul.kernels.rules.choose import choose_kernels
+from trimul.kernels.rules.choose import choose_backward, choose_kernels
 from trimul.runtime.release import triton_release
 
 pytest.importorskip("triton")
@@ -29,6 +29,8 @@ SQUARE = [
     *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256, 384)),
 ]
 SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few addresses on the stack.
+PORTABLE_SPILL_BYTES = 256
+IEEE = Call(model=True, incoming=True, ieee=True, biases=True, residual=True)
 BOLTZ = Call(model=True, autocast=True, residual=True, dropout=torch.float32)
 OPENFOLD = Call(dtype=torch.bfloat16, model=True, residual=True, dropout=torch.bfloat16, by_channel=True)
 
@@ -43,11 +45,16 @@ CALLS = {
         Call(384, 384, model=True, add=True),  # x does not fit the ring
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
     ],
-    "sm_90": [LONG, Call(768), Call(40, 24, model=True, incoming=True, ieee=True)],
-    "sm_80": [EVERY_OPTION._replace(n=200, cublas=False), Call(1024, 512), Call(320, 320, ieee=True)],
-    "sm_86": [LONG, OPENFOLD, Call(512, 256), Call(256, 128, ieee=True)],
-    "sm_100": [LONG, Call(192, 64, dtype=torch.float16, model=True)],
-    "gfx942": [LONG, Call(1024, 512), Call(320, 64, ieee=True)],
+    "sm_90": [LONG, Call(384), Call(512, 512, dtype=torch.bfloat16, model=True)],
+    "sm_80": [
+        EVERY_OPTION._replace(n=200, cublas=False, add=True),
+        BOLTZ._replace(dim=384, hidden=384),
+        IEEE,
+    ],
+    "sm_89": [OPENFOLD, OPENFOLD._replace(dim=256, hidden=256), Call(1024, 512)],
+    "sm_100": [LONG, IEEE._replace(dim=256, hidden=256)],
+    "sm_120": [BOLTZ._replace(dim=64, hidden=64), EVERY_OPTION._replace(dim=512, hidden=512)],
+    "gfx942": [Call(256, 256, n=200, cublas=False), IEEE._replace(dim=320, hidden=24)],
 }
 
 
@@ -79,17 +86,33 @@ def build():
         yield build
 
 
+KERNEL_NAMES = {
+    configs.Pack: ["pack"],
+    configs.Project: ["project"],
+    configs.TiledProject: ["project_norm", "project_tiled"],
+    configs.HopperProject: ["project_hopper"],
+    configs.Contract: ["contract"],
+    configs.CublasContract: ["contract"],  # These calls tell it to stand aside.
+    configs.HopperContract: ["contract_hopper"],
+    configs.Finish: ["finish"],
+    configs.TiledFinish: ["finish_norm", "finish_tiled"],
+    configs.GateFirstFinish: ["finish_hopper"],
+    configs.GateLastFinish: ["finish_gate_last"],
+}
+
+
 @pytest.mark.parametrize(
     ("target", "call"), [on(target, call, name=label(call)) for target in CALLS for call in CALLS[target]]
 )
 def test_a_call_compiles_and_fits(build, target, call):
     _, kernels = choose_kernels(call.problem, TARGETS[target].support)
-    project, contract = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
-    finishes = {GateFirstFinish: "finish_hopper", GateLastFinish: "finish_gate_last"}
-    names = "pack", project, contract, finishes.get(type(kernels.finish), "finish")
+    names = [name for config in kernels for name in KERNEL_NAMES[type(config)]]
     binaries = build(target, call)
     assert [binary.name for binary in binaries] == [f"{name}_kernel" for name in names]
     assert_fit(binaries, target)
+    assert isinstance(kernels.project, HopperProject) == (target == "hopper")
+    if call.dim % 64 == call.hidden % 64 == 0:  # Only the first norm's pivots are read one at a time.
+        assert max(binary.narrow_accesses for binary in binaries[1:]) <= 24
     if target == "hopper" and call.hidden % 64 == 0:
         assert_no_spills(binaries)
         two_can_share = binaries[-1].shared_memory <= 113 * 1024
@@ -104,6 +127,8 @@ def assert_fit(binaries, target):
     for binary in binaries:
         assert binary.arch == TARGETS[target].arch
         assert binary.shared_memory <= TARGETS[target].shared_memory, binary.name
+        if target in ("sm_80", "sm_89", "sm_100", "sm_120"):
+            assert binary.spill_bytes <= PORTABLE_SPILL_BYTES, binary.name
         assert binary.tensor_memory <= TENSOR_MEMORY, binary.name
         # The Hopper projection's early loads rely on this order: see test_pdl.py.
         dependent = target == "hopper" and any(
@@ -121,7 +146,9 @@ BACKWARD_CALLS = [
     ("hopper", TRAINING._replace(dtype=torch.float32, autocast=True), HOPPER_FUSED),  # x takes most room
     ("sm_90", TRAINING, FUSED),  # the fullest shared memory
     ("sm_100", TRAINING, FUSED),  # all of the tensor memory
-    ("sm_86", TRAINING._replace(dim=256, hidden=256), WIDE),
+    ("sm_80", TRAINING._replace(residual=True), TILED),
+    ("sm_89", TRAINING._replace(dim=512, hidden=512), WIDE),
+    ("sm_120", TRAINING._replace(dim=384, hidden=384, dtype=torch.float32, ieee=True), WIDE),
     ("gfx942", TRAINING._replace(dim=256, hidden=256, dtype=torch.float32), WIDE),
     ("sm_100", TRAINING._replace(dim=40, hidden=24, dtype=torch.float32), TILED),
 ]
@@ -132,7 +159,9 @@ BACKWARD_CALLS = [
 )
 def test_a_backward_pass_compiles_and_fits(build, target, call, layers):
     binaries = build(target, call)
-    forward = (name + "_hopper" * (target == "hopper") for name in ("project", "contract"))
+    problem, _ = choose_kernels(call.problem, TARGETS[target].support)
+    choice = choose_backward(problem, TARGETS[target].support, of_x=True)
+    forward = KERNEL_NAMES[type(choice.project)] + KERNEL_NAMES[type(choice.contract)]
     kernels = ("join", "fold", *layers, "add_up", *forward, "unfold")
     assert {binary.name for binary in binaries} == {f"{kernel}_kernel" for kernel in kernels}
     assert_fit(binaries, target)
@@ -157,6 +186,16 @@ def test_a_backward_pass_with_the_residual_compiles_and_fits(build, target, call
         assert last.name == "operand_backward_hopper_kernel" and last.spill_bytes <= SPILL_BYTES + 24
 
 
+def portable_rules(config):
+    """A pass's kernel for its norm, its precision and its tiles are chosen apart."""
+    fields = {name: value for name, value in vars(config).items() if name not in ("why", "fallback")}
+    for name in ("norm", "precision"):
+        yield config.pass_name, fields.pop(name, None)
+    if type(config) is configs.Project:
+        yield "depth", fields.pop("depth")
+    yield type(config), *fields.values()
+
+
 def rules(target, call):
     """What the rules decide for a call, apart from the counts that merely follow its sizes."""
     problem, kernels = choose_kernels(call.problem, TARGETS[target].support)
@@ -165,7 +204,7 @@ def rules(target, call):
     if isinstance(project, HopperProject):
         yield from ((name, getattr(project, name)) for name in ("warpgroups", "subtile_rows", "staging"))
     else:
-        yield from (replace(project, depth=0, precision="ieee"), ("depth", project.depth), project.precision)
+        yield from portable_rules(project)
     if isinstance(finish, HopperFinish):
         yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
         if isinstance(finish, GateLastFinish):
@@ -176,16 +215,29 @@ def rules(target, call):
             yield "resident", finish.weight_stages >= weights
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model
     else:
-        yield replace(finish, precision="ieee")
+        yield from portable_rules(finish)
 
 
 def test_the_calls_reach_every_rule():
     sizes = itertools.product(range(64, 1025, 64), range(64, 513, 64), (64, 200))
-    options = [{}, {"model": True}, {"model": True, "dtype": torch.bfloat16}, {"ieee": True}]
+    options = [{}, {"model": True}, {"model": True, "dtype": torch.bfloat16}, {"model": True, "ieee": True}]
     calls = [Call(*size, **option) for size in sizes for option in options]
     possible = {rule for target in TARGETS for call in calls for rule in rules(target, call)}
     reached = {rule for target in CALLS for call in CALLS[target] for rule in rules(target, call)}
     assert possible - reached == set()
+
+
+@pytest.mark.parametrize("target", [on("sm_90", name="as-ada")])
+def test_a_stand_in_compiles_the_older_cards_code_within_its_shared_memory(target):
+    with start_compiler() as compiler:
+        compiler.submit(compile_as, CARDS["ada"]).result()
+        binaries = compiler.submit(compile_call, target, Call(64, 64)).result()
+        assert {(binary.arch, binary.wgmma) for binary in binaries} == {(90, False)}
+        _, _, contract, _ = binaries  # It takes 32 KiB, so Ada's SM holds three.
+        assert 228 * 1024 // (contract.shared_memory + 1024) == 3
+        compiler.submit(compile_as, CARDS["ada"]._replace(sm_bytes=4096)).result()
+        with pytest.raises(RuntimeError, match="out of resource: shared memory"):
+            compiler.submit(compile_call, target, Call(64, 64, dtype=torch.float16)).result()
 
 
 # Triton specialises on an integer that is 1 or a multiple of 16. At 129, cuBLAS takes over the contraction.

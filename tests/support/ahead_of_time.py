@@ -52,8 +52,9 @@ TARGETS = {
     "hopper": Target("cuda", 90, 32, 227 * KIB, family="hopper"),
     "sm_90": Target("cuda", 90, 32, 227 * KIB),
     "sm_80": Target("cuda", 80, 32, 163 * KIB),
-    "sm_86": Target("cuda", 86, 32, 99 * KIB),
+    "sm_89": Target("cuda", 89, 32, 99 * KIB),
     "sm_100": Target("cuda", 100, 32, 227 * KIB),
+    "sm_120": Target("cuda", 120, 32, 99 * KIB),
     "gfx942": Target("hip", "gfx942", 64, 64 * KIB),
 }
 
@@ -117,6 +118,8 @@ class Binary(NamedTuple):
     tensor_memory: int  # columns, on Blackwell
     spill_bytes: int  # of stack for each thread, which is where registers spill to
     dependent_launch: tuple[str, ...]  # its griddepcontrol instructions, in order
+    narrow_accesses: int  # instructions that load or store a single 16-bit value in global memory
+    wgmma: bool
     identity: int  # the same for two launches only if Triton gave them the same specialisation key
 
 
@@ -149,8 +152,19 @@ def spill_bytes(binary):
     return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
-def dependent_launch(binary):
-    return tuple(re.findall(r"griddepcontrol\.(\w+)", binary.asm.get("ptx", "")))
+def describe_binary(binary):
+    ptx = binary.asm.get("ptx", "")
+    return Binary(
+        name=binary.name,
+        arch=binary.metadata.target.arch,
+        shared_memory=binary.metadata.shared,
+        tensor_memory=getattr(binary.metadata, "tmem_size", 0) or 0,
+        spill_bytes=spill_bytes(binary),
+        dependent_launch=tuple(re.findall(r"griddepcontrol\.(\w+)", ptx)),
+        narrow_accesses=len(re.findall(r"\b(?:ld|st)\.global\.b16\b", ptx)),
+        wgmma="wgmma" in ptx,
+        identity=id(binary),
+    )
 
 
 def compile_call(target_name, call, bundle=None):
@@ -166,12 +180,7 @@ def compile_call(target_name, call, bundle=None):
             binary = launch(kernel, *args, warmup=True, **options)
         except Exception:  # Not all of Triton's errors survive the way back to the test's process.
             raise RuntimeError(traceback.format_exc()) from None
-        about = binary.metadata
-        columns = getattr(about, "tmem_size", 0) or 0
-        resources = about.shared, columns, spill_bytes(binary)
-        binaries.append(
-            Binary(binary.name, about.target.arch, *resources, dependent_launch(binary), id(binary))
-        )
+        binaries.append(describe_binary(binary))
 
     triton.runtime.driver.set_active(Driver(target))
     torch.backends.cuda.matmul.allow_fp16_accumulation = not call.cublas

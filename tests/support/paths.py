@@ -24,7 +24,6 @@ GPUS = {"hopper": H100, "portable": A100}
 LABELS = {
     "Hopper kernel": "hopper",
     "portable kernel": "portable",
-    "portable kernels": "portable",
     "cuBLAS": "cublas",
 }
 LAYERS = {HopperFused: "hopper", Fused: "fused", Tiled: "tiled"}

@@ -150,21 +150,23 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 def locate_positions(
     first: tl.tensor, rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, tiles: tl.tensor = None
 ) -> Positions:
-    """COUNT positions that lie in one tile, or fill several. Those past any `tiles` are not live.
+    """COUNT positions that lie in one tile, or fill two. Those past any `tiles` are not live.
 
     It divides scalars alone, since a vector's division would be repeated for each row that a thread holds.
     """
+    tl.static_assert(COUNT <= 2 * BLOCK)
     steps = tl.arange(0, COUNT)
     tile = first // BLOCK
-    lines = tl.zeros([COUNT], tl.int32)
-    starts = tl.zeros([COUNT], tl.int32)
-    elements = tl.zeros([COUNT], tl.int32)
-    for later in tl.static_range((COUNT + BLOCK - 1) // BLOCK):
-        place = locate(tile + later, rows, columns)
-        here = steps // BLOCK == later
-        lines = tl.where(here, place.line, lines)
-        starts = tl.where(here, place.column, starts)
-        elements = tl.where(here, place.line // rows, elements)
+    place = locate(tile, rows, columns)
+    lines = place.line + tl.zeros_like(steps)
+    starts = place.column + tl.zeros_like(steps)
+    elements = place.line // rows + tl.zeros_like(steps)
+    if COUNT > BLOCK:  # With tl.where here, Triton 3.9 would load and store the planes one value at a time.
+        second = steps // BLOCK
+        following = locate(tile + 1, rows, columns)
+        lines += second * (following.line - place.line)
+        starts += second * (following.column - place.column)
+        elements += second * (following.line // rows - place.line // rows)
     inside = steps % BLOCK
     if COUNT < BLOCK:
         inside += tl.multiple_of(first % BLOCK, COUNT)

@@ -44,7 +44,6 @@ class Project(Config):
 class TiledProject(Project):
     """A kernel for the first norm, and then an ordinary product."""
 
-    label = "portable kernels"
     norm: NormTiles = field(kw_only=True)
     precision: Precision = "ieee"
 
@@ -101,7 +100,6 @@ class Finish(Config):
 class TiledFinish(Finish):
     """A kernel for the second norm, and then ordinary products. It follows a TiledProject."""
 
-    label = "portable kernels"
     depth: int = field(kw_only=True)
     norm: NormTiles = field(kw_only=True)
     precision: Precision = "ieee"

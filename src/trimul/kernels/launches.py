@@ -246,6 +246,10 @@ def plan_cublas(config: CublasContract, gemm: Gemm) -> Steps:
     yield HostStep(contract, names)
 
 
+def outputs_at_once(config: Finish, problem: Problem) -> int:
+    return math.gcd(config.outputs, problem.padded_dim)
+
+
 def result_arguments(config: Finish, problem: Problem) -> Arguments:
     """What both finishes take for their products and their result."""
     tables = lay_out_tables(problem)
@@ -260,7 +264,7 @@ def result_arguments(config: Finish, problem: Problem) -> Arguments:
         output_affine=tables.output_affine,
         DIM=problem.dim,
         IN_PLACE=problem.variant.in_place,
-        OUTPUTS=math.gcd(config.outputs, problem.padded_dim),
+        OUTPUTS=outputs_at_once(config, problem),
     )
 
 
@@ -310,5 +314,6 @@ def plan_tiled_finish(config: TiledFinish, problem: Problem, planes: str) -> Ste
         tiles=problem.tiles,
         PADDED_HIDDEN=problem.padded_hidden,
     )
-    programs = ceil_div(problem.tiles * TILE, config.positions) * (problem.padded_dim // products["OUTPUTS"])
+    across = problem.padded_dim // outputs_at_once(config, problem)
+    programs = ceil_div(problem.tiles * TILE, config.positions) * across
     yield tiled(finish_tiled_kernel, programs, config, products)

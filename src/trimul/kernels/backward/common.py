@@ -93,6 +93,13 @@ def in_matrix(matrix: tl.tensor, rows: Indices, columns: Indices, STRIDE: tl.con
 
 
 @triton.jit
+def in_transposed(matrix: tl.tensor, rows: Indices, columns: Indices, STRIDE: tl.constexpr) -> Tile:
+    """As [columns, rows]. Through tl.trans, a load that two mma.sync products share is not prefetched."""
+    offsets = rows.offsets[None, :] * STRIDE + columns.offsets[:, None]
+    return Tile(matrix + rows.base * STRIDE + offsets, rows.exist[None, :] & columns.exist[:, None])
+
+
+@triton.jit
 def in_planes(planes: PlaneArray, places: PlanePlaces, channels: Indices) -> Tile:
     """A tile of [positions, channels]."""
     pointers = (planes.start + places.row * planes.row_stride + places.start + places.offsets)[:, None]
@@ -103,11 +110,6 @@ def in_planes(planes: PlaneArray, places: PlanePlaces, channels: Indices) -> Til
 @triton.jit
 def in_vector(vector: tl.tensor, indices: Indices) -> Tile:
     return Tile(vector + indices.base + indices.offsets, indices.exist)
-
-
-@triton.jit
-def transposed(tile: Tile) -> Tile:
-    return Tile(tl.trans(tile.pointers), tl.trans(tile.exist))
 
 
 @triton.jit

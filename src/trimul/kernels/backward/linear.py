@@ -11,10 +11,10 @@ from trimul.kernels.backward.common import (
     PlaneArray,
     find_run,
     in_matrix,
+    in_transposed,
     load_tile,
     span_of,
     store_tile,
-    transposed,
 )
 from trimul.kernels.backward.norm import load_normed_rows, store_source_gradient
 from trimul.kernels.common import matmul
@@ -56,7 +56,7 @@ def weight_gradient_kernel(
     for step in range(steps):
         first = (split * steps + step) * DEPTH
         rows = Indices(tl.arange(0, DEPTH), tl.arange(0, DEPTH) < positions - first, first.to(tl.int64))
-        grad = load_tile(transposed(in_matrix(grads, rows, outputs, STRIDE)))
+        grad = load_tile(in_transposed(grads, rows, outputs, STRIDE))
         dbias = matmul(grad, ones, dbias, PRECISION)
         if WEIGHTS:
             dweight = matmul(grad, load_tile(in_matrix(normed, rows, inputs, INPUTS)), dweight, PRECISION)

@@ -82,7 +82,9 @@ def resident_project(problem: Problem, support: Support) -> Project:
 def tiled_project(problem: Problem, support: Support) -> TiledProject:
     norm = NormTiles(32 if problem.dim <= 256 else 16, warps=4)
     if problem.variant.ieee:
-        return TiledProject(64, 64, depth=32, warps=4, stages=3, norm=norm, precision=full_precision(support))
+        return TiledProject(
+            128, 32, depth=16, warps=4, stages=3, norm=norm, precision=full_precision(support)
+        )
     return TiledProject(128, 64, depth=64 if has_deep_stages(support) else 32, warps=4, stages=3, norm=norm)
 
 
