@@ -310,3 +310,26 @@ def test_a_missing_library_is_left_out_unless_it_is_asked_for(baselines, statuse
 )
 def test_relative_error(got, error):
     assert measure.relative_error(torch.tensor(got), torch.tensor([3.0, 4.0])) == pytest.approx(error)
+
+
+def test_a_rival_with_its_own_sum_runs_only_when_named_and_gets_the_sum(bench, monkeypatch):
+    seen = []
+
+    def fused(x, direction, residual, dropout_mask, **arguments):
+        seen.append((residual is x, dropout_mask.shape))
+        return exact(x, direction, residual=True, dropout_mask=dropout_mask, **arguments)
+
+    kernels = SimpleNamespace(triangle_multiplicative_update_with_residual=fused)
+    monkeypatch.setitem(sys.modules, "esm.models.esmfold2.kernels.trimul_with_residual", kernels)
+    assert "esm's fused" not in contenders.model_field(None)
+    done = bench("--mode model --sizes 2/16 --precisions bfloat16 --directions outgoing --baselines esm")
+    statuses = [shape.outcomes["esm's fused"].status for shape in done.results.shapes]
+    assert (done.code, statuses) == (0, ["correct", "error"])  # It has no form without the residual.
+    assert set(seen) == {(True, (1, 1, 2, DIM))}
+
+
+def test_only_a_hopper_gpu_stands_in_for_an_older_card(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    with pytest.raises(SystemExit, match="--as-card a100 needs a Hopper GPU"):
+        bench("--mode model --as-card a100")
+    assert "--as-card ada" in run.command_line(run.parse(["--as-card", "ada"]))
