@@ -103,7 +103,7 @@ def test_in_a_clone_it_judges_the_upload(result, code, on_gpu, clone, clock, mon
         monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 1.0)
         monkeypatch.setattr(measure, "draw", lambda case, device: draw(case, "cpu"))
         monkeypatch.setattr(cli, "BENCHMARKS", TINY)
-    assert cli.main([]) == code
+    assert cli.main() == code
     printed = capsys.readouterr().out
     assert f"Using {path}," in printed
     assert ("WRONG" in printed, "Ranked clock" in printed) == (bool(code), on_gpu)
@@ -111,13 +111,13 @@ def test_in_a_clone_it_judges_the_upload(result, code, on_gpu, clone, clock, mon
 
 def test_a_clone_without_the_upload_fails(clone):
     with pytest.raises(SystemExit, match=r"submission\.py is missing"):
-        cli.main([])
+        cli.main()
 
 
 def test_outside_a_clone_it_uses_the_package_and_runs_no_other_file(folder, monkeypatch, capsys):
     (folder / "submission.py").write_text("raise AssertionError")
     monkeypatch.setattr(cli, "custom_kernel", ref_kernel)
-    assert cli.main([]) == 0
+    assert cli.main() == 0
     assert f"Using the package in {upload.PACKAGE}, because this folder" in capsys.readouterr().out
 
 
@@ -129,7 +129,7 @@ def test_only_the_packages_own_clone_is_found_from_below(clone, monkeypatch):
 
 def test_the_small_case_catches_an_ignored_mask(folder, monkeypatch, capsys):
     monkeypatch.setattr(cli, "custom_kernel", lambda data: ref_kernel((data[0], data[1] * 0 + 1, *data[2:])))
-    assert cli.main([]) == 1
+    assert cli.main() == 1
     assert "WRONG" in capsys.readouterr().out
 
 

@@ -3,7 +3,6 @@
 In a clone this checks submission.py, the file that would be uploaded. Elsewhere it checks the package.
 """
 
-import argparse
 import os
 import statistics
 import sys
@@ -75,9 +74,7 @@ def check_and_time(kernel: Kernel, cases: Sequence[Case], device: str) -> bool:
     return True
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    also = "To speed up a model's command, see: python -m trimul run --help"
-    argparse.ArgumentParser(prog="python -m trimul", description=__doc__, epilog=also).parse_args(argv)
+def main() -> int:
     has_gpu = torch.cuda.is_available()
     if not has_gpu:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, which `versions` does.
