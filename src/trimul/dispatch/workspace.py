@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,10 @@ from trimul.dispatch.decision import Decision, is_virtual
 from trimul.dispatch.dropout import copied_dropout_bytes
 from trimul.dispatch.plans import batch_strides, mask_strides, prepared
 from trimul.dispatch.pytorch import wide_dtype, without_autocast
-from trimul.forward.chunked import Chunked, divide, too_small
+from trimul.forward.chunked import Chunked, Division, divide, too_small, workspace_bytes
 from trimul.forward.passes import is_dense
 from trimul.naive import naive_finish, naive_project, weights_as
+from trimul.problem.constants import TILE
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.runtime.launch import Tensors
@@ -25,6 +26,17 @@ PYTORCH_BUFFERS = 16
 """More than plain PyTorch holds at once."""
 BUFFERS = 5
 """The four of a bounded workspace, and the result."""
+
+
+class Needs(NamedTuple):
+    """A call's workspace, in bytes."""
+
+    least: int  # the smallest bound that works
+    whole: int  # for all of x at once
+
+
+class PartlyWritten(torch.OutOfMemoryError):
+    """Memory ran out after the update had been added to a part of x, so the call cannot be repeated."""
 
 
 def copied_bytes(x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask) -> int:
@@ -39,12 +51,18 @@ def copied_bytes(x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask) -
     return sum(copies) + ALLOCATOR_SLACK * (len(copies) + BUFFERS) * x.is_cuda
 
 
-def pytorch_lines(x: torch.Tensor, weights: Weights, variant: Variant, bound: int) -> int:
-    """The most lines that plain PyTorch can take at a time."""
+def pytorch_bytes(x: torch.Tensor, weights: Weights, variant: Variant) -> tuple[int, int]:
+    """What plain PyTorch takes in blocks: a fixed part, and a part for each line of a block."""
     n, (dim, hidden), size = x.shape[-2], weights.out.shape, wide_dtype(x, variant).itemsize
     fixed = size * (n * n * hidden + sum(weight.numel() for weight in weights if weight is not None))
     fixed += PYTORCH_BUFFERS * ALLOCATOR_SLACK * x.is_cuda
     line = size * n * (8 * dim + 12 * hidden)  # more than all the temporaries of a block
+    return fixed, line
+
+
+def pytorch_lines(x: torch.Tensor, weights: Weights, variant: Variant, bound: int) -> int:
+    """The most lines that plain PyTorch can take at a time."""
+    fixed, line = pytorch_bytes(x, weights, variant)
     if bound < fixed + line:
         raise too_small(bound, fixed + line)
     return (bound - fixed) // line
@@ -77,14 +95,35 @@ def in_pytorch_blocks(
         return update.add_(source) if variant.residual else update
 
     blocks = [slice(first, first + lines) for first in range(0, n, lines)]
-    with without_autocast(x):
-        for element in itertools.product(*map(range, x.shape[:-3])):
-            source, mask, factor, target = (view[element] for view in views)
-            for rows in blocks:
-                whole[:, rows] = whole_operand(source[rows], mask[rows, :, 0])
-            for rows in blocks:
-                target[rows] = result(source[rows], mask[rows, :, 0], factor[rows])
+    written = False
+    try:
+        with without_autocast(x):
+            for element in itertools.product(*map(range, x.shape[:-3])):
+                source, mask, factor, target = (view[element] for view in views)
+                for rows in blocks:
+                    whole[:, rows] = whole_operand(source[rows], mask[rows, :, 0])
+                for rows in blocks:
+                    target[rows] = result(source[rows], mask[rows, :, 0], factor[rows])
+                    written = True
+    except torch.OutOfMemoryError as error:  # Another thread or process may have taken the memory.
+        if written and variant.in_place:
+            raise PartlyWritten(f"{error}\nThe update has been added to a part of x.") from error
+        raise
     return y
+
+
+def workspace_needs(
+    decision: Decision, x: torch.Tensor, mask: Mask, weights: Weights, dropout: Mask
+) -> Needs:
+    """For an x that is not empty."""
+    problem = decision.problem
+    if decision.kernels is None:
+        fixed, line = pytorch_bytes(x, weights, problem.variant)
+        return Needs(least=fixed + line, whole=fixed + line * problem.batch * problem.n)
+    copies = copied_bytes(x, mask, weights, dropout)
+    least = min(workspace_bytes(problem, Division(group=1, lines=lines)) for lines in (0, TILE))
+    whole = workspace_bytes(problem, Division(group=problem.batch, lines=0))
+    return Needs(least=copies + least, whole=copies + whole)
 
 
 def plan_bounded(
@@ -105,19 +144,27 @@ def span_in_memory(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def apart_from_x(x: torch.Tensor, *tensors: torch.Tensor | None) -> tuple[list[Any], int]:
-    """These, with copies for any that lie within x, and the bytes of those copies."""
-    arguments = list(tensors)
-    copied = 0
+def lying_within(x: torch.Tensor, *tensors: torch.Tensor | None) -> dict[int, torch.Tensor]:
+    """Those of these that lie within x, by their positions."""
     if not x.numel() or is_virtual(x):
-        return arguments, copied
+        return {}
     written = span_in_memory(x)
+    found = {}
     for index, tensor in enumerate(tensors):
         if tensor is not None and tensor.numel() and not is_virtual(tensor):
             read = span_in_memory(tensor)
             if read.start < written.stop and written.start < read.stop:
-                arguments[index] = tensor.detach().clone()
-                copied += tensor.nbytes
+                found[index] = tensor
+    return found
+
+
+def apart_from_x(x: torch.Tensor, *tensors: torch.Tensor | None) -> tuple[list[Any], int]:
+    """These, with copies for any that lie within x, and the bytes of those copies."""
+    arguments = list(tensors)
+    copied = 0
+    for index, tensor in lying_within(x, *tensors).items():
+        arguments[index] = tensor.detach().clone()
+        copied += tensor.nbytes
     return arguments, copied
 
 

@@ -15,6 +15,7 @@ from trimul.hosts.recognise import can_be_tried, path_of, reason_to_leave_out, r
 from trimul.hosts.twins import NOT_OPTIONS
 from trimul.hosts.wrappers import inner_class, set_inner_class
 from trimul.runtime.compat import constant_when_traced
+from trimul.runtime.limit import Limit, parse_limit
 
 Forward = Callable[..., Any]
 
@@ -41,7 +42,8 @@ class Patched:
             try_again(self)
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        return new_layer, (self.trimul_host, self.trimul_precision), self.__getstate__()
+        limit = (self.trimul_limit.text,) if self.trimul_limit else ()
+        return new_layer, (self.trimul_host, self.trimul_precision, *limit), self.__getstate__()
 
     def __setstate__(self: Any, state: Any) -> None:
         self.trimul_host.__setstate__(self, state)
@@ -49,26 +51,31 @@ class Patched:
             try_again(self)  # The host that is installed here may be another than the one that was saved.
 
 
-def new_layer(host: type, precision: Accuracy | bool) -> Any:
+def new_layer(host: type, precision: Accuracy | bool, max_workspace: str | None = None) -> Any:
     """An empty patched layer. Pickles of format 1 give a bool, which says whether it is "ieee"."""
     if isinstance(precision, bool):
         precision = "ieee" if precision else "tf32"
-    return object.__new__(patched_class(host, precision, tried=False))
+    return object.__new__(patched_class(host, precision, parse_limit(max_workspace), tried=False))
 
 
 new_layer.__module__ = "trimul.hosts"  # Pickles of patched models know it by that name.
 
 
-def patched_class(host: Any, precision: Accuracy, *mixins: type, tried: bool) -> Any:
+def patched_class(host: Any, precision: Accuracy, limit: Limit | None, *mixins: type, tried: bool) -> Any:
     replacement: Any = replacement_for(host)
     if replacement is None:
         raise TypeError(f"{path_of(host)}, as installed here, is not a layer that trimul knows")
-    return build_class(host, replacement, precision, mixins, host.forward if tried else None)
+    return build_class(host, replacement, precision, limit, mixins, host.forward if tried else None)
 
 
 @functools.cache
 def build_class(
-    host: Any, replacement: Any, precision: Accuracy, mixins: tuple[type, ...], tried: Forward | None
+    host: Any,
+    replacement: Any,
+    precision: Accuracy,
+    limit: Limit | None,
+    mixins: tuple[type, ...],
+    tried: Forward | None,
 ) -> type:
     members = {
         # Wrapping policies, hooks and other libraries' kernels look layers up by these names.
@@ -77,6 +84,7 @@ def build_class(
         "forward": guarded(replacement.forward),
         "trimul_host": host,
         "trimul_precision": precision,
+        "trimul_limit": limit,
         "trimul_mixins": mixins,
         "trimul_tried": tried and staticmethod(tried),
     }
@@ -125,5 +133,6 @@ def try_again(layer: Any) -> bool:
         return True
     if not can_be_tried(layer):
         return False
-    set_inner_class(layer, patched_class(host, layer.trimul_precision, *layer.trimul_mixins, tried=True))
+    kind = patched_class(host, layer.trimul_precision, layer.trimul_limit, *layer.trimul_mixins, tried=True)
+    set_inner_class(layer, kind)
     return True

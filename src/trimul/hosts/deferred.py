@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from trimul.dispatch.call import update, with_sum
+from trimul.dispatch.call import with_sum
 from trimul.dispatch.checks import check_broadcast
 from trimul.dispatch.decision import dropout_obstacle, is_virtual
-from trimul.problem.sizes import Variant
-from trimul.problem.weights import Mask, Weights
+from trimul.dispatch.frugal import Call
+from trimul.problem.weights import Mask
 
 AS_IN_X = ("shape", "size", "ndim", "dim", "device", "is_cuda")
 DESCRIPTIONS = (*AS_IN_X, "dtype", "new_ones")
@@ -19,20 +19,10 @@ DESCRIPTIONS = (*AS_IN_X, "dtype", "new_ones")
 class DeferredUpdate:
     """It is no tensor, so a layer returns one only to code that is known to need no more than this."""
 
-    def __init__(
-        self,
-        x: torch.Tensor,
-        mask: Mask,
-        weights: Weights,
-        variant: Variant,
-        on_fusing: Callable[[], None],
-        dropout: Mask = None,
-    ) -> None:
-        self.x = x
-        self.mask = mask
-        self.weights = weights
-        self.variant = variant  # of the update alone
-        self.on_fusing = on_fusing
+    def __init__(self, call: Call, run: Callable[[Call], torch.Tensor], dropout: Mask = None) -> None:
+        self.x = call.x
+        self.call = call  # of the update alone
+        self.run = run
         self.dropout = dropout
 
     def __getattr__(self, name: str) -> Any:
@@ -42,24 +32,24 @@ class DeferredUpdate:
 
     @property
     def dtype(self) -> torch.dtype:
-        return with_sum(self.variant, self.x, self.dropout).output
+        return with_sum(self.call.variant, self.x, self.dropout).output
 
     def new_ones(self, *size: Any, dtype: torch.dtype | None = None, **options: Any) -> torch.Tensor:
         return self.x.new_ones(*size, dtype=dtype or self.dtype, **options)
 
     def compute(self, residual: bool) -> torch.Tensor:
-        variant = with_sum(self.variant, self.x, self.dropout, residual)
-        return update(self.x, self.mask, self.weights, variant, dropout=self.dropout)
+        call = self.call
+        variant = with_sum(call.variant, self.x, self.dropout, residual)
+        return self.run(Call(self.x, call.mask, call.weights, variant, self.dropout))
 
     def __mul__(self, factor: Any) -> Any:
         if self.dropout is None and is_dropout_mask(factor, self.x):
-            return DeferredUpdate(self.x, self.mask, self.weights, self.variant, self.on_fusing, factor)
+            return DeferredUpdate(self.call, self.run, factor)
         return self.compute(residual=False) * factor
 
     def __add__(self, other: Any) -> Any:
         if other is not self.x:
             return self.compute(residual=False) + other
-        self.on_fusing()
         return self.compute(residual=True)
 
     __rmul__ = __mul__

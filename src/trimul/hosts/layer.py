@@ -11,12 +11,14 @@ from trimul.dispatch.arguments import check_call
 from trimul.dispatch.cache import MALFORMED, find_plan
 from trimul.dispatch.call import Accuracy, model_variant, update, with_sum
 from trimul.dispatch.decision import wants_gradients
+from trimul.dispatch.frugal import Call, run_or_retry, warn_of_compiled_limit, within
 from trimul.hosts.blocks import is_added_at_once
 from trimul.hosts.deferred import DeferredUpdate
 from trimul.hosts.sublayers import Sublayers, check_activation, check_plain, read_eps, read_weights, unbundled
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.runtime.compat import has_global_hooks, may_be_watched
+from trimul.runtime.limit import Limit
 
 Form = Literal["result", "update", "sum", "in place"]
 """What a `forward` wants. "result" is the update, to return as it is, and so it may be a DeferredUpdate.
@@ -36,6 +38,7 @@ class PatchedLayer:
 
     trimul_host: ClassVar[Any]
     trimul_precision: ClassVar[Accuracy]
+    trimul_limit: ClassVar[Limit | None]
     trimul_mixins: ClassVar[tuple[type, ...]]
     trimul_sublayers: ClassVar[Sublayers]
     trimul_trials: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
@@ -64,13 +67,22 @@ class PatchedLayer:
         variant = with_sum(variant, x, residual=form == "sum", in_place=form == "in place")
         self.trimul_observe(x, mask, weights, variant)
         if torch.compiler.is_compiling():
+            if self.trimul_limit:
+                warn_of_compiled_limit()
             return update(x, mask, weights, variant)
+        call = Call(x, mask, weights, variant)
         if form == "result" and can_wait(self, x, mask, weights):
-            return DeferredUpdate(x, mask, weights, variant, self.trimul_note_fused)
-        result = update(x, mask, weights, variant)
-        if variant.residual:
+            return DeferredUpdate(call, self.trimul_compute)
+        return self.trimul_compute(call)
+
+    def trimul_compute(self, call: Call) -> torch.Tensor:
+        """Every eager call ends here, with any residual and dropout that its block has handed over."""
+        if call.variant.residual:
             self.trimul_note_fused()
-        return result
+        return self.trimul_run(call)
+
+    def trimul_run(self, call: Call) -> torch.Tensor:
+        return run_or_retry(within(self.trimul_limit, call))
 
     def trimul_observe(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
         """It hears of each call that trimul is about to serve."""

@@ -56,6 +56,8 @@ def state_of(name: str, layer: nn.Module) -> str:
     if isinstance(layer, PatchedLayer):
         precision = layer.trimul_precision
         state = "patched" if precision == "tf32" else f"patched, with precision {precision!r}"
+        if layer.trimul_limit:
+            state += f"; workspace limited to {layer.trimul_limit.text}"
         return f"{state}; residual fused" if layer in FUSED else state
     return "known, and not patched"
 

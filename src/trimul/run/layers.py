@@ -99,9 +99,9 @@ def take(layer: nn.Module, entry: Entry, built: bool) -> None:
         return
     # A layer that the job has patched for itself keeps its precision, unless the run asks for more.
     precision = "ieee" if RUN_PRECISION == "ieee" else getattr(layer, "trimul_precision", RUN_PRECISION)
-    set_inner_class(
-        layer, patched_class(host_of(layer), precision, Watched, tried=built and can_be_tried(layer))
-    )
+    limit = getattr(layer, "trimul_limit", None)
+    tried = built and can_be_tried(layer)
+    set_inner_class(layer, patched_class(host_of(layer), precision, limit, Watched, tried=tried))
     entry.patched = True
     UNSEEN.add(id(layer))
     divert_warnings(LEDGER.note)
