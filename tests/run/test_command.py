@@ -1,13 +1,16 @@
 """What passes through `trimul run`, and what it says when it cannot help. Only one job imports torch."""
 
+import importlib.metadata
+import json
 import os
 import signal
 import subprocess
 import sys
 
 import pytest
-from running import TRIMUL_RUN, environment, reports, trimul_run
+from running import QUICKLY, TRIMUL_RUN, environment, reports, trimul_run
 
+from trimul.__main__ import main
 from trimul.run.lines import NOTHING
 
 SCRIPT = (sys.executable, "-c", "from trimul_command import main; main()", "run")
@@ -103,6 +106,44 @@ def test_outer_options_hold_unless_the_inner_gives_its_own(arguments, seen):
     assert reports(run) == [NOTHING]
 
 
+def test_an_outer_run_keeps_its_limit_its_comparing_and_its_report(tmp_path):
+    script = """echo "$TRIMUL_RUN_COMPARE,$TRIMUL_RUN_MAX_WORKSPACE,$TRIMUL_RUN_REPORT"
+        for process in 1 2; do echo '{"calls": {"path": 3}}' > "$TRIMUL_RUN_FOLDER/$process.json"; done
+        exit 7"""
+    outer = "--compare", "--max-workspace", "1.5x", "--report", "report.json"
+    run = trimul_run(*outer, *QUICKLY, "/bin/sh", "-c", script, cwd=tmp_path, status=7)
+    assert run.stdout == "1,1.5x,1\n"
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["status"], report["calls"], len(report["processes"])) == (7, {"path": 6}, 2)
+
+
+def test_a_job_that_met_no_layer_and_was_killed_has_a_report_without_its_arguments(tmp_path):
+    trimul_run("--report", "report.json", "/bin/sh", "-c", "kill -9 $$", cwd=tmp_path, status=-9)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report.pop("seconds") > 0
+    assert report == {"format": 1, "program": "sh", "status": -9, "calls": {}, "processes": []}
+
+
+@pytest.mark.parametrize(
+    ("removed", "message"), [("out", "cannot write the report"), ("$TRIMUL_RUN_FOLDER", "there is no report")]
+)
+def test_a_report_that_is_lost_leaves_the_jobs_status_alone(tmp_path, removed, message):
+    (tmp_path / "out").mkdir()
+    run = trimul_run("--report", "out/report.json", "sh", "-c", f'rmdir "{removed}"', cwd=tmp_path)
+    assert message in reports(run)[-1]
+
+
+def test_the_help_leads_with_run_and_there_is_a_version(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["trimul", "--help"])
+    with pytest.raises(SystemExit):
+        main()
+    assert capsys.readouterr().out.startswith("usage: trimul run ")
+    monkeypatch.setattr(sys, "argv", ["trimul", "--version"])
+    assert main() == 0
+    installed = [found.version for found in importlib.metadata.distributions(name="trimul")]
+    assert capsys.readouterr().out.startswith(f"trimul {installed[0] if installed else '(not installed'}")
+
+
 def test_a_temporary_folder_that_cannot_be_used_is_passed_over(tmp_path):
     assert reports(trimul_run("true", variables={"TMPDIR": tmp_path / "absent"})) == [NOTHING]
 
@@ -123,6 +164,9 @@ def test_a_closed_standard_error_stays_closed():
         (["--check"], 2, "no command was given"),
         (["./absent", "predict"], 127, "cannot start './absent': not found"),
         ([__file__], 126, "Permission denied"),
+        (["--max-workspace", "8", "true"], 2, "--max-workspace is '8'; expected a positive size such as 8GB"),
+        (["--report", "/", "true"], 2, "--report is '/', but it is a folder"),
+        (["--report", f"{__file__}/report.json", "true"], 2, "its folder does not exist"),
     ],
 )
 def test_a_command_that_cannot_start_gets_one_line(arguments, status, message):

@@ -1,5 +1,6 @@
 """Python jobs under `trimul run`. Each takes seconds to start, so each shows several things."""
 
+import json
 import os
 import re
 import textwrap
@@ -42,6 +43,7 @@ def own_code(layer, mask=mask):
     return host.TriangleMultiplicativeUpdate.forward(layer, z, mask)
 """
 PLAIN = "plain PyTorch, because the tensors are on cpu, not on a CUDA or ROCm GPU"
+OWN_CODE = "the model's own code"
 UNFUSED = "residual fused in 0"
 INTERPRETER = "Triton's interpreter, because TRITON_INTERPRET is set"
 
@@ -76,7 +78,9 @@ def test_the_kernels_run_and_check_reports_their_true_error(tmp_path, flags, all
     """
     run = job(tmp_path, source, "--check", *flags, TRITON_INTERPRET=1)
     (line,), measured = reports(run), float(run.stdout)
-    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {INTERPRETER}; residual fused in 1; worst")
+    assert line.startswith(
+        f"trimul: 1 layer patched; 1 ran on {INTERPRETER}; residual fused in 1; 1 call; worst"
+    )
     count, error, dtype, where = worst_error(line)
     assert (count, dtype, where) == (1, "float32", "layers.0")
     assert least < measured <= most
@@ -117,12 +121,17 @@ def test_every_process_is_reached_and_reports_for_itself(tmp_path):
                 assert child.exitcode == 0
             subprocess.run(["sh", "-c", '"$0" job.py grandchild; true', sys.executable], check=True)
     """
-    assert sorted(reports(job(tmp_path, source))) == [
-        f"trimul: 1 layer patched; 1 ran on {PLAIN}; {UNFUSED}",
-        f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}",
-        f"trimul: 4 layers patched; 3 ran on {PLAIN}; 1 not called; {UNFUSED}",
-        f"trimul: 4 layers patched; 4 ran on {PLAIN}; {UNFUSED}",
+    lines = sorted(reports(job(tmp_path, source, "--report", "report.json")))
+    assert lines == [
+        f"trimul: 1 layer patched; 1 ran on {PLAIN}; {UNFUSED}; at least 1 call",
+        f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}; 2 calls",
+        f"trimul: 4 layers patched; 3 ran on {PLAIN}; 1 not called; {UNFUSED}; 3 calls",
+        f"trimul: 4 layers patched; 4 ran on {PLAIN}; {UNFUSED}; 4 calls",
     ]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["format"], report["status"], report["calls"]) == (1, 0, {"plain PyTorch": 10})
+    assert sorted(process["line"] for process in report["processes"]) == lines
+    assert [process["finished"] for process in report["processes"]] == [True, True, True, False]
 
 
 def test_a_loaded_model_is_patched_and_what_is_saved_does_not_need_trimul(tmp_path):
@@ -144,7 +153,7 @@ def test_a_loaded_model_is_patched_and_what_is_saved_does_not_need_trimul(tmp_pa
     run = job(tmp_path, source)
     states = [line.partition(": ")[2] for line in run.stdout.splitlines() if line.startswith("0 (")]
     assert states == ["patched, with precision 'torch'", "patched, with precision 'ieee'"]
-    assert reports(run) == [f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}"]
+    assert reports(run) == [f"trimul: 4 layers patched; 2 ran on {PLAIN}; 2 not called; {UNFUSED}; 2 calls"]
     assert not is_patched(torch.load(tmp_path / "after.pt", weights_only=False)[0])
 
 
@@ -169,7 +178,8 @@ def test_layers_that_cannot_be_served_keep_their_own_code(tmp_path):
         shifted(z, mask)
     """
     (line,) = reports(job(tmp_path, source))
-    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {PLAIN}; {UNFUSED}; left alone: ")
+    assert line.startswith(f"trimul: 1 layer patched; 1 ran on {PLAIN}; {UNFUSED}; ")
+    assert f"; 3 calls: 2 on {OWN_CODE}, 1 on plain PyTorch; left alone: " in line
     assert "layers.1 (Doubled), because it has its own forward" in line
     assert "layers.2 (TriangleMultiplicationIncoming), because sublayer 'linear_z' is hooked" in line
     assert re.search(r"layers.3 \(\w+\), because [^;]*520", line)
@@ -203,7 +213,8 @@ def test_calls_of_cuequivariance_get_ours_and_its_other_functions_stay(tmp_path)
     run = job(tmp_path, source, "--check")
     assert run.stdout == "their attention, their update\n"
     (line,) = reports(run)
-    assert line.startswith(f"trimul: 3 layers redirected from cuEquivariance; 3 ran on {PLAIN}; left alone: ")
+    assert line.startswith(f"trimul: 3 layers redirected from cuEquivariance; 3 ran on {PLAIN}; ")
+    assert f"; 7 calls: 6 on plain PyTorch, 1 on {OWN_CODE}; left alone: " in line
     assert re.search(r"left alone: a caller outside any module, because norm_in_weight[^;]*;", line)
     assert worst_error(line)[0] == 3
 
@@ -224,8 +235,9 @@ def test_a_compiled_model_is_served_in_one_graph(tmp_path):
         assert all(relative_error(*pair) < 1e-5 for pair in zip(everything(z), wanted, strict=True))
         print(backend.updates())
     """
-    run = job(tmp_path, source)
+    run = job(tmp_path, source, "--compare", "--max-workspace", "1GB")
     assert run.stdout == "[2]\n"
+    assert "it does not limit the workspace of calls inside torch.compile" in reports(run)[0]
     assert "calls inside torch.compile are served, but neither counted nor checked" in reports(run)[0]
 
 
@@ -266,10 +278,11 @@ def test_watching_changes_nothing_in_the_job(tmp_path):
             assert torch.equal(*(torch.autograd.grad(loss, model.layers[1].weight)[0] for loss in losses))
         model.layers[0](z.double(), mask)
     """
-    (line,) = reports(job(tmp_path, source, "--check"))
+    (line,) = reports(job(tmp_path, source, "--check", "--compare"))
     assert "global module hooks" in line
     assert "it was traced or exported" in line
     assert worst_error(line)[0] == 3
+    assert " the 6 compared took " in line
     assert "; it is using plain PyTorch, because x is float64" in line
 
 
@@ -330,7 +343,9 @@ def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer(tmp_path
     """
     pytest.importorskip("triton")
     run = job(tmp_path, source, TRITON_INTERPRET=1)
-    assert reports(run) == [f"trimul: 1 layer redirected from cuEquivariance; 1 ran on {INTERPRETER}"]
+    assert reports(run) == [
+        f"trimul: 1 layer redirected from cuEquivariance; 1 ran on {INTERPRETER}; 5 calls"
+    ]
     assert float(run.stdout) <= IEEE_BOUND  # As theirs does, it follows torch's setting.
 
 

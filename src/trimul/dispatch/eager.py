@@ -1,6 +1,7 @@
 """The model variant on real tensors."""
 
 import functools
+import threading
 
 import torch
 
@@ -17,6 +18,13 @@ from trimul.problem.weights import Mask, Weights
 MEMORY_ADVICE = (
     "trimul needs less memory without gradients, with add_to_input=True, and with a max_workspace_bytes."
 )
+
+
+class Latest(threading.local):
+    plan: Plan | None = None  # that this thread started last. `trimul run` counts calls by it.
+
+
+LATEST = Latest()
 
 
 def plan_model(
@@ -60,6 +68,7 @@ def run_eagerly(
     except MALFORMED:
         check_call(x, mask, weights, dropout)  # It says what is wrong, if an argument is to blame.
         raise
+    LATEST.plan = plan
     try:
         return plan(x, mask, weights, dropout)
     except torch.OutOfMemoryError as error:

@@ -18,7 +18,7 @@ from trimul.dispatch.autograd import (
 from trimul.dispatch.cache import Plan, find_plan
 from trimul.dispatch.decision import Decision, decide, decide_forward, describe_problem, with_backward
 from trimul.dispatch.dropout import describe_dropout
-from trimul.dispatch.eager import run_eagerly
+from trimul.dispatch.eager import LATEST, run_eagerly
 from trimul.dispatch.notices import announce
 from trimul.dispatch.plans import plan_forward, with_dropout
 from trimul.problem.parameters import field_starts, gradient_dtype, views_of
@@ -129,6 +129,7 @@ def run_saving(*arguments: Any) -> tuple[torch.Tensor, ...]:
     """The result, and then SAVED."""
     x, mask, weights, variant, dropout = call = saving_arguments(arguments)
     plan = find_plan(("saving", variant, dropout is None), (x, mask, *weights, dropout), plan_saving, *call)
+    LATEST.plan = plan
     return tuple(plan(x, mask, weights, dropout))
 
 

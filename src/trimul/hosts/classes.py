@@ -34,6 +34,12 @@ class Patched:
     def trimul_decline(self, reason: str) -> None:
         warn_at_users_line(f"is using the model's own code, because {reason}")
 
+    def trimul_count_declined(self) -> None:
+        """It hears of each eager call that the host's own code takes."""
+
+    def trimul_serve(self, ours: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return ours(self, *args, **kwargs)
+
     def __setattr__(self: Any, name: str, value: Any) -> None:
         self.trimul_host.__setattr__(self, name, value)
         if name in NOT_OPTIONS or name == "__class__" or torch.compiler.is_dynamo_compiling():
@@ -109,13 +115,15 @@ def guarded(ours: Forward) -> Forward:
                 return kind.forward(self, *args, **kwargs)
         if eager and DECLINED and self in DECLINED:
             if in_backward_pass():
+                self.trimul_count_declined()
                 return theirs(self, *args, **kwargs)
             DECLINED.discard(self)
         try:
-            return ours(self, *args, **kwargs)
+            return self.trimul_serve(ours, args, kwargs)
         except self.trimul_refusals as refusal:
             if eager:
                 DECLINED.add(self)
+                self.trimul_count_declined()
                 self.trimul_decline(str(refusal))
             else:
                 decline_compiled()

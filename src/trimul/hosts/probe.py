@@ -123,16 +123,18 @@ class Watch(TorchFunctionMode):
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    """For Python's and NumPy's generators. With other threads about, going back would repeat their draws."""
+    """For the generators on the CPU. With other threads about, going back would repeat their draws."""
     alone = threading.active_count() <= 2  # This one, and the one that waits for it.
     pythons = random.getstate()
     numpys = numpy.random.get_state()
+    torchs = torch.get_rng_state()
     try:
         yield
     finally:
         if alone:
             random.setstate(pythons)
             numpy.random.set_state(numpys)
+            torch.set_rng_state(torchs)
 
 
 @random_state_kept()

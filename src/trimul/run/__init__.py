@@ -1,8 +1,9 @@
 """`trimul run`: patching every model that a command builds, with no edit to the command.
 
-The launcher is `command`, `supervisor` and `lines`, which use only the standard library. It starts the job
-with `startup/sitecustomize.py` on its path. In each Python process, that hands triangle layers to `layers`
-and cuEquivariance's function to `redirect`. Both show first calls to `observe`, which writes in the `ledger`.
+The launcher is `command`, `supervisor`, `lines` and `report`, which use only the standard library. It starts
+the job with `startup/sitecustomize.py` on its path. In each Python process, that hands triangle layers to
+`layers` and cuEquivariance's function to `redirect`. Both show a layer's first call to `observe` and give
+every eager call to `serving`, and those write in the `ledger`.
 """
 
 import re

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import time
 import types
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,15 @@ if __name__ == "__main__":  # An empty package stands in for trimul's __init__, 
     sys.modules["trimul"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
 from trimul.run.lines import FOLDER, folder_for_lines, keep_line, say, unsaid_lines
-
-__all__ = ["CHECK", "PRECISION", "keep_line", "say"]
+from trimul.run.report import keep_record, kept_records, obstacle_to_writing, write_report
+from trimul.runtime.limit import parse_limit
 
 CHECK = "TRIMUL_RUN_CHECK"
+COMPARE = "TRIMUL_RUN_COMPARE"
+MAX_WORKSPACE = "TRIMUL_RUN_MAX_WORKSPACE"
 PRECISION = "TRIMUL_RUN_PRECISION"
+REPORT = "TRIMUL_RUN_REPORT"
+STARTED = "TRIMUL_RUN_STARTED"
 PRECISIONS = ("torch", "tf32", "ieee")
 
 STARTUP = Path(__file__).resolve().parent / "startup"
@@ -25,7 +30,7 @@ STARTUP = Path(__file__).resolve().parent / "startup"
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="trimul run",
-        usage="%(prog)s [--check] [--precision {torch,tf32,ieee}] COMMAND ...",
+        usage="%(prog)s [OPTIONS] COMMAND ...",
         description=__doc__,
         allow_abbrev=False,
     )
@@ -33,6 +38,23 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--check",
         action="store_true",
         help="also compute each layer's first call in float32 PyTorch, and report the worst error",
+    )
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="also time the model's own code, once for each kind of call, and report the time saved",
+    )
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        type=Path,
+        help="write the calls, any comparison, the card and the versions as one JSON document",
+    )
+    parser.add_argument(
+        "--max-workspace",
+        metavar="SIZE",
+        help="limit what a layer takes without gradients, beyond its input and its result: "
+        "a size such as 8GB, or a multiple of the pair representation such as 1.5x",
     )
     parser.add_argument(
         "--precision",
@@ -43,8 +65,21 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its arguments")
     if FOLDER in os.environ:  # This is inside another `trimul run`, whose options hold.
-        parser.set_defaults(check=bool(os.environ.get(CHECK)), precision=os.environ.get(PRECISION, "torch"))
+        parser.set_defaults(
+            check=bool(os.environ.get(CHECK)),
+            compare=bool(os.environ.get(COMPARE)),
+            max_workspace=os.environ.get(MAX_WORKSPACE) or None,
+            precision=os.environ.get(PRECISION, "torch"),
+        )
     options = parser.parse_args(argv)
+    try:
+        parse_limit(options.max_workspace, "--max-workspace")
+    except ValueError as error:
+        parser.exit(2, f"trimul run: {error}\n")
+    if options.report and (obstacle := obstacle_to_writing(options.report)):
+        parser.exit(
+            2, f"trimul run: --report is {str(options.report)!r}, but {obstacle}; expected a file to write\n"
+        )
     if options.command[:1] == ["--"]:
         del options.command[0]
     if not options.command:
@@ -72,7 +107,7 @@ def given_environment() -> dict[bytes, bytes]:
     return environment
 
 
-def job_environment(options: argparse.Namespace, folder: str) -> dict[bytes, bytes]:
+def job_environment(options: argparse.Namespace, folder: str, started: float) -> dict[bytes, bytes]:
     environment = given_environment()
     given_path = os.fsdecode(environment.get(b"PYTHONPATH", b""))
     entries = given_path.split(os.pathsep) if given_path else []
@@ -81,7 +116,11 @@ def job_environment(options: argparse.Namespace, folder: str) -> dict[bytes, byt
         "PYTHONPATH": os.pathsep.join([str(STARTUP), *others]),
         FOLDER: folder,
         CHECK: "1" if options.check else "",
+        COMPARE: "1" if options.compare else "",
+        MAX_WORKSPACE: options.max_workspace or "",
         PRECISION: options.precision,
+        REPORT: "1" if options.report else os.environ.get(REPORT, ""),
+        STARTED: str(started),
     }
     return environment | {os.fsencode(name): os.fsencode(value) for name, value in settings.items()}
 
@@ -91,9 +130,10 @@ def run(options: argparse.Namespace) -> int:
 
     in_child = supervisor.hold_signals()
     keep_line(f"launcher-{os.getpid()}", "")  # An outer `trimul run` leaves the reporting to this one.
+    started = time.time()
     with folder_for_lines() as folder:
         try:
-            job = supervisor.start(options.command, job_environment(options, folder), in_child)
+            job = supervisor.start(options.command, job_environment(options, folder, started), in_child)
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             why = "not found" if missing else error.strerror
@@ -101,8 +141,17 @@ def run(options: argparse.Namespace) -> int:
             return 127 if missing else 126  # as a shell does
         status = supervisor.supervise(job)
         lines = unsaid_lines(folder)
+        records = kept_records(folder)
     for line in lines:
         say(line)
+    for name, record in (records or {}).items():  # for the report of an outer `trimul run`
+        keep_record(name, record)
+    if options.report and records is None:
+        say("trimul run: there is no report, because the job had no temporary folder or removed it")
+    elif options.report and records is not None:
+        write_report(
+            options.report, options.command[0], status, time.time() - started, list(records.values())
+        )
     return supervisor.end_as(status)
 
 

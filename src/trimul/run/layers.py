@@ -1,15 +1,18 @@
 """Patching each layer as it is built or loaded. One that is refused later goes back to its own code."""
 
 import copyreg
+import functools
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from trimul.dispatch.frugal import Call, within
 from trimul.dispatch.notices import divert_warnings
-from trimul.hosts.classes import Patched, patched_class
+from trimul.hosts.classes import Forward, Patched, patched_class
 from trimul.hosts.layer import Form, PatchedLayer
 from trimul.hosts.recognise import (
     can_be_tried,
@@ -25,14 +28,18 @@ from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.run.ledger import LEDGER, Entry
 from trimul.run.observe import (
+    COMPARING,
     ENTRIES,
     REFUSALS,
+    RUN_LIMIT,
     RUN_PRECISION,
     note_refusal,
     observe,
     observe_compiled,
     refuse_if_recorded,
 )
+from trimul.run.own_code import options_of_call, own_code
+from trimul.run.serving import serve, serve_compared
 
 UNSEEN: set[int] = set()
 """The ids of the patched layers whose first call is still to come."""
@@ -47,6 +54,12 @@ class Watched:
     def trimul_decline(self, reason: str) -> None:
         if self in ENTRIES:
             note_refusal(ENTRIES[self], reason)
+
+    def trimul_count_declined(self) -> None:
+        LEDGER.declined += 1
+
+    def trimul_run(self: Any, call: Call) -> torch.Tensor:
+        return serve(self.trimul_host, within(self.trimul_limit or RUN_LIMIT, call))
 
     def trimul_update(self: Any, x: torch.Tensor, mask: Mask, incoming: bool, form: Form = "result") -> Any:
         refuse_if_recorded()
@@ -74,9 +87,8 @@ class Watched:
         object's list items, of which there are none, and that gives the layer our class back.
         So does a failure.
         """
-        if (
-            self.trimul_precision != RUN_PRECISION
-        ):  # The job has asked for that itself, and a copy must keep it.
+        # The job has asked for these itself, and a copy must keep them.
+        if self.trimul_precision != RUN_PRECISION or self.trimul_limit:
             return Patched.__reduce_ex__(self, protocol)
         patched = type(self)
         host = self.trimul_host
@@ -93,6 +105,35 @@ class Watched:
         return copyreg.__newobj__, (host,), self.__getstate__(), no_items  # type: ignore[attr-defined]
 
 
+class Asked(threading.local):
+    """Of the latest call in this thread. A deferred update is computed before any other layer is called."""
+
+    options: dict[str, Any]
+    form: Form
+
+
+ASKED = Asked()
+
+
+class Compared(Watched):
+    """With --compare. It notes what the layer's own code would need, to serve the same call."""
+
+    def trimul_serve(self, ours: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling():
+            ASKED.options = options_of_call(ours, args, kwargs)
+        return ours(self, *args, **kwargs)
+
+    def trimul_update(self: Any, x: torch.Tensor, mask: Mask, incoming: bool, form: Form = "result") -> Any:
+        if not torch.compiler.is_compiling():
+            ASKED.form = form
+        return Watched.trimul_update(self, x, mask, incoming, form)
+
+    def trimul_run(self: Any, call: Call) -> torch.Tensor:
+        call = within(self.trimul_limit or RUN_LIMIT, call)
+        theirs = functools.partial(own_code, self, ASKED.options, ASKED.form == "result")
+        return serve_compared(self.trimul_host, call, ASKED.options, theirs)
+
+
 def take(layer: nn.Module, entry: Entry, built: bool) -> None:
     if is_replaced(layer) and not isinstance(layer, PatchedLayer):
         entry.left_alone = "its forward has been replaced"
@@ -101,7 +142,8 @@ def take(layer: nn.Module, entry: Entry, built: bool) -> None:
     precision = "ieee" if RUN_PRECISION == "ieee" else getattr(layer, "trimul_precision", RUN_PRECISION)
     limit = getattr(layer, "trimul_limit", None)
     tried = built and can_be_tried(layer)
-    set_inner_class(layer, patched_class(host_of(layer), precision, limit, Watched, tried=tried))
+    mixin = Compared if COMPARING else Watched
+    set_inner_class(layer, patched_class(host_of(layer), precision, limit, mixin, tried=tried))
     entry.patched = True
     UNSEEN.add(id(layer))
     divert_warnings(LEDGER.note)

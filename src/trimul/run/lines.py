@@ -11,7 +11,7 @@ from pathlib import Path
 FOLDER = "TRIMUL_RUN_FOLDER"
 """Each process that has something to say keeps a file there, which holds its line until it has printed it.
 
-It is set throughout a job, and is empty if no folder could be made.
+Files with a suffix are for --report. It is set throughout a job, and is empty if no folder could be made.
 """
 PLACES = (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm")
 """Where the folder may go. tempfile's own list ends with the working folder, which is the job's."""
@@ -59,7 +59,7 @@ def unsaid_lines(folder: str) -> list[str]:
     if not folder:
         return []
     try:
-        files = sorted(Path(folder).iterdir())
+        files = sorted(file for file in Path(folder).iterdir() if not file.suffix)
         kept = [file.read_text(encoding="utf-8", errors="replace") for file in files]
     except OSError:  # The job has cleared the temporary folder, so what it patched is not known.
         return []

@@ -8,21 +8,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trimul.dispatch.arguments import check_call, is_sharded
 from trimul.dispatch.checks import check_widths
 from trimul.dispatch.decision import decide, is_virtual
+from trimul.dispatch.frugal import Call, is_captured, warn_of_compiled_limit
 from trimul.functional import parse_precision
 from trimul.hosts.callers import calling_modules
 from trimul.hosts.survey import label_of
 from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
-from trimul.run.command import CHECK, PRECISION
-from trimul.run.comparison import first_call_error
+from trimul.run.checking import first_call_error
+from trimul.run.command import CHECK, COMPARE, MAX_WORKSPACE, PRECISION
 from trimul.run.ledger import LEDGER, Entry
 from trimul.runtime.compat import constant_when_traced, is_transformed
+from trimul.runtime.limit import parse_limit
 from trimul.runtime.threads import unobserved
 
 CHECKING = bool(os.environ.get(CHECK))
+COMPARING = bool(os.environ.get(COMPARE))
+RUN_LIMIT = parse_limit(os.environ.get(MAX_WORKSPACE) or None, MAX_WORKSPACE)
 RUN_PRECISION = parse_precision(os.environ.get(PRECISION) or "torch")
 REFUSALS = (NotImplementedError, TypeError, ValueError)
 """What trimul raises before it has changed anything, so that the host's own code can still take the call."""
+SHARDS = "shards of x"
 
 ENTRIES = WeakIdKeyDictionary()
 """By layer. A layer's entry outlives it."""
@@ -60,6 +65,8 @@ def refuse_if_recorded() -> None:
 def observe_compiled(x: torch.Tensor, mask: Mask, weights: Weights) -> None:
     """An op would refuse these widths only when it ran, too late for the host's code to take the call."""
     note_compiled()
+    if RUN_LIMIT:
+        warn_of_compiled_limit()
     check_call(x, mask, weights, limits=False)
     check_widths(x.shape[-1], weights.out.shape[1], "norm_out_weight")
 
@@ -84,22 +91,32 @@ def observe(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant
 def describe_kernels(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> str:
     check_call(x, mask, weights)
     if is_sharded(x):
-        return "shards of x"
+        return SHARDS
     return decide(x, mask, weights, variant).summary
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def obstacle_to_repeating(call: Call) -> str:
+    """Why --check or --compare cannot compute this call for itself, if it cannot."""
+    if is_sharded(call.x):
+        return "x is sharded"
+    if is_captured(call.x):
+        return "a CUDA graph was being captured"
+    if is_transformed(call.tensors) or is_virtual(call.x):
+        return "x did not hold its values in plain memory"
+    return ""
+
+
 def check(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
-    if is_sharded(x):
-        entry.unchecked = "x is sharded"
-    elif x.is_cuda and torch.cuda.is_current_stream_capturing():
-        entry.unchecked = "its first call was being recorded"
-    elif is_transformed((x, mask, *weights)) or is_virtual(x):
-        entry.unchecked = "its first x did not hold its values in plain memory"
-    else:
+    entry.unchecked = obstacle_to_repeating(Call(x, mask, weights, variant))
+    if not entry.unchecked:
         stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
         try:
             entry.error = unobserved(error_on_stream, stream, x, mask, weights, variant)
-            entry.dtype = str(variant.update_dtype).removeprefix("torch.")
+            entry.dtype = name_of(variant.update_dtype)
         except torch.OutOfMemoryError:
             entry.unchecked = "there was too little free memory"
         except Exception as error:  # The job does not depend on this.

@@ -8,23 +8,32 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trimul.dispatch.arguments import weights_by_name
+from trimul.dispatch.arguments import NAMES, WEIGHT_NAMES, weights_by_name
 from trimul.dispatch.call import model_variant
+from trimul.dispatch.frugal import Call, run_or_retry, within
 from trimul.dispatch.notices import divert_warnings
 from trimul.functional import checked_eps, is_incoming, parse_precision, triangle_multiplicative_update
 from trimul.hosts.callers import calling_modules
 from trimul.hosts.sublayers import check_plain
 from trimul.hosts.survey import label_of
+from trimul.run.comparing import TRIAL
 from trimul.run.ledger import LEDGER, Entry
 from trimul.run.observe import (
+    COMPARING,
     ENTRIES,
     REFUSALS,
+    RUN_LIMIT,
     RUN_PRECISION,
     note_refusal,
     observe,
     observe_compiled,
     refuse_if_recorded,
 )
+from trimul.run.serving import serve, serve_compared
+
+Function = Callable[..., torch.Tensor]
+FUNCTION = "cuequivariance_torch.triangle_multiplicative_update"
+ARGUMENTS = {"x", "direction", "mask", "eps", "precision", *NAMES.values()}
 
 Callers = dict[str, Entry]
 """A function has no layers. So a layer is the module that calls it in one direction, whatever its weights."""
@@ -50,13 +59,24 @@ def find_entry(direction: str) -> Entry:
     return known[direction]
 
 
-def observe_first(entry: Entry, call: dict[str, Any]) -> None:
-    given = inspect.signature(triangle_multiplicative_update).bind(**call)
-    given.apply_defaults()
-    call = given.arguments
-    incoming = is_incoming(call["direction"])
-    variant = model_variant(call["x"], incoming, checked_eps(call["eps"]), parse_precision(call["precision"]))
-    observe(entry, call["x"], call["mask"], weights_by_name(call), variant)
+def read_call(arguments: dict[str, Any]) -> Call:
+    if unknown := sorted(arguments.keys() - ARGUMENTS):
+        raise TypeError(f"it was given {', '.join(unknown)}, which trimul does not know")
+    x: Any = arguments.get("x")
+    incoming = is_incoming(arguments.get("direction", "outgoing"))
+    eps = checked_eps(arguments.get("eps", 1e-5))
+    variant = model_variant(x, incoming, eps, parse_precision(arguments["precision"]))
+    return Call(x, arguments.get("mask"), weights_by_name(arguments), variant)
+
+
+def their_call(theirs: Function, given: dict[str, Any], call: Call) -> Callable[[], torch.Tensor]:
+    """With the options that the model gave, and this call's tensors."""
+    tensors = {"x": call.x, "mask": call.mask, **dict(zip(WEIGHT_NAMES, call.weights, strict=True))}
+    return functools.partial(theirs, **{name: tensors.get(name, value) for name, value in given.items()})
+
+
+def observe_first(entry: Entry, call: Call) -> None:
+    observe(entry, call.x, call.mask, call.weights, call.variant)
     entry.redirected = True
     entry.left_alone = ""
     LEDGER.save()
@@ -67,28 +87,44 @@ def precision_for(asked: Any) -> Any:
     return RUN_PRECISION if unspecified or RUN_PRECISION == "ieee" else asked
 
 
-def redirected(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def serve_redirected(entry: Entry | None, theirs: Function, given: dict[str, Any]) -> torch.Tensor:
+    """A compiled call has no entry."""
+    arguments: Any = {**given, "precision": precision_for(given.get("precision"))}
+    weights = weights_by_name(arguments)
+    refuse_if_recorded()
+    check_plain(weights)
+    if entry is None:
+        observe_compiled(arguments.get("x"), arguments.get("mask"), weights)
+        return triangle_multiplicative_update(**arguments)
+    call = within(RUN_LIMIT, read_call(arguments))
+    if not entry.kernels:
+        observe_first(entry, call)
+    if entry.patched:  # The layer has counted this as a call of its own code.
+        return run_or_retry(call)
+    if not COMPARING:
+        return serve(FUNCTION, call)
+    options = {"precision": given["precision"]} if "precision" in given else {}
+    return serve_compared(FUNCTION, call, options, functools.partial(their_call, theirs, given))
+
+
+def redirected(theirs: Function) -> Function:
     """Ours, with their function for any call that ours refuses."""
     names = tuple(inspect.signature(theirs).parameters)  # Their order has changed between releases.
     divert_warnings(LEDGER.note)
 
     def triangle_update(*args: Any, **kwargs: Any) -> torch.Tensor:
-        call: Any = {**dict(zip(names, args, strict=False)), **kwargs}
-        call["precision"] = precision_for(call.get("precision"))
-        entry = None if torch.compiler.is_compiling() else find_entry(str(call.get("direction", "outgoing")))
+        eager = not torch.compiler.is_compiling()
+        if eager and TRIAL.running:
+            return theirs(*args, **kwargs)
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        entry = find_entry(str(given.get("direction", "outgoing"))) if eager else None
         if entry is not None and entry.has_rival:
             return theirs(*args, **kwargs)
         try:
-            weights = weights_by_name(call)
-            refuse_if_recorded()
-            check_plain(weights)
-            if entry is None:
-                observe_compiled(call.get("x"), call.get("mask"), weights)
-            elif not entry.kernels:
-                observe_first(entry, call)
-            return triangle_multiplicative_update(**call)
+            return serve_redirected(entry, theirs, given)
         except REFUSALS as refusal:
             if entry is not None:
+                LEDGER.declined += not entry.patched  # A patched layer has counted its own.
                 note_refusal(entry, str(refusal))
         return theirs(*args, **kwargs)
 

@@ -14,15 +14,16 @@ def unobserved(function: Callable[..., Result], *arguments: Any) -> Result:
     torch keeps its modes for each thread. So this call is outside the job's autocast, gradient mode, default
     device, tracer, checkpointing and dispatch modes. On a GPU it starts on the default device and stream.
     """
-    outcome: Future[Result] = Future()  # An executor would refuse work once the main thread has returned.
+    outcomes: list[Future[Result]] = [Future()]  # An executor refuses work once the main thread has returned.
 
     def work() -> None:
         try:
-            outcome.set_result(function(*arguments))
+            outcomes[0].set_result(function(*arguments))
         except BaseException as error:
-            outcome.set_exception(error)
+            outcomes[0].set_exception(error)
 
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    return outcome.result()
+    # An error's traceback leads back to the list. Left in it, it would keep the work's tensors alive.
+    return outcomes.pop().result()

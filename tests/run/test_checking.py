@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from trimul.dispatch.arguments import weights_by_name
 from trimul.problem.sizes import Variant
-from trimul.run import comparison
+from trimul.run import checking
 
 N, DIM = 48, 8
 
@@ -31,11 +31,11 @@ def error_of(monkeypatch, spoil, direction="outgoing", **changed):
     """That of the float64 result after `spoil`."""
     x, mask, weights = normal(2, N, N, DIM), random_mask(2, N, N), random_weights(DIM, DIM) | changed
     before, result = x.clone(), spoil(formula(x, direction, mask, **weights).float())
-    monkeypatch.setattr(comparison, "update", lambda *arguments: result)
-    monkeypatch.setattr(comparison, "BLOCK_BYTES", 2**17)
+    monkeypatch.setattr(checking, "update", lambda *arguments: result)
+    monkeypatch.setattr(checking, "BLOCK_BYTES", 2**17)
     variant = Variant(direction == "incoming", gate_last=True, residual=True, in_place=True)
     with Largest() as largest:
-        error = comparison.first_call_error(x, mask, weights_by_name(weights), variant)
+        error = checking.first_call_error(x, mask, weights_by_name(weights), variant)
     assert largest.size == x.nbytes
     assert torch.equal(x, before)
     return error
