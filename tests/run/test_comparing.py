@@ -162,6 +162,35 @@ def test_it_survives_the_models_code_running_out_of_memory(jobs):
     assert "not compared: 1 call, because the model's own code ran out of memory" in process["line"]
 
 
+FORMAT_1 = {
+    "process": "pid finished line versions cards job_seconds comparing_seconds calls "
+    "comparison kinds layers notes",
+    "versions": "trimul python torch triton cuequivariance_torch cuda hip",
+    "comparison": "calls slower_calls our_seconds their_seconds saved_seconds saved_share "
+    "our_peak_bytes their_peak_bytes",
+    "kind": "layer options direction shape hidden dtype update_dtype residual in_place dropout_shape "
+    "gradients workspace_bound device card path reason calls backward_calls ours theirs not_compared",
+    "cost": "forward_seconds backward_seconds warm_up_seconds peak_bytes",
+    "layer": "name first_path residual_fused left_alone relative_error not_checked",
+}
+
+
+@shared
+def test_the_report_keeps_the_keys_of_its_first_format(jobs):
+    """Users' scripts read these. Keys may be added, and none may go."""
+    _, (_, process) = jobs
+    found = {
+        "process": process,
+        "versions": process["versions"],
+        "comparison": process["comparison"],
+        "kind": process["kinds"][0],
+        "cost": process["kinds"][0]["theirs"],
+        "layer": process["layers"][0],
+    }
+    for part, keys in FORMAT_1.items():
+        assert set(keys.split()) <= found[part].keys(), part
+
+
 @pytest.mark.xdist_group("hosts")
 @every_host
 @torch.no_grad()

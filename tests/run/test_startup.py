@@ -158,7 +158,8 @@ def test_another_launcher_works_in_either_order(tmp_path, python, theirs, order)
 def test_given_twice_it_patches_once_and_says_nothing_else(tmp_path, python, installations):
     inner = command.__file__
     if installations == 2:
-        inner = shutil.copytree(command.STARTUP.parent, tmp_path / "other" / "trimul" / "run") / "command.py"
+        package = shutil.copytree(command.STARTUP.parents[1], tmp_path / "other" / "trimul")
+        inner = package / "run" / "command.py"
     assert python("-c", JOB, launcher=(*QUICKLY, sys.executable, inner)).stderr == PATCHED
 
 

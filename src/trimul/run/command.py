@@ -146,12 +146,8 @@ def run(options: argparse.Namespace) -> int:
         say(line)
     for name, record in (records or {}).items():  # for the report of an outer `trimul run`
         keep_record(name, record)
-    if options.report and records is None:
-        say("trimul run: there is no report, because the job had no temporary folder or removed it")
-    elif options.report and records is not None:
-        write_report(
-            options.report, options.command[0], status, time.time() - started, list(records.values())
-        )
+    if options.report:
+        write_report(options.report, options.command[0], status, time.time() - started, records)
     return supervisor.end_as(status)
 
 

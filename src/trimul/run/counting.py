@@ -1,7 +1,6 @@
-"""Counting every call by its kind."""
+"""Telling a call's kind, so as to count it."""
 
 import os
-import time
 from collections.abc import Hashable
 
 import torch
@@ -24,19 +23,13 @@ def count_by_plan(host: type | str, call: Call, plan: Plan | None) -> None:
     """`host` is a layer's class or a function's name. `plan` served the call, if any did."""
     key = host, call.bound, plan
     if tally := BY_PLAN.get(key):
-        count(tally)
+        LEDGER.count(tally)
     elif tally := find_tally(host, call):
-        count(tally)
+        LEDGER.count(tally)
         if len(BY_PLAN) >= MAX_PLANS:
             BY_PLAN.clear()
         if plan is not None:
             BY_PLAN[key] = tally
-
-
-def count(tally: Tally) -> None:
-    tally.calls += 1
-    if time.monotonic() > LEDGER.save_due:
-        LEDGER.save_with_record()
 
 
 def find_tally(host: type | str, call: Call, options: str = "") -> Tally | None:

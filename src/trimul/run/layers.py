@@ -56,7 +56,7 @@ class Watched:
             note_refusal(ENTRIES[self], reason)
 
     def trimul_count_declined(self) -> None:
-        LEDGER.declined += 1
+        LEDGER.count(None)
 
     def trimul_run(self: Any, call: Call) -> torch.Tensor:
         return serve(self.trimul_host, within(self.trimul_limit or RUN_LIMIT, call))

@@ -102,6 +102,15 @@ class Ledger:
             self.save_due = 0.0  # Even a process that is about to be killed should tell of a new path.
         return self.tallies.get(kind) or self.tallies.setdefault(kind, Tally(kind))
 
+    def count(self, tally: Tally | None) -> None:
+        """One more call of this kind. None stands for the model's own code."""
+        if tally is None:
+            self.declined += 1
+        else:
+            tally.calls += 1
+        if time.monotonic() > self.save_due:
+            self.save_with_record()
+
     def job_seconds(self) -> float:
         return time.time() - JOB_STARTED - self.comparing_seconds
 
@@ -170,7 +179,7 @@ class Ledger:
         keep_line(self.file_name, "" if self.finished else self.line())
 
     def save_with_record(self) -> None:
-        """This takes longer. Counting calls it once it is due."""
+        """This takes longer, so a count waits until it is due."""
         start = time.monotonic()
         self.save()
         if REPORTING:

@@ -78,6 +78,7 @@ def memory_state_kept(device: torch.device) -> Iterator[None]:
         return
     peak = torch.cuda.max_memory_allocated(device)
     try:
+        wait_for(device)  # It also gives a new thread the CUDA context that cuBLAS needs.
         # cuBLAS keeps a workspace for this thread. Cut from a large cached block, it would pin all of that.
         torch.cuda.empty_cache()
         torch.cuda.current_blas_handle()

@@ -124,7 +124,8 @@ def redirected(theirs: Function) -> Function:
             return serve_redirected(entry, theirs, given)
         except REFUSALS as refusal:
             if entry is not None:
-                LEDGER.declined += not entry.patched  # A patched layer has counted its own.
+                if not entry.patched:  # A patched layer has counted its own.
+                    LEDGER.count(None)
                 note_refusal(entry, str(refusal))
         return theirs(*args, **kwargs)
 

@@ -12,6 +12,8 @@ from trimul.run.lines import FOLDER, say
 FORMAT = 1
 """A later release may add a key without changing this number."""
 SUFFIX = ".json"
+Records = dict[str, dict[str, Any]]
+"""By the name of each one's file, earliest first."""
 
 
 def obstacle_to_writing(path: Path) -> str:
@@ -31,8 +33,8 @@ def keep_record(name: str, record: dict[str, Any], writer: int = 0) -> None:
             draft.replace(Path(folder, name + SUFFIX))
 
 
-def kept_records(folder: str) -> dict[str, dict[str, Any]] | None:
-    """By name, earliest first. None if there was no folder, or the job has cleared it."""
+def kept_records(folder: str) -> Records | None:
+    """None if there was no folder, or the job has cleared it."""
     if not folder:
         return None
     try:
@@ -42,12 +44,13 @@ def kept_records(folder: str) -> dict[str, dict[str, Any]] | None:
         return None
 
 
-def write_report(
-    path: Path, program: str, status: int, seconds: float, records: list[dict[str, Any]]
-) -> None:
+def write_report(path: Path, program: str, status: int, seconds: float, records: Records | None) -> None:
     """It has the program's name alone, since arguments may hold a password, and reports get passed around."""
+    if records is None:
+        say("trimul run: there is no report, because the job had no temporary folder or removed it")
+        return
     calls: Counter[str] = Counter()
-    for record in records:
+    for record in records.values():
         calls.update(record["calls"])
     document = {
         "format": FORMAT,
@@ -55,7 +58,7 @@ def write_report(
         "status": status,
         "seconds": seconds,
         "calls": calls,
-        "processes": records,
+        "processes": list(records.values()),
     }
     try:
         path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")

@@ -8,7 +8,8 @@ import torch
 from trimul.dispatch.eager import LATEST
 from trimul.dispatch.frugal import Call, run_or_retry
 from trimul.run.comparing import Contender, compare
-from trimul.run.counting import count, count_by_plan, find_tally
+from trimul.run.counting import count_by_plan, find_tally
+from trimul.run.ledger import LEDGER
 
 
 def serve(host: type | str, call: Call) -> torch.Tensor:
@@ -25,7 +26,7 @@ def serve_compared(
     tally = find_tally(host, call, ", ".join(f"{name}={value!r}" for name, value in options.items()))
     if tally is None:
         return run_or_retry(call)
-    count(tally)
+    LEDGER.count(tally)
     if not tally.tried:
         compare(tally, call, theirs)
     result = run_or_retry(call)
