@@ -327,7 +327,7 @@ def test_patching_changes_only_the_class(host):
 @torch.no_grad()
 def test_weights_are_read_where_they_lie(plain, monkeypatch, host):
     layer, given = patched(build(host)), []
-    monkeypatch.setattr("trimul.hosts.layer.update", lambda x, mask, weights, variant: given.extend(weights))
+    monkeypatch.setattr("trimul.dispatch.frugal.update", lambda x, mask, weights, *_: given.extend(weights))
     layer(*inputs())
     storages = {weight.untyped_storage().data_ptr() for weight in given if weight is not None}
     assert storages == {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}

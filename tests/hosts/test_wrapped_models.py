@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from trimul import patch, unpatch
-from trimul.hosts import layer as patched_layer
+from trimul.dispatch import frugal
 
 pytestmark = pytest.mark.xdist_group("hosts")
 
@@ -23,8 +23,8 @@ either_order = pytest.mark.parametrize("patch_first", [True, False], ids=["patch
 @pytest.fixture
 def served(plain, monkeypatch):
     """A function that calls a layer, checks its result against another's, and says whether trimul ran."""
-    calls, update = [], patched_layer.update
-    monkeypatch.setattr(patched_layer, "update", lambda *arguments: calls.append(1) or update(*arguments))
+    calls, update = [], frugal.update
+    monkeypatch.setattr(frugal, "update", lambda *arguments: calls.append(1) or update(*arguments))
 
     def call(layer, original):
         calls.clear()
