@@ -326,7 +326,7 @@ def test_a_layer_beyond_the_kernels_keeps_its_own_code_under_any_tracer(tmp_path
     assert "own code for some compiled calls" in line and "a weight is a Halved" in line
 
 
-def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer(tmp_path):
+def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer_and_its_fallback_shows(tmp_path):
     source = """
         import cuequivariance_torch as cuet
 
@@ -339,12 +339,15 @@ def test_a_caller_of_cuequivariance_that_casts_its_weights_is_one_layer(tmp_path
 
         casting = Casting()
         kept = [casting(z) for _ in range(5)]
+        casting(z.double())
         print(relative_error(kept[0][0], formula(z, **casting.weights)))
     """
     pytest.importorskip("triton")
     run = job(tmp_path, source, TRITON_INTERPRET=1)
     assert reports(run) == [
-        f"trimul: 1 layer redirected from cuEquivariance; 1 ran on {INTERPRETER}; 5 calls"
+        f"trimul: 1 layer redirected from cuEquivariance; 1 ran on {INTERPRETER}; "
+        "6 calls: 5 on Triton's interpreter, 1 on plain PyTorch; "
+        "it is using plain PyTorch, because x is float64, and the kernels compute in float32"
     ]
     assert float(run.stdout) <= IEEE_BOUND  # As theirs does, it follows torch's setting.
 
