@@ -309,7 +309,7 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 def locate_positions(
     first: tl.tensor, rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, tiles: tl.tensor = None
 ) -> Positions:
-    """COUNT positions that lie in one tile, or fill two. Those past any `tiles` are not live.
+    """COUNT positions that lie in one tile, or fill two. With `tiles`, only so many tiles are live.
 
     It divides scalars alone, since a vector's division would be repeated for each row that a thread holds.
     """
@@ -1684,7 +1684,7 @@ if has_gluon():
 
 # ==== kernels/norms.py: Both LayerNorms: for a kernel that keeps their output in registers, and as kernels of their own.
 #
-# Those write *by position*: [position, channel], with both padded as in the planes.
+# A norm's own kernel writes *by position*: [position, channel], with both padded as in the planes.
 @triton.jit
 def normalise_x(
     x: tl.tensor,
@@ -2960,7 +2960,7 @@ KIB = 1024
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
-    problem, finish = (problem, resident_finish(problem, support))
+    problem, finish = (problem, untiled_finish(problem, support))
     return problem, Kernels(
         pack=Pack(rows=4),
         project=replace(portable_project(problem, support), fallback=support.reason),
@@ -2970,7 +2970,7 @@ def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kerne
 
 
 def tile_stays_on_sm(problem: Problem, support: Support) -> bool:
-    """Whether a normalised tile can. Without wgmma it has to lie in registers, and TF32x3 takes it twice."""
+    """Without wgmma a normalised tile has to lie in registers, and for TF32x3 it must do so twice over."""
     widest = problem.dim
     return not problem.variant.ieee and widest <= (384 if support.wgmma else 128)
 
@@ -2986,10 +2986,10 @@ def has_deep_stages(support: Support) -> bool:
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
-    return tiled_project(problem, support) if problem.stores_normed else resident_project(problem, support)
+    return tiled_project(problem, support) if problem.stores_normed else untiled_project(problem, support)
 
 
-def resident_project(problem: Problem, support: Support) -> Project:
+def untiled_project(problem: Problem, support: Support) -> Project:
     if not support.wgmma:
         channels = 64 if has_deep_stages(support) else 32
         return Project(positions=128, channels=channels, depth=64, warps=4, stages=2)
@@ -3020,7 +3020,7 @@ def portable_contract(
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
 
 
-def resident_finish(problem: Problem, support: Support) -> Finish:
+def untiled_finish(problem: Problem, support: Support) -> Finish:
     if problem.recompute_gate:
         return Finish(positions=64, outputs=32, warps=4, stages=2 if has_deep_stages(support) else 1)
     row_bytes = problem.padded_hidden * problem.operand.itemsize
@@ -3054,7 +3054,7 @@ def hopper_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels
         return problem, kernels._replace(contract=contract)
     pack = Pack(rows=1, dependent=True, prefetch=(30 * KIB * KIB))
     if obstacle := finish_obstacle(problem):
-        portable = replace(resident_finish(problem, support), fallback=obstacle)
+        portable = replace(untiled_finish(problem, support), fallback=obstacle)
         return problem, Kernels(pack, hopper_project(problem, support), contract, portable)
 
     # Reading x again costs no more than storing the gate, unless x is wider than the gate.
@@ -3147,7 +3147,7 @@ FORWARD_RULES = {"hopper": hopper_forward, "portable": portable_forward, "interp
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` decided."""
+    """The kernels, and the problem with `recompute_gate` and `stores_normed` decided."""
     return FORWARD_RULES[support.family](problem, support)
 
 
@@ -3176,7 +3176,9 @@ def constants(config: Config, kernel: Any) -> Arguments:
     return {name.upper(): value for name, value in vars(config).items() if name.upper() in kernel.arg_names}
 
 
-def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, arguments: Arguments) -> Launch:
+def portable_launch(
+    kernel: Any, programs: int, config: Project | Contract | Finish, arguments: Arguments
+) -> Launch:
     options = {"num_warps": config.warps, "num_stages": config.stages}
     return Launch(kernel, programs, constants(config, kernel) | arguments, options)
 
@@ -3268,7 +3270,7 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
     )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
-    yield tiled(project_kernel, programs, config, arguments)
+    yield portable_launch(project_kernel, programs, config, arguments)
 
 
 @plan_pass.register
@@ -3307,7 +3309,7 @@ def plan_tiled_project(config: TiledProject, problem: Problem, planes: str) -> S
         )
         across = problem.projection_steps * TILE // config.channels
         programs = ceil_div(tiles * TILE, config.positions) * across
-        yield tiled(project_tiled_kernel, programs, config, product)
+        yield portable_launch(project_tiled_kernel, programs, config, product)
 
 
 def loop_count(count: int) -> object:
@@ -3329,7 +3331,7 @@ def plan_contract(config: Contract, gemm: Gemm) -> Steps:
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
     per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
-    yield tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
+    yield portable_launch(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
 
 
 @plan_pass.register
@@ -3405,7 +3407,7 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Steps:
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         GATE_LAST=problem.variant.gate_last,
     )
-    yield tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
+    yield portable_launch(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
 
 
 if has_gluon():

@@ -33,7 +33,7 @@ def esm_fused(
     return kernels.triangle_multiplicative_update_with_residual(x, direction, x, dropout_mask, **arguments)
 
 
-@lru_cache(1)  # Models keep its packed weights from call to call, so that is its best footing.
+@lru_cache(1)  # Models keep its packed weights from call to call, and so do the queued calls.
 def pack_flash_weights(dtype: torch.dtype, *weights: torch.Tensor) -> Any:
     kernels = importlib.import_module(f"{FLASH_PAIRFORMER}.kernels")
     return kernels.pack_weights(*(weight.to(dtype) if weight.dim() == 2 else weight for weight in weights))

@@ -1,13 +1,17 @@
 """Run every kernel on ragged shapes, for compute-sanitizer to watch. docs/development.md has the command."""
 
+import argparse
 import sys
 import warnings
 from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from benchmarks import stand_in  # First, since it puts the checkout's trimul on the path.
+
+# isort: split
 import trimul
 from trimul.harness.cases import Case, draw
 
@@ -16,12 +20,14 @@ LEADERBOARD_WIDTHS = (
     (128, 128),  # The finish recomputes the gate.
     (384, 128),  # The projection stores the gate.
     (100, 40),  # the portable projection and finish
+    (400, 40),  # the tiled projection, which stores the gate
 )
 LEADERBOARD_LENGTHS = (1, 37, 133, 515)  # cuBLAS takes the last.
 MODELS = (  # dim, hidden, direction, and a bound that is too small for all of x at BOUNDED_LENGTH
     (128, 128, "incoming", 2**26),  # resident weights in the finish, and the Hopper backward kernels
     (256, 256, "outgoing", 2**27 + 2**25),  # weights through the finish's ring, and tiled backward layers
     (100, 40, "outgoing", 2**25 + 2**23),  # the portable projection and finish, and fused backward layers
+    (400, 72, "incoming", 2**27),  # the tiled projection and finish, with slabs
 )
 MODEL_LENGTHS = (37, 133, 259)  # cuBLAS takes the last, in both passes.
 BOUNDED_LENGTH = 333
@@ -29,8 +35,15 @@ IEEE_WIDTHS = (100, 40)  # Only full float32 takes the portable contraction in t
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--as-card", choices=stand_in.CARDS, help="on a Hopper GPU, run this older card's code"
+    )
+    card = parser.parse_args().as_card
     if not torch.cuda.is_available():
         sys.exit("No GPU found: compute-sanitizer needs one.")
+    if card:
+        stand_in.stand_in_for(card)
     warnings.filterwarnings("ignore", "trimul is using")
     for dim, hidden in LEADERBOARD_WIDTHS:
         for n in LEADERBOARD_LENGTHS:

@@ -219,13 +219,19 @@ def test_the_hosts_sizes(device, family, dim, hidden, dtype):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_huge(device, family, direction):
-    n = 2897  # the least at which a and b together have more than 2^31 elements
+@pytest.mark.parametrize(
+    ("n", "dim", "hidden"),
+    [
+        (2897, 128, 128),  # the least N at which a and b together have more than 2^31 elements
+        (2200, 448, 64),  # x has more, and so has the first norm's output, which is stored at this width
+    ],
+)
+def test_huge(device, family, direction, n, dim, hidden):
     if torch.cuda.get_device_properties(device).total_memory < 20 * 2**30:
         pytest.skip("needs 20 GiB of GPU memory")
-    x, mask = normal(1, n, n, 128, device=device, dtype=BF16), random_mask(1, n, n, device=device)
-    weights = random_weights(128, 128, device=device, dtype=BF16)
-    rows = [0, 63, 64, 1448, 2047, 2048, 2880, n - 1]
+    x, mask = normal(1, n, n, dim, device=device, dtype=BF16), random_mask(1, n, n, device=device)
+    weights = random_weights(dim, hidden, device=device, dtype=BF16)
+    rows = [0, 63, 64, 1448, 2047, 2048, n - 17, n - 1]
     y = triangle_multiplicative_update(x, direction, mask, **weights)
     finite = all(part.isfinite().all() for part in y.split(256, 1))
     y = y[:, rows]

@@ -18,7 +18,8 @@ def test_the_leaderboards_calls():
     paths = [
         dict(project="hopper", finish="hopper", gate="recomputed"),
         dict(project="hopper", finish="hopper", gate="stored"),
-        dict(project="portable", finish="portable"),
+        dict(project="portable", finish="portable", tiled=False),
+        dict(project="portable", gate="stored", tiled=True),
     ]
     for widths, claims in zip(calls.LEADERBOARD_WIDTHS, paths, strict=True):
         for n in calls.LEADERBOARD_LENGTHS:
@@ -31,6 +32,7 @@ def test_the_models_calls():
         dict(project="hopper", finish_resident=True, backward="hopper"),
         dict(project="hopper", finish_resident=False, backward="tiled"),
         dict(project="portable", finish="portable", backward="fused"),
+        dict(tiled=True, backward="tiled"),
     ]
     for (dim, hidden, _, _), claims in zip(calls.MODELS, paths, strict=True):
         for n in calls.MODEL_LENGTHS:

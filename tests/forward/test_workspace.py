@@ -27,7 +27,7 @@ from inputs import (
     strided,
 )
 from model_helpers import BOUNDS, DIRECTIONS, IEEE_BOUND, formula, relative_error
-from paths import GPUS, Outline, assert_path
+from paths import GPUS, Outline, assert_path, decision_for, path_of
 
 from trimul import explain, triangle_multiplicative_update
 from trimul.dispatch import workspace
@@ -130,8 +130,10 @@ def test_the_forms_and_lengths_take_their_paths(form):
     assert_path(Outline(*on_hopper, n=HOPPER_N), "hopper", contract="hopper", **HOPPER_PATHS[form])
     assert_path(Outline(*on_hopper, n=CUBLAS_N), "hopper", contract="cublas", **HOPPER_PATHS[form])
     assert_path(
-        Outline(*form, n=CUBLAS_N), "portable", contract="cublas", gate="recomputed", tiled=form.dim > 128
+        Outline(*form, n=CUBLAS_N), "portable", contract="cublas", project="portable", finish="portable"
     )
+    on_an_a100 = path_of(decision_for(Outline(*form), GPUS["portable"]))
+    assert (on_an_a100["gate"], on_an_a100["tiled"]) == ("recomputed", form.dim > 128)
 
 
 @each_direction
@@ -193,7 +195,8 @@ def test_a_side_with_fewer_channels_than_the_portable_projections_tile(
     pretend(name, "its Triton is too old", 132, 163 * 1024, wgmma=True)
     if device.type == "cuda" and find_support(device).smem_bytes < 163 * 1024:
         pytest.skip("needs as much shared memory as an A100 has")
-    assert_path(Outline(*form), name, project="portable", project_channels=128, gate="stored")
+    path = path_of(decision_for(Outline(*form)))
+    assert (path["project"], path["project_channels"], path["gate"]) == ("portable", 128, "stored")
     call = Call(device, direction, form, n=pick(gpu=N, interpreter=3))
     bound = call.smallest_bound(True)
     text = explain(call.x, direction, call.mask, **call.weights, max_workspace_bytes=bound)

@@ -35,6 +35,7 @@ import trimul.kernels.backward
 from trimul.backward import steps
 from trimul.backward.context import Context
 from trimul.kernels.rules.choose import choose_backward
+from trimul.kernels.rules.portable import is_roomy
 
 F32, BF16 = torch.float32, torch.bfloat16
 EXACT = 2**-16  # for what is computed and kept in float32
@@ -406,4 +407,6 @@ def test_the_cases_reach_every_portable_kernel(device, families, use_family):
     }
     walks = [Walk(case, device) for case in CASES.values()]
     reached = {f"{name_of(step)}_kernel" for walk in walks for step in walk.steps}
+    if device.type == "cuda" and not is_roomy(walks[0].decision.support):
+        names.remove("layer_backward_kernel")  # It needs more shared memory than this GPU has.
     assert {name for name in names if name.endswith("_kernel")} - reached == set()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from ahead_of_time import HAS_HOPPER, NO_HOPPER, TARGETS, Call, compile_call, start_compiler
 
-from benchmarks.stand_in import CARDS, compile_as
+from benchmarks.stand_in import CARDS, Card, compile_as
 from trimul.kernels import configs
 from trimul.kernels.configs import (
     CublasContract,
@@ -30,6 +30,7 @@ SQUARE = [
 ]
 SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few addresses on the stack.
 PORTABLE_SPILL_BYTES = 256
+SPILLS_BOUNDED = ("sm_80", "sm_89", "sm_100", "sm_120")
 IEEE = Call(model=True, incoming=True, ieee=True, biases=True, residual=True)
 BOLTZ = Call(model=True, autocast=True, residual=True, dropout=torch.float32)
 OPENFOLD = Call(dtype=torch.bfloat16, model=True, residual=True, dropout=torch.bfloat16, by_channel=True)
@@ -51,9 +52,9 @@ CALLS = {
         BOLTZ._replace(dim=384, hidden=384),
         IEEE,
     ],
-    "sm_89": [OPENFOLD, OPENFOLD._replace(dim=256, hidden=256), Call(1024, 512)],
+    "sm_89": [OPENFOLD, OPENFOLD._replace(dim=256, hidden=256), Call(256, 256), Call(1024, 512)],
     "sm_100": [LONG, IEEE._replace(dim=256, hidden=256)],
-    "sm_120": [BOLTZ._replace(dim=64, hidden=64), EVERY_OPTION._replace(dim=512, hidden=512)],
+    "sm_120": [BOLTZ._replace(dim=64, hidden=64), EVERY_OPTION._replace(dim=512, hidden=512), Call(384)],
     "gfx942": [Call(256, 256, n=200, cublas=False), IEEE._replace(dim=320, hidden=24)],
 }
 
@@ -127,7 +128,7 @@ def assert_fit(binaries, target):
     for binary in binaries:
         assert binary.arch == TARGETS[target].arch
         assert binary.shared_memory <= TARGETS[target].shared_memory, binary.name
-        if target in ("sm_80", "sm_89", "sm_100", "sm_120"):
+        if target in SPILLS_BOUNDED:
             assert binary.spill_bytes <= PORTABLE_SPILL_BYTES, binary.name
         assert binary.tensor_memory <= TENSOR_MEMORY, binary.name
         # The Hopper projection's early loads rely on this order: see test_pdl.py.
@@ -218,12 +219,13 @@ def rules(target, call):
         yield from portable_rules(finish)
 
 
-def test_the_calls_reach_every_rule():
+@pytest.mark.parametrize("targets", [TARGETS, SPILLS_BOUNDED], ids=["all", "spills-bounded"])
+def test_the_calls_reach_every_rule(targets):
     sizes = itertools.product(range(64, 1025, 64), range(64, 513, 64), (64, 200))
     options = [{}, {"model": True}, {"model": True, "dtype": torch.bfloat16}, {"model": True, "ieee": True}]
     calls = [Call(*size, **option) for size in sizes for option in options]
-    possible = {rule for target in TARGETS for call in calls for rule in rules(target, call)}
-    reached = {rule for target in CALLS for call in CALLS[target] for rule in rules(target, call)}
+    possible = {rule for target in targets for call in calls for rule in rules(target, call)}
+    reached = {rule for target in targets for call in CALLS[target] for rule in rules(target, call)}
     assert possible - reached == set()
 
 
@@ -235,9 +237,10 @@ def test_a_stand_in_compiles_the_older_cards_code_within_its_shared_memory(targe
         assert {(binary.arch, binary.wgmma) for binary in binaries} == {(90, False)}
         _, _, contract, _ = binaries  # It takes 32 KiB, so Ada's SM holds three.
         assert 228 * 1024 // (contract.shared_memory + 1024) == 3
-        compiler.submit(compile_as, CARDS["ada"]._replace(sm_bytes=4096)).result()
+    with start_compiler() as compiler:
+        compiler.submit(compile_as, Card("cramped", 8, 6, sm_bytes=4096)).result()
         with pytest.raises(RuntimeError, match="out of resource: shared memory"):
-            compiler.submit(compile_call, target, Call(64, 64, dtype=torch.float16)).result()
+            compiler.submit(compile_call, target, Call(64, 64)).result()
 
 
 # Triton specialises on an integer that is 1 or a multiple of 16. At 129, cuBLAS takes over the contraction.

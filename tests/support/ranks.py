@@ -225,7 +225,7 @@ def holds_and_sends_only_its_share(mesh):
         with Largest() as largest:
             call()
     pair_bytes = n * form[1] * (2 * round_up(n, TILE) if kernels else 4 * n)
-    # Plain PyTorch projects left and right together, and the portable kernels right and the output gate.
+    # Plain PyTorch projects left and right together, and a stored output gate lies with right.
     assert pair_bytes / mesh.size() <= largest.nbytes <= 2 * pair_bytes / mesh.size()
     assert largest.collectives <= {"alltoall_base_", "allreduce_"}
     assert sum(call.args[1].nbytes for call in exchange.call_args_list) <= 3.05 * pair_bytes / mesh.size()

@@ -25,7 +25,7 @@ ALLOCATOR_SLACK = 2**20 + 512
 PYTORCH_BUFFERS = 16
 """More than plain PyTorch holds at once."""
 BUFFERS = 5
-"""The four of a bounded workspace, and the result."""
+"""The most that a bounded workspace has."""
 
 
 class Needs(NamedTuple):

@@ -101,7 +101,10 @@ def plan_sharded(
     x: torch.Tensor,
     strides: Sequence[int],
 ) -> LaunchList:
-    """Called with this rank's `pass_inputs`. Without a stored gate, at most three buffers are alive."""
+    """Called with this rank's `pass_inputs`.
+
+    At most three buffers are alive at once, or five's worth if the finish needs a stored gate or is tiled.
+    """
     problem, dtype = replace(whole, shard_rows=exchange.rows[exchange.rank]), whole.plane_dtype
     sides = {"left_rows": replace(problem, sides=range(1)), "right_rows": replace(problem, sides=range(1, 2))}
     buffers = pass_buffers(problem) | result_buffer(problem, x)

@@ -150,7 +150,7 @@ def locate(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.const
 def locate_positions(
     first: tl.tensor, rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, tiles: tl.tensor = None
 ) -> Positions:
-    """COUNT positions that lie in one tile, or fill two. Those past any `tiles` are not live.
+    """COUNT positions that lie in one tile, or fill two. With `tiles`, only so many tiles are live.
 
     It divides scalars alone, since a vector's division would be repeated for each row that a thread holds.
     """

@@ -194,8 +194,9 @@ def multiply_step(
     operands: Operands, depth: tl.tensor, acc: tl.tensor, WIDTH: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """A step past WIDTH adds zeros."""
-    rows = tl.load(operands.normed + depth, operands.live & (depth < WIDTH), 0.0)
-    return matmul(rows, tl.load(operands.weights + depth, depth < WIDTH, 0.0), acc, PRECISION)
+    exists = depth + tl.zeros([1, 1], tl.int32) < WIDTH  # a tensor, for Triton 3.3's interpreter
+    rows = tl.load(operands.normed + depth, operands.live & exists, 0.0)
+    return matmul(rows, tl.load(operands.weights + depth, exists, 0.0), acc, PRECISION)
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "tiles", *DROPOUT_STEPS])

@@ -58,7 +58,9 @@ def constants(config: Config, kernel: Any) -> Arguments:
     return {name.upper(): value for name, value in vars(config).items() if name.upper() in kernel.arg_names}
 
 
-def tiled(kernel: Any, programs: int, config: Project | Contract | Finish, arguments: Arguments) -> Launch:
+def portable_launch(
+    kernel: Any, programs: int, config: Project | Contract | Finish, arguments: Arguments
+) -> Launch:
     options = {"num_warps": config.warps, "num_stages": config.stages}
     return Launch(kernel, programs, constants(config, kernel) | arguments, options)
 
@@ -150,7 +152,7 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
         CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
     )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
-    yield tiled(project_kernel, programs, config, arguments)
+    yield portable_launch(project_kernel, programs, config, arguments)
 
 
 @plan_pass.register
@@ -189,7 +191,7 @@ def plan_tiled_project(config: TiledProject, problem: Problem, planes: str) -> S
         )
         across = problem.projection_steps * TILE // config.channels
         programs = ceil_div(tiles * TILE, config.positions) * across
-        yield tiled(project_tiled_kernel, programs, config, product)
+        yield portable_launch(project_tiled_kernel, programs, config, product)
 
 
 def loop_count(count: int) -> object:
@@ -211,7 +213,7 @@ def plan_contract(config: Contract, gemm: Gemm) -> Steps:
         step, stride = gemm.strides(operand)
         arguments |= {name: operand.start, f"{name}_step": step, f"{name}_stride": stride}
     per_matrix = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.columns, config.columns)
-    yield tiled(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
+    yield portable_launch(contract_kernel, gemm.channels * gemm.batch * per_matrix, config, arguments)
 
 
 @plan_pass.register
@@ -287,12 +289,12 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Steps:
         HIDDEN_SPAN=power_of_two(problem.padded_hidden),
         GATE_LAST=problem.variant.gate_last,
     )
-    yield tiled(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
+    yield portable_launch(finish_kernel, problem.tiles * TILE // config.positions, config, arguments)
 
 
 @plan_pass.register
 def plan_tiled_finish(config: TiledFinish, problem: Problem, planes: str) -> Steps:
-    normed_product = Pointer(planes, 0, problem.operand)  # The contraction is done with those.
+    normed_product = Pointer(planes, 0, problem.operand)  # The contraction has spent the planes.
     row_stride, channel_stride, _ = problem.product.strides
     norm = dict(
         window_tables(problem).named("product_affine", "mask_scale"),
@@ -316,4 +318,4 @@ def plan_tiled_finish(config: TiledFinish, problem: Problem, planes: str) -> Ste
     )
     across = problem.padded_dim // outputs_at_once(config, problem)
     programs = ceil_div(problem.tiles * TILE, config.positions) * across
-    yield tiled(finish_tiled_kernel, programs, config, products)
+    yield portable_launch(finish_tiled_kernel, programs, config, products)

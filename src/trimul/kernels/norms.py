@@ -1,6 +1,6 @@
 """Both LayerNorms: for a kernel that keeps their output in registers, and as kernels of their own.
 
-Those write *by position*: [position, channel], with both padded as in the planes.
+A norm's own kernel writes *by position*: [position, channel], with both padded as in the planes.
 """
 
 import triton

@@ -17,7 +17,7 @@ BACKWARD_RULES = {
 
 
 def choose_kernels(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    """The kernels, and the problem with `recompute_gate` decided."""
+    """The kernels, and the problem with `recompute_gate` and `stores_normed` decided."""
     return FORWARD_RULES[support.family](problem, support)
 
 

@@ -20,7 +20,7 @@ from trimul.kernels.rules.portable import (
     portable_backward,
     portable_contract,
     portable_forward,
-    resident_finish,
+    untiled_finish,
 )
 from trimul.problem.sizes import Problem, round_up
 from trimul.runtime.support import Support
@@ -36,7 +36,7 @@ def hopper_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels
         return problem, kernels._replace(contract=contract)
     pack = Pack(rows=1, dependent=True, prefetch=0 if problem.variant.gate_last else 30 * KIB * KIB)
     if obstacle := finish_obstacle(problem):
-        portable = replace(resident_finish(problem, support), fallback=obstacle)
+        portable = replace(untiled_finish(problem, support), fallback=obstacle)
         return problem, Kernels(pack, hopper_project(problem, support), contract, portable)
 
     # Reading x again costs no more than storing the gate, unless x is wider than the gate.

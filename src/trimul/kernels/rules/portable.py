@@ -39,7 +39,7 @@ def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kerne
     problem, finish = (
         finish_gating_last(problem, support)
         if problem.variant.gate_last
-        else (problem, resident_finish(problem, support))
+        else (problem, untiled_finish(problem, support))
     )
     return problem, Kernels(
         pack=Pack(rows=4),
@@ -50,7 +50,7 @@ def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kerne
 
 
 def tile_stays_on_sm(problem: Problem, support: Support) -> bool:
-    """Whether a normalised tile can. Without wgmma it has to lie in registers, and TF32x3 takes it twice."""
+    """Without wgmma a normalised tile has to lie in registers, and for TF32x3 it must do so twice over."""
     widest = max(problem.dim, problem.hidden) if problem.variant.gate_last else problem.dim
     return not problem.variant.ieee and widest <= (384 if support.wgmma else 128)
 
@@ -66,10 +66,10 @@ def has_deep_stages(support: Support) -> bool:
 
 
 def portable_project(problem: Problem, support: Support) -> Project:
-    return tiled_project(problem, support) if problem.stores_normed else resident_project(problem, support)
+    return tiled_project(problem, support) if problem.stores_normed else untiled_project(problem, support)
 
 
-def resident_project(problem: Problem, support: Support) -> Project:
+def untiled_project(problem: Problem, support: Support) -> Project:
     if not support.wgmma:
         channels = 64 if has_deep_stages(support) else 32
         return Project(positions=128, channels=channels, depth=64, warps=4, stages=2)
@@ -102,11 +102,11 @@ def portable_contract(
 
 def finish_gating_last(problem: Problem, support: Support) -> tuple[Problem, Finish]:
     problem = replace(problem, recompute_gate=problem.stores_normed or not support.wgmma)
-    finish = tiled_finish if problem.stores_normed else resident_finish
+    finish = tiled_finish if problem.stores_normed else untiled_finish
     return problem, finish(problem, support)
 
 
-def resident_finish(problem: Problem, support: Support) -> Finish:
+def untiled_finish(problem: Problem, support: Support) -> Finish:
     if problem.recompute_gate:
         return Finish(positions=64, outputs=32, warps=4, stages=2 if has_deep_stages(support) else 1)
     row_bytes = problem.padded_hidden * problem.operand.itemsize
