@@ -119,9 +119,8 @@ def give_memory_back():
 def pretend(ask_for, monkeypatch):
     """A function that makes every device seem to have some `Support`. It is for other hardware than ours."""
 
-    def use(family, *fields, wgmma=False):
-        support = Support(family, *fields, wgmma=wgmma or family == "hopper")
-        monkeypatch.setattr(decision, "find_support", lambda device: support)
+    def use(*fields, **abilities):
+        monkeypatch.setattr(decision, "find_support", lambda device: Support(*fields, **abilities))
         ask_for("")
 
     return use

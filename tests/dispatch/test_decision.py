@@ -1,10 +1,12 @@
 """`explain`, the warning and `trimul run` report one decision."""
 
 import warnings
+from dataclasses import astuple
 
 import pytest
 import torch
 from inputs import random_weights
+from paths import H100
 
 from trimul import explain
 from trimul.dispatch.arguments import weights_by_name
@@ -16,7 +18,7 @@ from trimul.problem.sizes import Variant
 from trimul.run.ledger import Entry
 from trimul.run.observe import observe
 
-H100 = ("hopper", "", 132, 227 * 1024)
+HOPPER = astuple(H100)
 MODEL = Variant(gate_last=True, output=torch.bfloat16)
 
 
@@ -29,7 +31,7 @@ MODEL = Variant(gate_last=True, output=torch.bfloat16)
     ],
 )
 def test_they_agree_on_which_passes_fall_back_and_why(pretend, monkeypatch, dim, hidden, path, portable):
-    pretend(*H100)
+    pretend(*HOPPER)
     monkeypatch.setattr("trimul.run.observe.LEDGER.save", lambda: None)
     x, named = torch.zeros(5, 5, dim, dtype=torch.bfloat16), random_weights(dim, hidden)
     decision = decide(x, None, weights_by_name(named), MODEL)
@@ -53,7 +55,7 @@ def test_they_agree_on_which_passes_fall_back_and_why(pretend, monkeypatch, dim,
 
 @pytest.mark.parametrize(("width", "fused"), [(128, True), (64, False)])
 def test_it_covers_the_backward_pass(pretend, width, fused):
-    pretend(*H100)
+    pretend(*HOPPER)
     x, named = torch.zeros(5, 5, width, dtype=torch.bfloat16), random_weights(width, width)
     assert decide(x, None, weights_by_name(named), MODEL).gradients is None
     backward = decide(x.requires_grad_(), None, weights_by_name(named), MODEL).gradients

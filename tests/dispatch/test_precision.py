@@ -1,11 +1,14 @@
 """`precision="torch"` follows torch's own TF32 setting at the moment of each call."""
 
+from dataclasses import astuple
+
 import pytest
 import torch
 from helpers import setting
 from host_helpers import build, inputs, patched
 from inputs import DIM, normal, random_weights
 from model_helpers import BOUNDS, IEEE_BOUND, Recorder, formula, relative_error
+from paths import H100
 
 from trimul import explain, triangle_multiplicative_update
 
@@ -27,7 +30,7 @@ def allowing_tf32(allowed):
 )
 @pytest.mark.parametrize("add", [False, True])
 def test_which_calls_get_full_float32(pretend, precision, dtype, autocast, allowed, full, add):
-    pretend("hopper", "", 132, 227 * 1024)
+    pretend(*astuple(H100))
     x = torch.zeros(5, 5, 64, dtype=dtype)
     with allowing_tf32(allowed), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         text = explain(x, **random_weights(64, 64), precision=precision, add_to_input=add)

@@ -1,16 +1,19 @@
 """TRIMUL_KERNELS, the one switch that overrides the decision."""
 
+from dataclasses import astuple
+
 import pytest
 import torch
 from inputs import DIM, draw, normal, random_weights
 from model_helpers import IEEE_BOUND, formula, relative_error
+from paths import H100
 
 from trimul import custom_kernel, explain
 from trimul import triangle_multiplicative_update as update
 from trimul.dispatch.plans import WARNED
 from trimul.runtime.launch import Launch
 
-HOPPER = ("hopper", "", 132, 227 * 1024)
+HOPPER = astuple(H100)
 
 
 @pytest.fixture(autouse=True)
