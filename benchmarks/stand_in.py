@@ -35,10 +35,12 @@ class Properties:
 def compile_as(card: Card) -> None:
     """Triton generates that card's code, and assembles it for the real one."""
     from triton import OutOfResources
-    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.backends import backends
 
-    parse_options = CUDABackend.parse_options
-    make_cubin = CUDABackend.make_cubin
+    # Triton 3.3 compiles with its own copy of this class, not the one that an import gives.
+    backend_class = backends["nvidia"].compiler
+    parse_options = backend_class.parse_options
+    make_cubin = backend_class.make_cubin
 
     def parse_for_card(backend: Any, options: dict[str, Any]) -> Any:
         return parse_options(backend, {**options, "arch": f"sm{card.major}{card.minor}"})
@@ -51,8 +53,8 @@ def compile_as(card: Card) -> None:
         metadata["shared"] = max(metadata["shared"], HOPPER_SM_BYTES // (programs + 1))
         return make_cubin(backend, source, metadata, *rest)
 
-    CUDABackend.parse_options = parse_for_card
-    CUDABackend.make_cubin = make_padded_cubin
+    backend_class.parse_options = parse_for_card
+    backend_class.make_cubin = make_padded_cubin
 
 
 def stand_in_for(name: str) -> None:
