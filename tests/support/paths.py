@@ -21,11 +21,7 @@ H100 = Support("hopper", "", 132, 227 * 1024, wgmma=True)
 A100 = Support("portable", "A100 is not a Hopper GPU", 108, 163 * 1024)
 GPUS = {"hopper": H100, "portable": A100}
 
-LABELS = {
-    "Hopper kernel": "hopper",
-    "portable kernel": "portable",
-    "cuBLAS": "cublas",
-}
+LABELS = {"Hopper kernel": "hopper", "portable kernel": "portable", "cuBLAS": "cublas"}
 LAYERS = {HopperFused: "hopper", Fused: "fused", Tiled: "tiled"}
 
 

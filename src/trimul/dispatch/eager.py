@@ -61,7 +61,7 @@ def run_eagerly(
 
         options: object = variant, dropout is None
         if bound is not None:
-            options = options, bound, is_aligned(x), dropout is None or is_aligned(dropout)
+            options = options, bound, alignment(x, dropout)
         # A None among them would rule out the quickest guard.
         tensors = (x, mask, *weights) if dropout is None else (x, mask, *weights, dropout)
         plan = find_plan(options, tensors, plan_model, x, mask, weights, variant, bound, dropout)
@@ -75,6 +75,10 @@ def run_eagerly(
         if bound is None:
             error.args = (f"{error}\n{MEMORY_ADVICE}",)
         raise
+
+
+def alignment(x: torch.Tensor, dropout: Mask) -> tuple[bool, bool]:
+    return is_aligned(x), dropout is None or is_aligned(dropout)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

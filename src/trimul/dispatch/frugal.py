@@ -12,7 +12,7 @@ from trimul.dispatch.arguments import check_call
 from trimul.dispatch.cache import MALFORMED, find_plan
 from trimul.dispatch.call import update
 from trimul.dispatch.decision import decide, wants_gradients
-from trimul.dispatch.eager import is_aligned
+from trimul.dispatch.eager import alignment
 from trimul.dispatch.notices import warn_at_users_line
 from trimul.dispatch.workspace import Needs, PartlyWritten, lying_within, workspace_needs
 from trimul.problem.sizes import Variant
@@ -97,7 +97,7 @@ def needs_of(call: Call) -> Needs | None:
             return None
         if wants_gradients(tensors) or is_transformed(tensors):
             return None
-        options = "needs", call.variant, is_aligned(x), call.dropout is None or is_aligned(call.dropout)
+        options = "needs", call.variant, alignment(x, call.dropout)
         needs = find_plan(options, tensors, find_needs, call)
     except MALFORMED:  # Running the call says what is wrong.
         return None

@@ -16,6 +16,7 @@ from trimul.functional import checked_eps, is_incoming, parse_precision, triangl
 from trimul.hosts.callers import calling_modules
 from trimul.hosts.sublayers import check_plain
 from trimul.hosts.survey import label_of
+from trimul.problem.weights import Weights
 from trimul.run.comparing import TRIAL
 from trimul.run.ledger import LEDGER, Entry
 from trimul.run.observe import (
@@ -59,14 +60,14 @@ def find_entry(direction: str) -> Entry:
     return known[direction]
 
 
-def read_call(arguments: dict[str, Any]) -> Call:
+def read_call(arguments: dict[str, Any], weights: Weights) -> Call:
     if unknown := sorted(arguments.keys() - ARGUMENTS):
         raise TypeError(f"it was given {', '.join(unknown)}, which trimul does not know")
     x: Any = arguments.get("x")
     incoming = is_incoming(arguments.get("direction", "outgoing"))
     eps = checked_eps(arguments.get("eps", 1e-5))
     variant = model_variant(x, incoming, eps, parse_precision(arguments["precision"]))
-    return Call(x, arguments.get("mask"), weights_by_name(arguments), variant)
+    return Call(x, arguments.get("mask"), weights, variant)
 
 
 def their_call(theirs: Function, given: dict[str, Any], call: Call) -> Callable[[], torch.Tensor]:
@@ -96,7 +97,7 @@ def serve_redirected(entry: Entry | None, theirs: Function, given: dict[str, Any
     if entry is None:
         observe_compiled(arguments.get("x"), arguments.get("mask"), weights)
         return triangle_multiplicative_update(**arguments)
-    call = within(RUN_LIMIT, read_call(arguments))
+    call = within(RUN_LIMIT, read_call(arguments, weights))
     if not entry.kernels:
         observe_first(entry, call)
     if entry.patched:  # The layer has counted this as a call of its own code.
