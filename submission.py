@@ -2960,12 +2960,11 @@ KIB = 1024
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
-    problem, finish = (problem, untiled_finish(problem, support))
     return problem, Kernels(
         pack=Pack(rows=4),
         project=replace(portable_project(problem, support), fallback=support.reason),
         contract=portable_contract(problem, support, problem.plane_dtype, longest=128),
-        finish=replace(finish, fallback=support.reason),
+        finish=replace(portable_finish(problem, support), fallback=support.reason),
     )
 
 
@@ -3018,6 +3017,10 @@ def portable_contract(
     side = 64 if problem.n <= 128 else 128
     ours = Contract(side, side, depth=64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
+
+
+def portable_finish(problem: Problem, support: Support) -> Finish:
+    return untiled_finish(problem, support)
 
 
 def untiled_finish(problem: Problem, support: Support) -> Finish:
@@ -3623,8 +3626,6 @@ def naive_contract(left: torch.Tensor, right: torch.Tensor, variant: Variant) ->
 def naive_finish(z: torch.Tensor, normed: torch.Tensor, w: Weights, variant: Variant) -> torch.Tensor:
     z = layer_norm(z, w.out_norm_weight.shape, w.out_norm_weight, w.out_norm_bias, variant.eps)
     gate = linear(normed, w.out_gate, w.out_gate_bias).sigmoid()
-    if variant.gate_last:
-        return linear(z, w.out, w.out_bias) * gate
     return linear(z * gate, w.out, w.out_bias)
 
 
@@ -3807,8 +3808,6 @@ def allowed_support(device: torch.device) -> Support:
 
 def formula_obstacle(x: torch.Tensor, mask: torch.Tensor | None, weights: Weights, variant: Variant) -> str:
     """Why a call needs plain PyTorch on any machine, if it does. A tracer can follow this."""
-    if variant.gate_last and x.dtype == torch.float64:
-        return "x is float64, and the kernels compute in float32"
     if is_transformed((x, mask, *weights)):
         return TRANSFORMED
     if not wants_gradients((x, mask, *weights)):

@@ -97,8 +97,8 @@ def names_in(*roots: ast.AST) -> list[ast.Name]:
     return [node for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)]
 
 
-def rewrite(source: str, changes: Iterable[tuple[ast.expr, str]]) -> str:
-    """Replace some expressions, of which none is inside another."""
+def rewrite(source: str, changes: Iterable[tuple[ast.expr | ast.stmt, str]]) -> str:
+    """Replace some expressions or statements, of which none is inside another."""
     text = source.encode()  # ast counts columns in bytes.
     starts = [0, *accumulate(map(len, text.splitlines(True)))]
     for node, new in sorted(
@@ -110,11 +110,23 @@ def rewrite(source: str, changes: Iterable[tuple[ast.expr, str]]) -> str:
     return text.decode()
 
 
+def asks_gate_last(node: ast.If | ast.IfExp) -> bool:
+    """Whether its condition can hold only if the gate comes last."""
+    test = node.test
+    terms = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    return any(isinstance(term, ast.Attribute) and term.attr == "gate_last" for term in terms)
+
+
 def gating_first(source: str) -> str:
-    """The leaderboard never gates last, so `a if variant.gate_last else b` is b."""
-    choices = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.IfExp)]
-    settled = [node for node in choices if re.fullmatch(r"[\w.]+\.gate_last", ast.unparse(node.test))]
-    return rewrite(source, [(node, f"({ast.unparse(node.orelse)})") for node in settled])
+    """The leaderboard never gates last, so whatever follows from `if variant.gate_last` is left out."""
+    changes: list[tuple[ast.expr | ast.stmt, str]] = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.IfExp) and asks_gate_last(node):
+            changes.append((node, f"({ast.unparse(node.orelse)})"))
+        elif isinstance(node, ast.If) and asks_gate_last(node):
+            otherwise = "\n".join(map(ast.unparse, node.orelse))
+            changes.append((node, textwrap.indent(otherwise, " " * node.col_offset).lstrip()))
+    return re.sub(r"(?m)^ +\n", "", rewrite(source, changes))  # A statement that went left its indent.
 
 
 def reached_names(nodes: Sequence[ast.stmt], classes: Collection[str]) -> set[str]:

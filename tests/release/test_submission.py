@@ -59,7 +59,8 @@ def test_it_opens_with_the_entry_point_and_the_passes():
 
 def test_it_leaves_out_what_the_leaderboard_never_reaches():
     assert hasattr(trimul.leaderboard, "leaderboard_update")
-    for name in "leaderboard_update", "finish_gate_last_kernel", "GateLastFinish", "BackwardChoice":
+    finishes = "finish_gate_last_kernel", "GateLastFinish", "def finish_tiled_kernel", "TiledFinish"
+    for name in "leaderboard_update", "BackwardChoice", *finishes:
         assert name not in TEXT
 
 
@@ -148,9 +149,18 @@ def test_the_bundler_keeps_only_what_is_reached_and_keeps_its_comments():
     assert "unreached" not in text
 
 
-def test_the_bundler_leaves_out_what_only_the_models_reach():
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "return plan(Last() if variant.gate_last else First())",
+        "if variant.gate_last and plan:\n        return plan(Last())\n    return plan(First())",
+        "if variant.gate_last:\n        return plan(Last())\n    else:\n        return plan(First())",
+    ],
+    ids=["expression", "if", "else"],
+)
+def test_the_bundler_leaves_out_what_only_the_models_reach(choice):
     pytest.importorskip("ruff", reason="the bundler needs ruff")
-    source = """'One.'
+    source = f"""'One.'
 from functools import singledispatch
 class First: ...
 class Last: ...
@@ -161,7 +171,7 @@ def plan_first(config: First): ...
 @plan.register
 def plan_last(config: Last): ...
 def custom_kernel(variant: First):
-    return plan(Last() if variant.gate_last else First())
+    {choice}
 def plan_leaderboard(): ...
 def passes(): ...
 """

@@ -36,16 +36,13 @@ SHORT_TILES = GemmTiles(32, 128, 32, warps=4, stages=3, per_sm=4)
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
     problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
-    problem, finish = (
-        finish_gating_last(problem, support)
-        if problem.variant.gate_last
-        else (problem, untiled_finish(problem, support))
-    )
+    if problem.variant.gate_last:
+        problem = replace(problem, recompute_gate=problem.stores_normed or not support.wgmma)
     return problem, Kernels(
         pack=Pack(rows=4),
         project=replace(portable_project(problem, support), fallback=support.reason),
         contract=portable_contract(problem, support, problem.plane_dtype, longest=128),
-        finish=replace(finish, fallback=support.reason),
+        finish=replace(portable_finish(problem, support), fallback=support.reason),
     )
 
 
@@ -100,10 +97,10 @@ def portable_contract(
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
 
 
-def finish_gating_last(problem: Problem, support: Support) -> tuple[Problem, Finish]:
-    problem = replace(problem, recompute_gate=problem.stores_normed or not support.wgmma)
-    finish = tiled_finish if problem.stores_normed else untiled_finish
-    return problem, finish(problem, support)
+def portable_finish(problem: Problem, support: Support) -> Finish:
+    if problem.variant.gate_last and problem.stores_normed:
+        return tiled_finish(problem, support)
+    return untiled_finish(problem, support)
 
 
 def untiled_finish(problem: Problem, support: Support) -> Finish:
