@@ -135,6 +135,14 @@ class ProductAffine(IntEnum):
     RIGHT_SCALE = 4
 
 
+class Moment(IntEnum):
+    """The rows of the buffer "moments". (x - pivot) * rstd + shift is the standardised x."""
+
+    PIVOT = 0
+    RSTD = 1
+    SHIFT = 2
+
+
 class OutputAffine(IntEnum):
     """The rows of the table `output_affine`: what follows the product with the packed output weights."""
 
@@ -193,6 +201,10 @@ LEFT_SCALE = constant(ProductAffine.LEFT_SCALE.value)
 RIGHT_SCALE = constant(ProductAffine.RIGHT_SCALE.value)
 OUTPUT_SCALE = constant(OutputAffine.SCALE.value)
 OUTPUT_BIAS = constant(OutputAffine.BIAS.value)
+PIVOT = constant(Moment.PIVOT.value)
+RSTD = constant(Moment.RSTD.value)
+SHIFT = constant(Moment.SHIFT.value)
+MOMENTS = constant(len(Moment))
 
 
 class Place(NamedTuple):
@@ -355,10 +367,16 @@ def plane_offsets(at: Positions, row_stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dropout_line(dropout: DropoutMask, line: tl.tensor) -> tl.tensor:
+    """The mask's position for the first column of this line of x."""
+    element = line // dropout.rows
+    return element * dropout.batch_step + (line - element * dropout.rows) * dropout.row_step
+
+
+@triton.jit
 def dropout_at(dropout: DropoutMask, line: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Pointers to the mask for these positions of x. It has WIDTH values for each: 1, or x's channels."""
-    element = line // dropout.rows
-    start = element * dropout.batch_step + (line - element * dropout.rows) * dropout.row_step
+    start = dropout_line(dropout, line)
     return dropout.start + (start + column * dropout.column_step).to(tl.int64) * WIDTH
 
 
@@ -863,9 +881,10 @@ if has_gluon():
             acc = hopper.warpgroup_mma(
                 operands[block], weight.permute((1, 0)), acc, use_acc=block > 0, is_async=True
             )
-            if not RESIDENT and block > 0 and block % PER_STAGE == 0:
-                acc = hopper.warpgroup_mma_wait(1, (acc,))  # The stage before has then been read.
-                consumer_release(ring, index - 1)
+            if not RESIDENT and block > 0:
+                acc = hopper.warpgroup_mma_wait(1, (acc,))  # The block before has then been read.
+                if block % PER_STAGE == 0:
+                    consumer_release(ring, index - 1)
             if OVERLAP is not None:
                 state = OVERLAP(state, block, len(operands))
         acc = hopper.warpgroup_mma_wait(0, (acc,))
@@ -881,6 +900,17 @@ if has_gluon():
         """
         acc, _ = multiply_overlapped(operands, weights, RESIDENT, None, ())
         return acc
+
+    @gluon.jit
+    def smem_operands(room: Smem, COUNT: gl.constexpr, counter: gl.tensor) -> gl.tuple:
+        """The first COUNT blocks, as left operands in a loop that has this counter.
+
+        Their addresses seem to depend on it. The compiler would otherwise keep them all in registers, and spill.
+        """
+        operands: gl.tuple = ()
+        for block in gl.static_range(COUNT):
+            operands = operands + (room.index(block + (counter >> 31)),)
+        return operands
 
     @gluon.jit
     def fast_sigmoid(logit: gl.tensor, SCALE: gl.constexpr) -> gl.tensor:
@@ -906,8 +936,9 @@ if has_gluon():
     #     mask -> scale (1 warp) ----------> [mask, corner] <------empty------ (2 or 3 warpgroups)
     #     weights -> load (1 warp) ----------> [weight ring] <--full, empty--> all of them
     #
-    # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
-    # it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
+    # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile, in registers as far as
+    # they go, and multiplies it by 128 packed rows a *step*. While one gates and stores a step, another has the
+    # tensor cores.
     class SubtileSource(NamedTuple):
         """x, on its way in through cp.async. A subtile is a run of a tile's positions."""
 
@@ -920,6 +951,7 @@ if has_gluon():
 
         normed: Smem  # [C_BLOCKS, 64 positions, 64]
         mask: Smem  # [64 positions]
+        moments: gl.tuple  # x's, as [MOMENTS, 64 positions, 1], or () if the finish finds its own
         corner: Smem  # a message: the tile's row and offset in the planes
         full: Smem  # a barrier for each warpgroup, so that it cannot mistake another's phase for its own
         empty: Smem
@@ -930,10 +962,17 @@ if has_gluon():
         scale: gl.tensor
         splits: gl.tensor
 
+    class OwnBlocks(NamedTuple):
+        """A multiplying warpgroup's part of shared memory."""
+
+        out: StagedOutput
+        room: gl.tuple  # Smem for the first blocks of its tile if the registers cannot hold them all, or ()
+
     class MultiplyInputs(NamedTuple):
         handover: Handover
         weights: Ring
         bias: Smem  # [STEPS, 128], or () if the layer has none
+        moments: gl.tensor  # where to store x's, or ()
         tiling: Tiling
         steps: gl.tensor  # until the program's last tile is done
 
@@ -977,6 +1016,21 @@ if has_gluon():
         hopper.async_copy.commit_group()
 
     @gluon.jit
+    def hand_over_moments(moments: Smem, FIRST: gl.constexpr, pivot: gl.tensor, stats: RowStats) -> None:
+        """Those of a subtile, which starts at the tile's position FIRST."""
+        ROWS: gl.constexpr = pivot.shape[0]
+        moments.index(PIVOT).slice(FIRST, ROWS).store(pivot)
+        moments.index(RSTD).slice(FIRST, ROWS).store(stats.rstd)
+        moments.index(SHIFT).slice(FIRST, ROWS).store(stats.shift)
+
+    @gluon.jit
+    def store_moments(moments: Smem, target: gl.tensor, tile: gl.tensor, tiles: gl.tensor) -> None:
+        layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
+        target += tile * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
+        for row in gl.static_range(MOMENTS):
+            gl.store(target + row * 64 * tiles.to(gl.int64), moments.index(row).load(layout))
+
+    @gluon.jit
     def normalise_role(
         source: SubtileSource,
         handover: Handover,
@@ -1017,6 +1071,8 @@ if has_gluon():
                 stats = row_stats(centred, eps, 64 * C_BLOCKS)
                 if part == 0:
                     hopper.mbarrier.wait(handover.empty, (iteration & 1) ^ 1)
+                if len(handover.moments):
+                    hand_over_moments(handover.moments[0], part * ROWS, pivot, stats)
                 for block in gl.static_range(C_BLOCKS):
                     gamma = gammas[block]
                     if RELOAD_GAMMA:
@@ -1068,7 +1124,7 @@ if has_gluon():
 
     @gluon.jit
     def multiply_role(
-        out: StagedOutput,
+        own: OwnBlocks,
         inputs: MultiplyInputs,
         WARPGROUP: gl.constexpr,
         OPERAND_BLOCKS: gl.constexpr,
@@ -1077,7 +1133,9 @@ if has_gluon():
     ) -> None:
         """A step gives a block of left or right, from its values and gates, or two blocks of the output gate."""
         handover = inputs.handover
+        out = own.out
         C_BLOCKS: gl.constexpr = handover.normed.shape[0]
+        SMEM_BLOCKS: gl.constexpr = own.room[0].shape[0] if len(own.room) else 0
         WARPGROUPS: gl.constexpr = handover.full.shape[0]
         STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
         RESIDENT: gl.constexpr = inputs.weights.stages.shape[0] == STEPS * C_BLOCKS
@@ -1090,17 +1148,29 @@ if has_gluon():
             hopper.mbarrier.wait(handover.full.index(WARPGROUP), iteration // WARPGROUPS & 1)
             row, offset, _ = read_message(handover.corner)
             mask = handover.mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
+            for c_block in gl.static_range(SMEM_BLOCKS):
+                own.room[0].index(c_block).store(handover.normed.index(c_block).load(mma_layout(64)))
+            if SMEM_BLOCKS:
+                hopper.fence_async_shared()  # The tensor cores must see them. Each warp reads its own rows.
             normed: gl.tuple = ()
-            for c_block in gl.static_range(C_BLOCKS):
+            for c_block in gl.static_range(SMEM_BLOCKS, C_BLOCKS):
                 normed = normed + (
                     handover.normed.index(c_block).load(gl.DotOperandLayout(0, mma_layout(128), 2)),
                 )
+            if len(handover.moments):
+                tile = iteration * gl.num_programs(0) + gl.program_id(0)
+                store_moments(handover.moments[0], inputs.moments, tile, inputs.tiling.tiles)
             arrive(handover.empty)
 
             for step in range(next_step, next_step + STEPS):
                 block = step % STEPS
                 index = (block if RESIDENT else step) * C_BLOCKS
-                acc = multiply(normed, WeightBlocks(inputs.weights, index, iteration == WARPGROUP), RESIDENT)
+                operands = normed
+                if SMEM_BLOCKS:
+                    operands = smem_operands(own.room[0], SMEM_BLOCKS, step) + normed
+                acc = multiply(
+                    operands, WeightBlocks(inputs.weights, index, iteration == WARPGROUP), RESIDENT
+                )
                 if BIASED:
                     acc += inputs.bias.index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
                 first, second = halves(acc)  # [64 positions, 64 channels]
@@ -1124,6 +1194,7 @@ if has_gluon():
         weights: TMA,
         planes: TMA,
         x: gl.tensor,
+        moments: gl.tensor,  # written here, or None
         # Tables
         input_affine: gl.tensor,
         bias: gl.tensor,  # or None
@@ -1151,6 +1222,7 @@ if has_gluon():
         X_STAGES: gl.constexpr,
         WEIGHT_STAGES: gl.constexpr,
         STAGING: gl.constexpr,
+        SMEM_BLOCKS: gl.constexpr,
     ) -> None:
         STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
         tiling = Tiling(n, rows, columns, tiles, row_step)
@@ -1169,12 +1241,18 @@ if has_gluon():
         tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         full = make_barriers(WARPGROUPS, ARRIVALS=2)
         empty = make_barriers(1, ARRIVALS=1).index(0)
-        handover = Handover(normed, tile_mask, allocate_messages(1).index(0), full, empty)
+        tile_moments: gl.tuple = ()
+        if moments is not None:
+            tile_moments = (gl.allocate_shared_memory(gl.float32, [MOMENTS, 64, 1], plain),)
+        handover = Handover(normed, tile_mask, tile_moments, allocate_messages(1).index(0), full, empty)
         ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), CONSUMERS=WARPGROUPS)  # [128, 64]
-        stagings: gl.tuple = ()
+        rooms: gl.tuple = ()
         for _ in gl.static_range(WARPGROUPS):
-            stagings = stagings + (allocate_blocks(planes, STAGING),)
-        outs = [StagedOutput(planes, staging) for staging in stagings]
+            room: gl.tuple = ()
+            if SMEM_BLOCKS:
+                room = (gl.allocate_shared_memory(gl.float16, [SMEM_BLOCKS, 64, 64], weights.layout),)
+            rooms = rooms + (room,)
+        owns = [OwnBlocks(StagedOutput(planes, allocate_blocks(planes, STAGING)), room) for room in rooms]
         end_prologue()
         gl.store(next_tile, 0, gl.program_id(0) == 0)
 
@@ -1184,14 +1262,14 @@ if has_gluon():
         if BIASED:
             biases = request_table(bias, STEPS, 128)
             hopper.async_copy.wait_group(0)
-        inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
+        inputs = MultiplyInputs(handover, ring, biases, () if moments is None else moments, tiling, steps)
         mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
         if WARPGROUPS == 2:
             gl.warp_specialize(
                 [
                     (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                    (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
-                    (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (owns[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (owns[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                     (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                     (mask_role, (mask_tables, handover, tiling)),
                 ],
@@ -1202,9 +1280,9 @@ if has_gluon():
             gl.warp_specialize(
                 [
                     (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                    (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
-                    (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
-                    (multiply_role, (outs[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (owns[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (owns[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                    (multiply_role, (owns[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                     (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                     (mask_role, (mask_tables, handover, tiling)),
                 ],
@@ -1353,7 +1431,7 @@ if has_gluon():
             worker_num_regs=[232, 40],
         )
 
-    # ==== kernels/hopper/tiles.py: What both finishes share: the queue of tiles, and the loading and reading of their blocks.
+    # ==== kernels/hopper/tiles.py: What the finishes share: the queue of tiles, and the loading and reading of their blocks.
     #
     # Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
     # through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
@@ -1411,10 +1489,8 @@ if has_gluon():
         return index
 
     @gluon.jit
-    def consume_block(
-        ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1
-    ) -> gl.tensor:
-        """A block, as float32 [positions, channels]. Then it frees the RELEASE stages that end with this one."""
+    def consume_raw(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr) -> gl.tensor:
+        """A block, as [positions, channels]. Then it frees the RELEASE stages that end with this one."""
         stage = consumer_wait(ring, index).block
         block = stage.reshape([stage.shape[1], stage.shape[2]])
         if PLANES:
@@ -1423,7 +1499,14 @@ if has_gluon():
         if RELEASE:
             hopper.fence_async_shared()  # Otherwise the TMA can refill a stage before a slow read of it.
             consumer_release(ring, index + 1 - RELEASE, RELEASE)
-        return widen(values)
+        return values
+
+    @gluon.jit
+    def consume_block(
+        ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1
+    ) -> gl.tensor:
+        """`consume_raw`, as float32."""
+        return widen(consume_raw(ring, index, PLANES, RELEASE))
 
     @gluon.jit
     def channel_row(table: Smem, row: gl.tensor) -> gl.tensor:
@@ -1441,8 +1524,8 @@ if has_gluon():
 
     @gluon.jit
     def as_operand(block: gl.tensor) -> gl.tensor:
-        """As the left operand of a wgmma, in registers."""
-        return gl.convert_layout(block.to(gl.float16), gl.DotOperandLayout(0, block.type.layout, 2), True)
+        """A 16-bit block as the left operand of a wgmma, in registers."""
+        return gl.convert_layout(block, gl.DotOperandLayout(0, block.type.layout, 2), True)
 
     # ==== kernels/hopper/finish.py: Pass 3 on Hopper, with the gate before the output projection: a persistent kernel with three roles.
     #
@@ -1588,7 +1671,7 @@ if has_gluon():
                 x_tile = centre(read_x(rings.x, iteration * C_BLOCKS, C_BLOCKS), eps)
                 for block in gl.static_range(C_BLOCKS):
                     normed = normalise_centred(x_tile, tables.input_affine, block, INPUT_GAMMA, INPUT_BETA)
-                    x = x + (as_operand(normed),)
+                    x = x + (as_operand(normed.to(gl.float16)),)
 
             # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
             first = iteration * PLANE_BLOCKS
@@ -1603,7 +1686,7 @@ if has_gluon():
                 else:
                     gate = consume_block(rings.planes, (2 * iteration + 1) * H_BLOCKS + block, True)
                 normed = normalise_centred(product, tables.product_affine, block, PRODUCT_GAMMA, PRODUCT_BETA)
-                z = z + (as_operand(normed * gate),)
+                z = z + (as_operand((normed * gate).to(gl.float16)),)
 
             for c_block in range(C_BLOCKS):
                 update = multiply(
@@ -2023,6 +2106,19 @@ def unscale_update(
 
 
 @triton.jit
+def find_factors(
+    dropout: tl.tensor, steps: tl.tuple, rows: tl.tensor, at: Positions, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Pointers to the dropout mask for these positions, if there is one."""
+    if dropout is None:
+        return 0
+    else:
+        batch_step, row_step, column_step = steps
+        layout = DropoutMask(dropout, batch_step, row_step, column_step, rows)
+        return dropout_at(layout, at.line, at.column + at.inside, WIDTH)
+
+
+@triton.jit
 def store_result(
     update: tl.tensor,
     y: tl.tensor,
@@ -2101,6 +2197,10 @@ def finish_kernel(
     if gate is None:
         x = rows_in_x(x, at, n, DIM)
         normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, BLOCK)
+        if OUTPUTS >= DIM:  # x is then spent before the product takes its place in shared memory.
+            every = tl.arange(0, OUTPUTS)
+            logit = multiply_blocks(normed, gate_weights, every)
+            gates = output_gate(logit, gate_bias, every).to(weights.dtype.element_ty)
     else:
         gate += plane_offsets(at, gate_stride)[:, None]
     if not GATE_LAST:
@@ -2111,17 +2211,17 @@ def finish_kernel(
         z *= gates.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
-    factors: tl.tensor = ()
-    if dropout is not None:
-        layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
-        factors = dropout_at(layout, at.line, at.column + at.inside, DROPOUT_WIDTH)
+    dropout_steps = dropout_batch_step, dropout_row_step, dropout_column_step
+    factors = find_factors(dropout, dropout_steps, rows, at, DROPOUT_WIDTH)
     for first in range(0, DIM, OUTPUTS):
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
         update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32))
         update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
-        if gate is None:
+        if gate is None and OUTPUTS >= DIM:
+            update *= gates.to(tl.float32)
+        elif gate is None:
             update *= output_gate(multiply_blocks(normed, gate_weights, outputs), gate_bias, outputs)
         elif GATE_LAST:
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
@@ -2632,6 +2732,7 @@ class Problem:
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
     stores_normed: bool = False  # The first norm has a kernel of its own, which writes the buffer "normed".
+    late_norm: bool = False  # The finish multiplies the raw product, and is handed x's moments.
     tables_apart: bool = True  # Otherwise they follow the product in its buffer.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
@@ -2681,6 +2782,10 @@ class Problem:
     @property
     def stored_gates(self) -> int:
         return 0 if self.recompute_gate or 1 not in self.sides else round_up(self.gates, TILE)
+
+    @property
+    def stores_moments(self) -> bool:
+        return self.late_norm and 1 in self.sides
 
     @property
     def operand_channels(self) -> int:
@@ -2891,6 +2996,7 @@ class HopperProject(Config):
     x_stages: int  # subtiles
     weight_stages: int  # of 128 rows by 64 columns
     staging: int  # blocks on their way out, for each warpgroup
+    smem_blocks: int  # of a warpgroup's tile, for which there are no registers
 
 
 @dataclass(frozen=True)
@@ -2959,7 +3065,7 @@ KIB = 1024
 
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
+    problem = replace(problem, stores_normed=not tile_stays_on_sm(problem))
     return problem, Kernels(
         pack=Pack(rows=4),
         project=replace(portable_project(problem, support), fallback=support.reason),
@@ -2968,10 +3074,10 @@ def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kerne
     )
 
 
-def tile_stays_on_sm(problem: Problem, support: Support) -> bool:
-    """Without wgmma a normalised tile has to lie in registers, and for TF32x3 it must do so twice over."""
+def tile_stays_on_sm(problem: Problem) -> bool:
+    """A wider tile leaves too few programs to an SM, and for TF32x3 it would lie there twice over."""
     widest = problem.dim
-    return not problem.variant.ieee and widest <= (384 if support.wgmma else 128)
+    return not problem.variant.ieee and widest <= 128
 
 
 def full_precision(support: Support) -> Precision:
@@ -2989,21 +3095,17 @@ def portable_project(problem: Problem, support: Support) -> Project:
 
 
 def untiled_project(problem: Problem, support: Support) -> Project:
-    if not support.wgmma:
-        channels = 64 if has_deep_stages(support) else 32
-        return Project(positions=128, channels=channels, depth=64, warps=4, stages=2)
-    depth = 64 if problem.padded_dim % 128 else 128
-    if problem.dim <= 128:
-        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2)
-    return Project(positions=64, channels=128, depth=depth, warps=4)
+    if support.wgmma:
+        return Project(positions=128, channels=64, depth=problem.padded_dim, warps=8, stages=2)
+    return Project(positions=128, channels=64, depth=64, warps=4, stages=2 if has_deep_stages(support) else 1)
 
 
 def tiled_project(problem: Problem, support: Support) -> TiledProject:
     norm = NormTiles(32 if problem.dim <= 256 else 16, warps=4)
     if problem.variant.ieee:
-        return TiledProject(
-            128, 32, depth=16, warps=4, stages=3, norm=norm, precision=full_precision(support)
-        )
+        channels, depth = (64, 32) if support.wgmma else (32, 16)
+        precision = full_precision(support)
+        return TiledProject(128, channels, depth=depth, warps=4, stages=3, norm=norm, precision=precision)
     return TiledProject(128, 64, depth=64 if has_deep_stages(support) else 32, warps=4, stages=3, norm=norm)
 
 
@@ -3013,7 +3115,8 @@ def portable_contract(
     """For planes of this dtype, in either pass. cuBLAS takes an N above `longest`."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         why = "because cuBLAS might use TF32"
-        return Contract(64, 64, depth=32, warps=4, stages=2, precision=full_precision(support), why=why)
+        ours = Contract(64, 64, depth=32, warps=4, stages=2, precision=full_precision(support), why=why)
+        return replace(ours, rows=128, warps=8, stages=3) if support.wgmma and problem.variant.ieee else ours
     side = 64 if problem.n <= 128 else 128
     ours = Contract(side, side, depth=64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
@@ -3025,7 +3128,7 @@ def portable_finish(problem: Problem, support: Support) -> Finish:
 
 def untiled_finish(problem: Problem, support: Support) -> Finish:
     if problem.recompute_gate:
-        return Finish(positions=64, outputs=32, warps=4, stages=2 if has_deep_stages(support) else 1)
+        return Finish(64, 32, warps=4, stages=2) if has_deep_stages(support) else Finish(64, 128, warps=4)
     row_bytes = problem.padded_hidden * problem.operand.itemsize
     most = 512 if has_deep_stages(support) else 256
     side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
@@ -3074,8 +3177,8 @@ def hopper_obstacle(problem: Problem) -> str:
         return "the Hopper kernels have no full float32 mode"
     if torch.float64 in (problem.dtype, problem.variant.output):
         return "the Hopper kernels take no float64"
-    if problem.dim % 64 or problem.dim > 384:  # A tile of x has to fit a warpgroup's registers.
-        return f"the Hopper kernels need a dim that is a multiple of 64 up to 384, not {problem.dim}"
+    if problem.dim % 64 or problem.dim > 512:  # Each warpgroup's tile of x has to stay on the SM.
+        return f"the Hopper kernels need a dim that is a multiple of 64 up to 512, not {problem.dim}"
     return ""
 
 
@@ -3090,12 +3193,14 @@ def finish_obstacle(problem: Problem) -> str:
 def hopper_project(problem: Problem, support: Support) -> HopperProject:
     c_blocks = problem.dim // 64
     warpgroups = 3 if c_blocks <= 2 else 2
-    subtile_rows = 64 if c_blocks == 1 else 16
+    smem_blocks = max(0, c_blocks - 6)  # A warpgroup's registers hold 6 blocks of its tile.
+    subtile_rows = 64 if c_blocks == 1 else 8 if smem_blocks else 16
     subtile_bytes = subtile_rows * problem.dim * problem.dtype.itemsize
-    x_stages = max(2, min(8, 32 * KIB // subtile_bytes))
+    x_stages = max(2, min(8, (16 if smem_blocks else 32) * KIB // subtile_bytes))
 
     free = HOPPER_SMEM - x_stages * subtile_bytes
     free -= (c_blocks + warpgroups) * BLOCK_BYTES  # the normalised tile, and a staging block for each
+    free -= warpgroups * smem_blocks * BLOCK_BYTES
     if problem.biased:
         free -= problem.projection_steps * 128 * torch.float32.itemsize
     weight_stages = min(problem.projection_steps * c_blocks, free // (2 * BLOCK_BYTES))  # These matter most.
@@ -3103,12 +3208,13 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     return HopperProject(
         num_sms=support.num_sms,
         warpgroups=warpgroups,
-        registers=128 if warpgroups == 3 else 176 if c_blocks <= 4 else 192,
+        registers=128 if warpgroups == 3 else 176 if c_blocks <= 4 else 200 if smem_blocks else 192,
         subtile_rows=subtile_rows,
         row_threads=8 if c_blocks <= 4 else 16,
         x_stages=x_stages,
         weight_stages=weight_stages,
         staging=2 if free >= warpgroups * BLOCK_BYTES else 1,
+        smem_blocks=smem_blocks,
     )
 
 
@@ -3414,12 +3520,16 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Steps:
 
 
 if has_gluon():
-    # ==== kernels/hopper/launches.py: From a configuration to its launch: the Hopper kernels.
-    def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes) -> Descriptor:
-        """The array at `start`, moved in swizzled blocks."""
+    # ==== kernels/hopper/launches.py: From a configuration to its launch: the Hopper kernels that the leaderboard's formula takes too.
+    MOMENTS_START = Pointer("moments", 0, torch.float32)
+
+    def describe(
+        start: Pointer, shape: Sizes, strides: Sizes, block: Sizes, swizzle: int = 128
+    ) -> Descriptor:
+        """The array at `start`, moved in blocks."""
 
         def build(base: torch.Tensor) -> TensorDescriptor:
-            layout = gl.NVMMASharedLayout(128, 8 * base.element_size(), len(shape))
+            layout = gl.NVMMASharedLayout(swizzle, 8 * base.element_size(), len(shape))
             return TensorDescriptor(base, list(shape), list(strides), list(block), layout)
 
         return Descriptor(start, build)
@@ -3463,6 +3573,7 @@ if has_gluon():
                 tables.projection, problem.projection_steps * 128, problem.dim, (128, 64)
             ),
             planes=describe_planes(operand_in(planes, problem), channels),
+            moments=MOMENTS_START if problem.stores_moments else NOTHING,
             next_tile=tables.next_tile,
             C_BLOCKS=problem.dim // 64,
             OPERAND_BLOCKS=problem.operand_channels // 64,
@@ -3490,19 +3601,22 @@ if has_gluon():
         arguments |= dict(tiles=tiles, LEFT_TRANSPOSED=gemm.left.transposed)
         yield persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
 
-    def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
-        """The weights come `width` columns at a time."""
+    def finish_arguments(config: HopperFinish, problem: Problem, width: int) -> Arguments:
+        """What every finish takes. The weights come `width` columns at a time."""
         tables = lay_out_tables(problem)
         positions = 64 * config.warpgroups
         gate_weights = tables.projection.plus(4 * problem.hidden * problem.dim)
-        arguments = dict(
-            constants(config, kernel) | tile_arguments(problem, positions) | own,
+        return dict(
+            tile_arguments(problem, positions),
             **window_arguments(problem, "input_affine", "product_affine", "output_affine", "next_tile"),
             product=describe_planes(product_operand(problem), problem.hidden, positions),
             gate_weights=describe_weights(gate_weights, problem.gates, problem.dim, (64, width)),
             weights=describe_weights(tables.output, problem.dim, problem.hidden, (64, width)),
             y=describe_pairs(window_corner(problem, result=True), problem, positions),
         )
+
+    def launch_finish(kernel: Any, config: HopperFinish, arguments: Arguments) -> Launch:
+        """For a kernel whose warpgroups are one role."""
         if config.warpgroups == 1:
             return persistent(kernel, 2 * config.num_sms, arguments, warps=4, registers=128)
         return persistent(kernel, config.num_sms, arguments, warps=8, registers=168)
@@ -3516,15 +3630,13 @@ if has_gluon():
             source = describe_planes(
                 operand_in(planes, problem, problem.operand_channels), problem.gates, positions
             )
-        yield launch_finish(
-            finish_hopper_kernel,
-            config,
-            problem,
-            width=64,
+        arguments = dict(
+            constants(config, finish_hopper_kernel) | finish_arguments(config, problem, width=64),
             gate_source=source,
             C_BLOCKS=problem.dim // 64,
             H_BLOCKS=problem.hidden // 64,
         )
+        yield launch_finish(finish_hopper_kernel, config, arguments)
 
 
 # ==== forward/passes.py: The passes, in order, for the whole, chunked and sharded schedules.
@@ -3553,6 +3665,9 @@ def pass_buffers(problem: Problem) -> dict[str, Buffer]:
         "product": Buffer((problem.product.elements,), problem.plane_dtype),
     }
     buffers[problem.tables_tensor] = tables_buffer(problem)
+    if problem.late_norm:
+        buffers["moments"] = Buffer((len(Moment) * problem.tiles * TILE,), torch.float32)
+        buffers["row sums"] = Buffer((problem.dim,), torch.float32)
     return buffers | normed_buffer(problem)
 
 
@@ -3589,7 +3704,7 @@ def plan_whole(
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
     # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once.
-    slow = problem.variant.dropout or problem.stores_normed
+    slow = problem.variant.dropout or problem.stores_normed or problem.late_norm
     fast_start = None if slow else FastStart(tables=problem.tables_tensor, planes="planes")
     outputs = problem.variant.target, *saved
     return LaunchList(steps, pass_inputs(problem), buffers, outputs, x.device, fast_start)

@@ -90,12 +90,18 @@ BLOCKS = {
 
 
 @torch.no_grad()
+def with_random_weights(layer: nn.Module) -> nn.Module:
+    """In eval. Many weights start at zero, which would hide a wrong result."""
+    for parameter in layer.parameters():
+        if parameter.dim() == 2:
+            parameter.normal_(std=parameter.shape[1] ** -0.5)
+    return layer.eval()
+
+
+@torch.no_grad()
 def measure(block: Block, device: str) -> Iterator[Row]:
     torch.manual_seed(0)
-    default = block.build(block.width).to(device).eval()
-    for parameter in default.parameters():
-        if parameter.dim() == 2:  # Many start at zero, which would hide a wrong result.
-            parameter.normal_(std=parameter.shape[1] ** -0.5)
+    default = with_random_weights(block.build(block.width).to(device))
     patched = copy.deepcopy(default)
     patch(patched)
     for n in block.lengths:

@@ -20,7 +20,7 @@ from trimul.functional import (
     triangle_multiplicative_update,
 )
 from trimul.hosts.survey import explain_model
-from trimul.kernels.backward.configs import BackwardChoice, HopperFused
+from trimul.kernels.backward.configs import BackwardChoice, HopperFused, HopperWide
 from trimul.kernels.configs import Config, CublasContract
 from trimul.problem.sizes import Problem
 from trimul.problem.weights import Mask, Weights
@@ -102,7 +102,7 @@ def backward_kernels(choice: BackwardChoice, decision: Decision) -> str:
         accuracy = "float32 throughout"
     else:
         accuracy = "TF32 operands summed in float32"
-    kind = "Hopper kernels" if isinstance(choice.layers, HopperFused) else "portable kernels"
+    kind = "Hopper kernels" if isinstance(choice.layers, HopperFused | HopperWide) else "portable kernels"
     if decision.support.family == "interpreter":
         kind += ", interpreted,"
     text = f"{kind} for the gradients"

@@ -51,8 +51,8 @@ def test_explain_names_the_kernel(pretend, no_launches, support, call, label, an
         (AMPERE, {}, ["project", "finish"], "A100 is not a Hopper GPU"),
         (HOPPER, {"dim": 96}, ["project", "finish"], "not 96"),
         (HOPPER, {"precision": "ieee"}, ["project", "finish"], "no full float32 mode"),
-        (HOPPER, {"hidden": 512}, ["finish"], "a multiple of 64 up to 384, not 512"),
-        (HOPPER, {"hidden": 32}, ["finish"], "a multiple of 64 up to 384, not 32"),
+        (HOPPER, {"hidden": 500}, ["finish"], "a multiple of 64 up to 512, not 500"),
+        (HOPPER, {"hidden": 32}, ["finish"], "a multiple of 64 up to 512, not 32"),
         (
             ("interpreter", "it is set"),
             {},

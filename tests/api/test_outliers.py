@@ -9,10 +9,11 @@ from torch.nn.functional import layer_norm, linear
 
 from trimul import triangle_multiplicative_update as update
 
-DIM, HIDDEN = pick(gpu=(128, 128), interpreter=(64, 16))
 LARGE = pytest.mark.xdist_group("large")
+# N, C and H. At 256, Hopper's finish multiplies the raw product, and normalises afterwards.
+GPU_SIZES = [(384, 128, 128), (384, 256, 256), pytest.param((1024, 128, 128), marks=LARGE)]
 # With N = 2, the outlier's gradient is one sum of four terms, which nearly cancel.
-each_length = pytest.mark.parametrize("n", pick(gpu=[384, pytest.param(1024, marks=LARGE)], interpreter=[3]))
+each_size = pytest.mark.parametrize("size", pick(gpu=GPU_SIZES, interpreter=[(3, 64, 16)]), ids=str)
 BOUND, GRADIENT_BOUND = 2e-3, 3e-3
 
 
@@ -44,7 +45,7 @@ def doubled(call):
 def centred_by_the_first_norm(call, channel=3, size=1e3):
     call["x"][..., channel] += size
     call["norm_in_weight"].fill_(0.09 * size)
-    call["norm_in_bias"] = -0.09 * size * layer_norm(call["x"], (DIM,)).mean((0, 1, 2))
+    call["norm_in_bias"] = -0.09 * size * layer_norm(call["x"], call["x"].shape[-1:]).mean((0, 1, 2))
 
 
 def centred_in_the_first_channel(call, size=2e3):
@@ -59,13 +60,14 @@ def centred_and_huge(call):
 
 def centred_by_the_second_norm(call):
     """One channel of left and right is a large constant, so the product's is too."""
+    hidden = len(call["norm_out_weight"])
     call["mask"].fill_(1)
     for name in ("p_in_weight", "g_in_weight"):
-        call[name][[3, HIDDEN + 3]] = 0
-    call["g_in_bias"][[3, HIDDEN + 3]] = 0
-    call["p_in_bias"][[3, HIDDEN + 3]] = 32
+        call[name][[3, hidden + 3]] = 0
+    call["g_in_bias"][[3, hidden + 3]] = 0
+    call["p_in_bias"][[3, hidden + 3]] = 32
     z = product(call["x"], call["mask"], call)[1]
-    normed = layer_norm(z, (HIDDEN,)).flatten(0, 2)
+    normed = layer_norm(z, (hidden,)).flatten(0, 2)
     call["norm_out_weight"].fill_(1 / normed.std(0).median().item())
     call["norm_out_bias"] = -call["norm_out_weight"] * normed.mean(0)
 
@@ -91,11 +93,12 @@ def shut_gates(call):
 CENTRED = (centred_by_the_first_norm, centred_in_the_first_channel, centred_by_the_second_norm)
 
 
-def draw(n, device, change=None, batch=1):
+def draw(size, device, change=None, batch=1):
+    n, dim, hidden = size
     if device.type == "cuda":
-        need_memory(36 * (n / 1024) ** 2)
-    call = random_weights(DIM, HIDDEN, bias=True, device=device)
-    call |= {"x": normal(batch, n, n, DIM, device=device), "mask": random_mask(batch, n, n, device=device)}
+        need_memory(36 * (n / 1024) ** 2 * dim / 128)
+    call = random_weights(dim, hidden, bias=True, device=device)
+    call |= {"x": normal(batch, n, n, dim, device=device), "mask": random_mask(batch, n, n, device=device)}
     if change:
         change(call)
     return call
@@ -121,16 +124,16 @@ def assert_tf32_class(call, found):
     assert {name: error for name, error in errors.items() if not error <= GRADIENT_BOUND} == {}
 
 
-@each_length
+@each_size
 @pytest.mark.parametrize("change", CENTRED)
-def test_an_outlier_that_a_bias_centres_costs_no_accuracy(device, family, change, n):
-    call = draw(n, device, change)
+def test_an_outlier_that_a_bias_centres_costs_no_accuracy(device, family, change, size):
+    call = draw(size, device, change)
     assert_tf32_class(call, result_and_gradients(update, call))
 
 
-@each_length
-def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, n):
-    call = draw(n, device, batch=2)
+@each_size
+def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, size):
+    call = draw(size, device, batch=2)
     before = result_and_gradients(update, call)
     call["x"][0] = 1e3 * call["x"][0].flip(-1)
     call["mask"][0] *= 1e4
@@ -140,14 +143,25 @@ def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, n):
     assert_tf32_class(call, after)
 
 
-@each_length
+@each_size
 @pytest.mark.parametrize(
     "change", [*CENTRED, centred_and_huge, beside_a_large_mask, opposite_outliers, shut_gates]
 )
-def test_a_bfloat16_result_is_no_worse_than_autocasts(device, family, change, n):
-    call = draw(n, device, change)
+def test_a_bfloat16_result_is_no_worse_than_autocasts(device, family, change, size):
+    call = draw(size, device, change)
     want = as_hosts_do(**doubled(last_element(call)))
     with torch.autocast(device.type, torch.bfloat16):
         ours, theirs = update(**call)[-1:], as_hosts_do(**last_element(call))
     assert ours.dtype == theirs.dtype == torch.bfloat16
     assert relative_error(ours, want) <= relative_error(theirs, want)
+
+
+@each_size
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_product_whose_channels_all_agree_leaves_only_the_second_norms_bias(device, family, autocast, size):
+    call = draw(size, device)
+    for name in ("p_in_weight", "p_in_bias", "g_in_weight", "g_in_bias"):
+        call[name][1:] = call[name][0]
+    want = as_hosts_do(**doubled(call))
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        assert relative_error(update(**call), want) <= (4.3e-3 if autocast else BOUND)

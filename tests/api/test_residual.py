@@ -95,9 +95,32 @@ def test_either_works_alone(device, family, direction):
 @pytest.mark.parametrize("shape", ["boltz", "openfold"])
 @pytest.mark.parametrize("form", [RING, STORED, ODD, Form(256, 256, BF16, False)], ids=str)
 def test_each_kind_of_finish(device, fastest_family, form, shape):
-    claims = {"finish": "portable"} if form in (STORED, ODD) else {"finish_resident": False}
+    claims = {"finish": "portable"} if form in (STORED, ODD) else {"late_norm": True}
     assert_path(Outline(*form, n=N), "hopper", **claims)
     Call(device, SHAPES[shape], form).check(2 * BOUNDS[form.dtype] if form == ODD else None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("shape", ["whole", "unbatched", "esmfold"])
+def test_the_wide_finish_finds_the_mask_for_each_block_of_a_bounded_call(
+    device, use_family, shape, direction
+):
+    use_family("hopper")
+    call = Call(device, SHAPES[shape], RING, n=200, direction=direction)
+    assert_path(Outline(*RING, n=200), "hopper", late_norm=True)
+    bound = 2**25
+    assert "one operand whole" in call(explain, max_workspace_bytes=bound)
+    call.check()
+    call.check(max_workspace_bytes=bound)
+
+
+@pytest.mark.gpu
+def test_a_mask_and_a_residual_that_fill_the_widest_finishs_ring(device, use_family):
+    use_family("hopper")
+    form = Form(512, 512, F32, False)
+    assert_path(Outline(*form, n=N), "hopper", late_norm=True, finish_stages=4)
+    Call(device, form=form).check()
 
 
 @pytest.mark.parametrize("shape", ["boltz", "whole"])

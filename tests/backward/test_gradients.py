@@ -170,14 +170,18 @@ LAYERS_ON_HOPPER = {
     ((64, 128), BF16): dict(backward="fused", backward_per_sm=1),
     ((136, 130), F32): dict(backward="tiled"),
     ((64, 64), BF16): dict(backward="fused", backward_per_sm=2),  # Two programs share an SM.
-    ((256, 256), BF16): dict(backward="tiled"),
-    ((384, 384), BF16): dict(backward="tiled"),
+    ((136, 144), BF16): dict(backward="tiled", backward_input_gradient=None),  # cuBLAS takes that.
+    ((256, 256), BF16): dict(backward="wide"),
+    ((384, 384), BF16): dict(backward="wide"),
+    ((512, 512), BF16): dict(backward="wide", backward_operand_stages=3),  # the shortest rings
+    ((448, 64), BF16): dict(backward="wide"),  # The result's values need more room than the planes leave.
+    ((64, 192), BF16): dict(backward="wide"),
 }
 """The path of each GPU case of `test_widths_and_missing_biases`."""
 
 
 @pytest.mark.parametrize(("widths", "dtype"), LAYERS_ON_HOPPER, ids=short)
-def test_other_widths_take_the_portable_layers(widths, dtype):
+def test_other_widths_take_their_layers(widths, dtype):
     assert_path(outline(widths, dtype), "hopper", **LAYERS_ON_HOPPER[widths, dtype])
 
 
@@ -190,6 +194,10 @@ def test_other_widths_take_the_portable_layers(widths, dtype):
         pytest.param((64, 64), BF16, (), marks=gpu),
         pytest.param((256, 256), BF16, (), marks=gpu),
         pytest.param((384, 384), BF16, (), marks=gpu),
+        pytest.param((136, 144), BF16, ("p_in_bias",), marks=gpu),
+        pytest.param((512, 512), BF16, (), marks=gpu),
+        pytest.param((448, 64), BF16, ("p_in_bias", "g_out_bias"), marks=gpu),
+        pytest.param((64, 192), BF16, ("g_in_bias", "p_out_bias"), marks=gpu),
     ],
     ids=short,
 )

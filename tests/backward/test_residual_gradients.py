@@ -73,6 +73,14 @@ def test_under_autocast_with_a_float32_sum(device, family, shape):
     check(draw_sum(device, shape, dtype=F32), torch.autocast(device.type, BF16)(update), BOUNDS[BF16])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "dtype"), [("BN11", F32), ("B1NC", BF16)], ids=str)
+def test_wide_layers(device, shape, dtype):
+    assert_path(outline((256, 256), BF16), "hopper", backward="wide")
+    call = draw_sum(device, shape, dtype=dtype, widths=(256, 256), batch=(2,))
+    check(call, torch.autocast(device.type, BF16)(update), BOUNDS[BF16])
+
+
 def test_a_float32_mask_beside_bfloat16(device):
     call = draw_sum(device, "BN11", dtype=BF16)
     check(call | {"dropout_mask": call["dropout_mask"].float()}, result=F32)

@@ -253,7 +253,7 @@ def test_an_h100_warns_only_of_a_shape_that_its_kernels_cannot_serve(device, use
     use_family("hopper")
     assert warnings_from([Case(8, 1, 128)], device) == []
     (warning,) = warnings_from([SMALL, SMALL], device)
-    assert "multiple of 64 up to 384, not 32" in str(warning.message)
+    assert "multiple of 64 up to 512, not 32" in str(warning.message)
 
 
 @pytest.mark.parametrize("wanted", ["x", "weights"])

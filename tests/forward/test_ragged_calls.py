@@ -29,8 +29,9 @@ def test_the_leaderboards_calls():
 
 def test_the_models_calls():
     paths = [
-        dict(project="hopper", finish_resident=True, backward="hopper"),
-        dict(project="hopper", finish_resident=False, backward="tiled"),
+        dict(project="hopper", late_norm=False, backward="hopper"),
+        dict(project="hopper", late_norm=True, backward="wide"),
+        dict(project_smem_blocks=2, finish_smem_blocks=7, backward="wide"),
         dict(project="portable", finish="portable", backward="fused"),
         dict(tiled=True, backward="tiled"),
     ]

@@ -116,8 +116,8 @@ def extra_bytes(call, device):
 
 
 HOPPER_PATHS = {
-    RESIDENT: dict(project="hopper", finish="hopper", gate="recomputed", finish_resident=True),
-    RING: dict(project="hopper", finish="hopper", gate="recomputed", finish_resident=False),
+    RESIDENT: dict(project="hopper", finish="hopper", gate="recomputed", late_norm=False),
+    RING: dict(project="hopper", finish="hopper", gate="recomputed", late_norm=True),
     STORED: dict(project="hopper", finish="portable", gate="stored"),
     ODD: dict(project="portable", finish="portable", gate="stored", tiled=False),
     TILED: dict(project="portable", finish="portable", gate="recomputed", tiled=True),

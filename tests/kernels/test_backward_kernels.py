@@ -34,6 +34,7 @@ pytest.importorskip("triton")
 import trimul.kernels.backward
 from trimul.backward import steps
 from trimul.backward.context import Context
+from trimul.kernels.backward.configs import HopperWide
 from trimul.kernels.rules.choose import choose_backward
 from trimul.kernels.rules.portable import is_roomy
 
@@ -60,7 +61,7 @@ CASES = pick(
         "fused": Case(128, 128, BF16),
         "fused-padded": Case(59, 17, BF16, incoming=True, centred=False),
         "tiled": Case(128, 128, F32, incoming=True),
-        "tiled-wide": Case(256, 256, BF16),
+        "wide": Case(256, 192, BF16),
         "tiled-wide-padded": Case(136, 130, F32, ieee=True, centred=False),
     },
     interpreter={
@@ -69,6 +70,7 @@ CASES = pick(
         # Two splits again, and half of the last run lies beyond the positions.
         "tiled": Case(40, 24, F32, batch=3, n=11, incoming=True),
         "tiled-wide-padded": Case(72, 67, F32, n=2, ieee=True, centred=False),
+        "tiled-with-cublas": Case(136, 136, BF16, n=2),
     },
 )
 
@@ -344,6 +346,37 @@ def check_layer_step(walk, step, before, changed, done):
                 assert_close(total, twin, walk.share, f"{kernel}, {partials}")
 
 
+def check_wide_gate(walk, step, before, changed):
+    from trimul.backward.wide import dlinear_at
+
+    layer, context = walk.layers[id(step)], walk.context
+    partials = f"bias partials of {layer.name}"
+    assert changed == {"planes", partials}
+    twin = gate_twin(walk, before, layer)
+    for row, part in zip((layer.row, layer.row + layer.outputs), twin.chunk(2, 1), strict=True):
+        place = slice(start := dlinear_at(context, row).element, start + part.numel())
+        assert_close(walk.tensors["planes"][place], part.T, walk.share, f"{layer.name}, from row {row}")
+        before["planes"][place] = walk.tensors["planes"][place]
+    assert bits(before["planes"]).equal(bits(walk.tensors["planes"])), "it wrote to another layer's rows"
+    sums = walk.tensors[partials].view(-1, twin.shape[1]).sum(0)
+    assert_close(sums, twin.sum(0), walk.share, partials)
+
+
+def check_wide_step(walk, step, before, changed):
+    """cuBLAS's products and the sums of partials have no twins here, and show in the gradients at the end."""
+    kernel, context = name_of(step), walk.context
+    if kernel == "gate_backward_hopper":
+        check_wide_gate(walk, step, before, changed)
+    elif kernel == "norm_backward":
+        norm = context.out_norm if "dproduct" in step.tensors else context.norm
+        dnormed = before[norm.dnormed.tensor].double().view(-1, norm.width)
+        twin = norm_backward_twin(walk, before, norm, dnormed)
+        assert changed == {norm.dsource.tensor}
+        assert_close(walk.read(norm.dsource.tensor), twin, walk.share, kernel)
+    elif not changed <= {"dfolded", "dfolded bias", "dnormed product", "dnormed x"}:
+        check_other_step(walk, step, before, changed)
+
+
 def check_other_step(walk, step, before, changed):
     kernel, context, after = name_of(step), walk.context, walk.tensors
     if kernel == "join":
@@ -390,7 +423,9 @@ def test_each_step_matches_its_twin(device, family, case):
     done = {}  # the buffers that each layer has written
     for step in walk.steps:
         before, changed = walk.run(step)
-        if layer := walk.layers.get(id(step)):
+        if isinstance(walk.context.choice.layers, HopperWide):
+            check_wide_step(walk, step, before, changed)
+        elif layer := walk.layers.get(id(step)):
             check_layer_step(walk, step, before, changed, done.setdefault(layer.name, set()))
             done[layer.name] |= changed
         else:

@@ -13,6 +13,7 @@ from trimul.kernels.configs import (
     GateLastFinish,
     HopperFinish,
     HopperProject,
+    WideFinish,
 )
 from trimul.kernels.rules.choose import choose_backward, choose_kernels
 from trimul.runtime.release import triton_release
@@ -23,12 +24,13 @@ TENSOR_MEMORY = 512  # columns
 LONG = Call(n=200, cublas=False)  # the largest tiles of the contraction
 EVERY_OPTION = Call(dtype=torch.bfloat16, model=True, incoming=True, biases=True, mask=None)
 
-# The widths of real models: two programs to an SM; again; weights through the ring; smem blocks.
+# The widths of real models: two programs to an SM; again; the wide finish.
 SQUARE = [
     EVERY_OPTION._replace(dim=64, hidden=64, add=True),
-    *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256, 384)),
+    *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256)),
 ]
 SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few addresses on the stack.
+WIDEST_SPILL_BYTES = 2 * SPILL_BYTES  # 3.9 also copies a wgmma's operands, which at 512 fill the registers.
 PORTABLE_SPILL_BYTES = 256
 SPILLS_BOUNDED = ("sm_80", "sm_89", "sm_100", "sm_120")
 IEEE = Call(model=True, incoming=True, ieee=True, biases=True, residual=True)
@@ -41,12 +43,14 @@ CALLS = {
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with weights that are not resident; the gate is stored
         *SQUARE,
+        Call(128, 256),  # The finish's weights are not resident.
         BOLTZ,
         OPENFOLD,
-        Call(384, 384, model=True, add=True),  # x does not fit the ring
+        BOLTZ._replace(dim=512, hidden=512),  # Blocks wait in shared memory, in both kernels.
+        OPENFOLD._replace(dim=256, hidden=256),  # The dropout mask passes through the ring.
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
     ],
-    "sm_90": [LONG, Call(384), Call(512, 512, dtype=torch.bfloat16, model=True)],
+    "sm_90": [LONG, IEEE, Call(512, 512, dtype=torch.bfloat16, model=True)],
     "sm_80": [
         EVERY_OPTION._replace(n=200, cublas=False, add=True),
         BOLTZ._replace(dim=384, hidden=384),
@@ -89,6 +93,7 @@ def build():
 
 KERNEL_NAMES = {
     configs.Pack: ["pack"],
+    configs.LateNormPack: ["pack", "pack_late_norm"],
     configs.Project: ["project"],
     configs.TiledProject: ["project_norm", "project_tiled"],
     configs.HopperProject: ["project_hopper"],
@@ -99,6 +104,7 @@ KERNEL_NAMES = {
     configs.TiledFinish: ["finish_norm", "finish_tiled"],
     configs.GateFirstFinish: ["finish_hopper"],
     configs.GateLastFinish: ["finish_gate_last"],
+    configs.WideFinish: ["finish_wide"],
 }
 
 
@@ -113,9 +119,10 @@ def test_a_call_compiles_and_fits(build, target, call):
     assert_fit(binaries, target)
     assert isinstance(kernels.project, HopperProject) == (target == "hopper")
     if call.dim % 64 == call.hidden % 64 == 0:  # Only the first norm's pivots are read one at a time.
-        assert max(binary.narrow_accesses for binary in binaries[1:]) <= 24
+        assert max(binary.narrow_accesses for binary in binaries if "pack" not in binary.name) <= 24
     if target == "hopper" and call.hidden % 64 == 0:
-        assert_no_spills(binaries)
+        assert_no_spills(binaries[:-1])
+        assert binaries[-1].spill_bytes <= (WIDEST_SPILL_BYTES if call.dim == 512 else SPILL_BYTES)
         two_can_share = binaries[-1].shared_memory <= 113 * 1024
         assert two_can_share or kernels.finish.warpgroups == 2
 
@@ -133,7 +140,7 @@ def assert_fit(binaries, target):
         assert binary.tensor_memory <= TENSOR_MEMORY, binary.name
         # The Hopper projection's early loads rely on this order: see test_pdl.py.
         dependent = target == "hopper" and any(
-            name in binary.name for name in ("pack", "hopper", "gate_last")
+            name in binary.name for name in ("pack", "hopper", "gate_last", "wide")
         )
         assert binary.dependent_launch == (("wait", "launch_dependents") if dependent else ()), binary.name
 
@@ -143,12 +150,15 @@ FUSED = ("renormalise", "layer_backward")
 HOPPER_FUSED = ("result_backward_hopper", "operand_backward_hopper")
 TILED = ("renormalise", "gate_backward", "weight_gradient", "input_gradient")
 WIDE = (*TILED, "norm_backward")  # No tile spans a norm's row.
+BY_CUBLAS = ("renormalise", "gate_backward", "weight_gradient", "norm_backward")
+HOPPER_WIDE = ("renormalise", "gate_backward_hopper", "norm_backward")
 BACKWARD_CALLS = [
+    ("hopper", BOLTZ._replace(dim=256, hidden=256, backward=True), HOPPER_WIDE),
     ("hopper", TRAINING._replace(dtype=torch.float32, autocast=True), HOPPER_FUSED),  # x takes most room
     ("sm_90", TRAINING, FUSED),  # the fullest shared memory
     ("sm_100", TRAINING, FUSED),  # all of the tensor memory
     ("sm_80", TRAINING._replace(residual=True), TILED),
-    ("sm_89", TRAINING._replace(dim=512, hidden=512), WIDE),
+    ("sm_89", TRAINING._replace(dim=512, hidden=512), BY_CUBLAS),
     ("sm_120", TRAINING._replace(dim=384, hidden=384, dtype=torch.float32, ieee=True), WIDE),
     ("gfx942", TRAINING._replace(dim=256, hidden=256, dtype=torch.float32), WIDE),
     ("sm_100", TRAINING._replace(dim=40, hidden=24, dtype=torch.float32), TILED),
@@ -181,10 +191,7 @@ def test_a_backward_pass_with_the_residual_compiles_and_fits(build, target, call
     binaries = build(target, call._replace(backward=True))
     assert_fit(binaries, target)
     if target == "hopper":
-        *others, last = (binary for binary in binaries if "hopper" in binary.name)
-        assert_no_spills(others)
-        # Adding the residual's gradient leaves it up to six registers short, depending on the release.
-        assert last.name == "operand_backward_hopper_kernel" and last.spill_bytes <= SPILL_BYTES + 24
+        assert_no_spills(binary for binary in binaries if "hopper" in binary.name)
 
 
 def portable_rules(config):
@@ -203,15 +210,15 @@ def rules(target, call):
     project, finish = kernels.project, kernels.finish
     yield kernels.contract.otherwise if isinstance(kernels.contract, CublasContract) else kernels.contract
     if isinstance(project, HopperProject):
+        yield "smem blocks in the projection", project.smem_blocks > 0
         yield from ((name, getattr(project, name)) for name in ("warpgroups", "subtile_rows", "staging"))
     else:
         yield from portable_rules(project)
     if isinstance(finish, HopperFinish):
         yield from (("finish", name, getattr(finish, name)) for name in ("warpgroups", "staging"))
-        if isinstance(finish, GateLastFinish):
-            yield from (("smem blocks", finish.smem_blocks > 0), ("resident", finish.resident))
-            yield "x fits the ring", finish.stages >= problem.dim // 64 * problem.dtype.itemsize // 2
-        else:
+        if isinstance(finish, WideFinish):
+            yield "smem blocks", finish.smem_blocks > 0
+        elif not isinstance(finish, GateLastFinish):
             weights = problem.dim * problem.hidden * (1 + problem.recompute_gate) // 64**2
             yield "resident", finish.weight_stages >= weights
         yield "recompute_gate and gate_last", problem.recompute_gate, call.model

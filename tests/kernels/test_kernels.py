@@ -1,6 +1,7 @@
 """Each pass against its twin in PyTorch. Buffers start as NaN, so whatever a pass fails to write shows."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,10 +13,10 @@ from torch.nn.functional import layer_norm, linear, pad
 from trimul.dispatch.decision import decide
 from trimul.forward.whole import plan_whole, whole_schedule
 from trimul.harness.measure import relative_error, tolerance_used
-from trimul.kernels.configs import HopperContract, HopperFinish, HopperProject
+from trimul.kernels.configs import Finish, HopperContract, HopperFinish, HopperProject
 from trimul.kernels.rules.portable import portable_contract
 from trimul.naive import naive_update
-from trimul.problem.constants import TILE
+from trimul.problem.constants import TILE, Moment
 from trimul.problem.sizes import Problem, Variant, round_up
 from trimul.problem.tables import lay_out_tables, mask_splits, tables_buffer
 from trimul.problem.weights import Weights
@@ -40,6 +41,7 @@ CASES = pick(
         "model-odd-count-of-stored-gates": (192, 100, MODEL),
         "model-weights-not-resident": (256, 256, MODEL),
         "model-smem-blocks": (384, 384, MODEL),
+        "smem-blocks-in-the-projection": (512, 128, Variant()),
         "tiled-odd-count-of-stored-gates": (400, 150, Variant()),
         "model-tiled": (400, 150, MODEL),
     },
@@ -145,17 +147,22 @@ def call(request, family, device):
     assert isinstance(kernels.finish, HopperFinish) == (on_hopper and hidden % 64 == 0)
     buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
     pack = plan_pass(kernels.pack, problem, mask.stride(), False)
-    run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer)
+    handed_on = {
+        "moments": torch.full((len(Moment) * problem.tiles * TILE,), math.nan, device=device),
+        "row sums": torch.full((dim,), math.nan, device=device),
+    }
+    run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer, **handed_on)
     return SimpleNamespace(
         problem=problem,
         kernels=kernels,
         project=plan_pass(kernels.project, problem, "planes"),
-        finish=plan_pass(kernels.finish, problem, "planes"),
         x=x,
         mask=mask,
         weights=weights,
         buffer=buffer,
         tables=read_tables(problem, buffer),
+        handed_on=handed_on,
+        moments=handed_on["moments"].view(len(Moment), BATCH, N, -1, 1)[:, :, :, :N],
         normal=source.normal,
     )
 
@@ -215,8 +222,21 @@ def test_pack_scales_so_that_the_product_nearly_fills_float16_at_worst(call):
     assert worst.min() >= 2**12  # Rounding each side's scale up to a power of two may cost a bit.
 
 
+def assert_packed_for_a_late_norm(call):
+    """The sums take the weights as they were rounded."""
+    tables, weights = call.tables, call.weights
+    scale, bias = 2**15 * tables.output_affine.double()
+    folded_out = tables.output.double() * scale[:, None] / tables.product_affine[0]
+    assert_close(folded_out, weights.out * weights.out_norm_weight)
+    assert_close(2**15 * call.handed_on["row sums"], folded_out.sum(1), 2**-18)
+    shift = (weights.out_norm_bias / weights.out_norm_weight).double()
+    assert_close(bias, weights.out_bias + folded_out @ shift, 2**-16)
+
+
 def test_pack_keeps_the_second_norm_and_the_output_projection_equivalent(call):
     dim, hidden, tables, weights = call.problem.dim, call.problem.hidden, call.tables, call.weights
+    if call.problem.late_norm:
+        return assert_packed_for_a_late_norm(call)
     out = (tables.output.float() * tables.output_affine[0, :, None])[:dim, :hidden]
     out = 2**15 * out  # which the output gate brings
     for row, vector in ((1, weights.out_norm_weight), (2, weights.out_norm_bias)):
@@ -236,7 +256,19 @@ def test_project(call, device):
     problem = call.problem
     buffer, planes = new_planes(problem, problem.planes, device)
     normed_buffer, normed = new_normed(problem, device)
-    run(call.project, device, x=call.x, tables=call.buffer, planes=buffer, normed=normed_buffer)
+    run(
+        call.project,
+        device,
+        x=call.x,
+        tables=call.buffer,
+        planes=buffer,
+        normed=normed_buffer,
+        **call.handed_on,
+    )
+    if problem.late_norm:
+        pivot, rstd, shift = call.moments
+        standardised = layer_norm(call.x.double(), (problem.dim,), eps=problem.variant.eps)
+        assert_close((call.x - pivot) * rstd + shift, standardised, 2**-18)
     if problem.stores_normed:
         assert_close(normed[:, :, :N, : problem.dim], norm_twin(problem, call.tables, call.x))
         assert not normed[..., problem.dim :].any()
@@ -255,6 +287,12 @@ def test_project(call, device):
 
 
 def test_finish(call, device):
+    check_finish(call, call.kernels.finish, device)
+    if type(call.kernels.finish) is Finish and call.problem.recompute_gate:  # An A100 takes several steps.
+        check_finish(call, replace(call.kernels.finish, outputs=32), device)
+
+
+def check_finish(call, config, device):
     problem = call.problem
     product_buffer, product = new_planes(problem, problem.product, device)
     # In true units z is then about as large as the root of MODEL's eps, so a wrong scale shows too.
@@ -273,9 +311,12 @@ def test_finish(call, device):
     else:
         gate = planes[:, :, :N, 2 * problem.padded_hidden :][..., : problem.gates]
         gate.copy_(2**15 * call.normal(*gate.shape).sigmoid())
+    variance, mean = torch.var_mean(call.x, -1, correction=0, keepdim=True)
+    rstd = (variance + problem.variant.eps).rsqrt()
+    call.moments.copy_(torch.stack([mean + 1, rstd, rstd]))
     y = torch.full_like(call.x, math.nan)
-    sources = dict(x=call.x, planes=stored, normed=normed_buffer, tables=call.buffer)
-    run(call.finish, device, product=product_buffer, y=y, **sources)
+    sources = dict(x=call.x, planes=stored, normed=normed_buffer, tables=call.buffer, **call.handed_on)
+    run(plan_pass(config, problem, "planes"), device, product=product_buffer, y=y, **sources)
     assert_close(y, finish_twin(problem, call.weights, product[:, :, :N] * scale, gate))
 
 
@@ -338,9 +379,11 @@ def test_contract(batch, n, library, incoming, output, device, fastest_family):
         (192, 192, torch.float16),  # the last stage of each row of weights is half empty
         (256, 256, torch.bfloat16),  # x comes again among the weights
         (256, 256, torch.float32),
-        (320, 64, torch.bfloat16),  # x waits in the ring for its moments
+        (320, 64, torch.bfloat16),
+        (64, 320, torch.bfloat16),  # one block of the result
         (384, 384, torch.bfloat16),  # part of the product waits in shared memory
-        (384, 384, torch.float32),  # x comes three times
+        (448, 192, torch.float32),  # part of x waits there in the projection
+        (512, 512, torch.bfloat16),  # the shortest ring
     ],
     ids=str,
 )

@@ -190,6 +190,7 @@ def compile_call(target_name, call, bundle=None):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(decider, "find_support", return_value=target.support),
         mock.patch.object(torch, "bmm"),
+        mock.patch.object(torch, "mm"),
     ):
         decided = decider.decide_forward(x, mask, weights, call.problem.variant)
         if call.backward:

@@ -11,7 +11,7 @@ import torch
 
 from trimul.dispatch import decision
 from trimul.dispatch.arguments import weights_by_name
-from trimul.kernels.backward.configs import Fused, HopperFused, Tiled
+from trimul.kernels.backward.configs import Fused, HopperFused, HopperWide, Tiled
 from trimul.kernels.configs import GateFirstFinish, HopperProject
 from trimul.problem.sizes import Variant
 from trimul.runtime.release import interpreting
@@ -22,7 +22,7 @@ A100 = Support("portable", "A100 is not a Hopper GPU", 108, 163 * 1024)
 GPUS = {"hopper": H100, "portable": A100}
 
 LABELS = {"Hopper kernel": "hopper", "portable kernel": "portable", "cuBLAS": "cublas"}
-LAYERS = {HopperFused: "hopper", Fused: "fused", Tiled: "tiled"}
+LAYERS = {HopperFused: "hopper", HopperWide: "wide", Fused: "fused", Tiled: "tiled"}
 
 
 class Outline(NamedTuple):
@@ -63,6 +63,7 @@ def path_of(choice):
     path = {
         "gate": "recomputed" if problem.recompute_gate else "stored",
         "tiled": problem.stores_normed,
+        "late_norm": problem.late_norm,
         "gate_blocks": problem.stored_gates // 64,
         "steps": problem.projection_steps,
     }

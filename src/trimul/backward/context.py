@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles
+from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles, HopperWide, operands_problem
 from trimul.kernels.configs import NormTiles
 from trimul.problem.constants import TILE
 from trimul.problem.parameters import GROUPS
 from trimul.problem.sizes import Planes, Problem
 from trimul.problem.tables import lay_out_tables
-from trimul.runtime.launch import NOTHING, Buffer, Launch, Pointer
+from trimul.runtime.launch import NOTHING, Buffer, HostStep, Launch, Pointer
 
 
 class Norm(NamedTuple):
@@ -77,6 +77,7 @@ class Context:
         self.dbias = self.floats("dfolded bias", rows)
         self.scaled_mask = self.floats("scaled mask", self.positions)
         self.shifts = self.floats("shifts", dim + hidden)
+        self.planes = self.describe_planes()
         self.norm = self.describe_norm(product=False, wanted="x" in wanted)
         self.out_norm = self.describe_norm(
             product=True, wanted="x" in wanted or self.needs("operands", "norm").biases
@@ -89,6 +90,18 @@ class Context:
 
     def floats(self, name: str, count: int) -> Pointer:
         return self.buffer(name, count, torch.float32)
+
+    def zero(self, start: Pointer, count: int) -> HostStep:
+        return HostStep(lambda whole: whole[start.element :][:count].zero_(), [start.tensor])
+
+    def describe_planes(self) -> Pointer:
+        """Left and right. For wide layers on Hopper the buffer holds more: see `wide.dlinear_at`."""
+        problem = operands_problem(self.problem)
+        count = problem.planes.elements
+        if isinstance(self.choice.layers, HopperWide):
+            beyond = (2 * problem.hidden + problem.dim) * self.positions
+            count = max(count + beyond, 2 * problem.dim * self.positions)
+        return self.buffer("planes", count, problem.plane_dtype)
 
     def needs(self, *groups: str) -> Needs:
         fields = [field for group in groups for field in GROUPS[group] if field in self.wanted]

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trimul.backward.context import Context, Layer, Norm
+from trimul.backward.cublas import Matrix, cublas_product, dense
 from trimul.backward.norms import norm_backward
-from trimul.kernels.backward.configs import Fused, GemmTiles, HopperFused, Tiled, span
+from trimul.backward.partials import add_up, count_splits, partial_size, partials_of
+from trimul.kernels.backward.configs import Fused, GemmTiles, HopperFused, HopperWide, Tiled, span
 from trimul.kernels.backward.gate import gate_backward_kernel
 from trimul.kernels.backward.layer import layer_backward_kernel
 from trimul.kernels.backward.linear import input_gradient_kernel, weight_gradient_kernel
-from trimul.kernels.backward.parameters import add_up_kernel
 from trimul.kernels.launches import NO_DROPOUT, dropout_arguments, loop_count
 from trimul.problem.sizes import ceil_div
 from trimul.runtime.launch import NOTHING, Arguments, Launch, Pointer, Step
@@ -28,6 +29,10 @@ def layer_backward(context: Context, layer: Layer) -> Iterator[Step]:
     choice = context.choice.layers
     if isinstance(choice, HopperFused):
         return fused_on_hopper(context, layer)
+    if isinstance(choice, HopperWide):
+        from trimul.backward.wide import wide_layer_steps
+
+        return wide_layer_steps(context, layer, choice)
     return fused(context, layer, choice) if isinstance(choice, Fused) else tiled(context, layer, choice)
 
 
@@ -48,35 +53,6 @@ def gate_arguments(context: Context, layer: Layer) -> Arguments:
     )
 
 
-def count_splits(context: Context, most: int) -> int:
-    """Each needs room for a copy of the weights' gradients, so a small problem gets few."""
-    return max(1, min(most, context.positions // 1024))
-
-
-def partial_size(context: Context, layer: Layer) -> int:
-    return layer.outputs * (context.problem.dim + layer.value_norm.width + 2)
-
-
-def partials_of(context: Context, layer: Layer, splits: int) -> Pointer:
-    return context.floats(f"partials of {layer.name}", splits * partial_size(context, layer))
-
-
-def add_up(context: Context, layer: Layer, splits: int) -> Launch:
-    rows, columns = 32, 256
-    arguments = dict(
-        partials=partials_of(context, layer, splits),
-        dweights=context.dweights.plus(layer.row * context.problem.dim),
-        dbias=context.dbias.plus(layer.row),
-        splits=splits,
-        steps=loop_count(ceil_div(splits, rows)),
-        WIDTH=partial_size(context, layer),
-        BIASES=2 * layer.outputs,
-        ROWS=rows,
-        COLUMNS=columns,
-    )
-    return Launch(add_up_kernel, ceil_div(partial_size(context, layer), columns), arguments, {"num_warps": 8})
-
-
 def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Step]:
     from trimul.backward.hopper import hopper_steps
 
@@ -84,7 +60,7 @@ def fused_on_hopper(context: Context, layer: Layer) -> Iterator[Step]:
     partials = partials_of(context, layer, splits) if layer.biases else NOTHING
     yield from hopper_steps(context, layer, splits, partials)
     if layer.biases:
-        yield add_up(context, layer, splits)
+        yield add_up(context, layer, partials, splits, partial_size(context, layer))
 
 
 def fused(context: Context, layer: Layer, tiles: Fused) -> Iterator[Launch]:
@@ -92,6 +68,7 @@ def fused(context: Context, layer: Layer, tiles: Fused) -> Iterator[Launch]:
     through = norm.wanted and (layer.result or layer.last)
     out = norm.dsource if through else norm.dnormed if norm.wanted else NOTHING
     dnormed = context.norm.dnormed if context.norm.wanted else NOTHING
+    partials = partials_of(context, layer, splits) if layer.biases else NOTHING
     yield context.launch(
         layer_backward_kernel,
         splits,
@@ -103,7 +80,7 @@ def fused(context: Context, layer: Layer, tiles: Fused) -> Iterator[Launch]:
         dresidual=norm.dresidual if through else NOTHING,
         x_out=dnormed if layer.result else out,
         product_out=out if layer.result else NOTHING,
-        partials=partials_of(context, layer, splits) if layer.biases else NOTHING,
+        partials=partials,
         splits=splits,
         steps=loop_count(ceil_div(context.positions, tiles.positions * splits)),
         DIM_SPAN=span(context.problem.dim),
@@ -113,10 +90,10 @@ def fused(context: Context, layer: Layer, tiles: Fused) -> Iterator[Launch]:
         WEIGHTS=layer.weights,
     )
     if layer.biases:
-        yield add_up(context, layer, splits)
+        yield add_up(context, layer, partials, splits, partial_size(context, layer))
 
 
-def tiled(context: Context, layer: Layer, choice: Tiled) -> Iterator[Launch]:
+def tiled(context: Context, layer: Layer, choice: Tiled) -> Iterator[Step]:
     outputs, tiles = layer.outputs, choice.gate
     dlinear = context.buffer(f"dlinear of {layer.name}", context.positions * 2 * outputs)
     channels = min(tiles.columns, span(outputs))
@@ -136,8 +113,10 @@ def tiled(context: Context, layer: Layer, choice: Tiled) -> Iterator[Launch]:
     if layer.biases:
         yield from weight_gradients(context, layer, linears, dlinear, choice.weight_gradient)
     for linear in linears:
-        if linear.norm.wanted:
+        if linear.norm.wanted and choice.input_gradient:
             yield from input_gradient(context, layer, linear, dlinear, choice.input_gradient)
+        elif linear.norm.wanted:
+            yield from input_gradient_by_cublas(context, layer, linear, dlinear)
 
 
 def weight_gradients(
@@ -169,7 +148,7 @@ def weight_gradients(
             DEPTH=tiles.depth,
             WEIGHTS=layer.weights,
         )
-    yield add_up(context, layer, splits)
+    yield add_up(context, layer, partials, splits, size)
 
 
 def input_gradient(
@@ -201,4 +180,19 @@ def input_gradient(
         PRODUCT=norm.product,
     )
     if complete and not through:
+        yield norm_backward(context, norm)
+
+
+def input_gradient_by_cublas(
+    context: Context, layer: Layer, linear: Linear, dlinear: Pointer
+) -> Iterator[Step]:
+    norm = linear.norm
+    weights = context.weights.plus((layer.row + linear.row) * context.problem.dim)
+    yield cublas_product(
+        Matrix(dlinear.plus(linear.row), (context.positions, linear.outputs), (2 * layer.outputs, 1)),
+        dense(weights, linear.outputs, norm.width),
+        dense(norm.dnormed, context.positions, norm.width),
+        add=not layer.result,
+    )
+    if norm.product or layer.last:
         yield norm_backward(context, norm)

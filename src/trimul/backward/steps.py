@@ -4,7 +4,7 @@ All that it needs saved is x, the product, the tables and any dropout mask. No s
 input gives the same bits.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,7 @@ from trimul.backward.context import Context, Layer
 from trimul.backward.layers import layer_backward
 from trimul.backward.norms import renormalise
 from trimul.forward.passes import normed_buffer, packed_densely
-from trimul.kernels.backward.configs import BackwardChoice, HopperFused, operands_problem, span
+from trimul.kernels.backward.configs import BackwardChoice, HopperFused, HopperWide, operands_problem, span
 from trimul.kernels.backward.fold import fold_kernel, unfold_kernel
 from trimul.kernels.backward.parameters import JOIN_RUN, join_kernel
 from trimul.kernels.planner import plan_pass
@@ -33,10 +33,15 @@ def backward_steps(context: Context, weights: Weights) -> Iterator[Step]:
     if not isinstance(context.choice.layers, HopperFused):
         yield from (renormalise(context, context.norm), renormalise(context, context.out_norm))
     # dy -> the product's gradient, and a part of the first norm's.
-    yield from layer_backward(context, result_layer(context))
+    layers = [result_layer(context)]
+    yield from layer_backward(context, layers[-1])
     if context.out_norm.wanted:
         # x -> left and right -> their gradients -> the rest of the first norm's -> dx.
-        yield from operands_backward(context)
+        layers[:0] = yield from operands_backward(context)
+    if isinstance(context.choice.layers, HopperWide):  # Its layers leave their last products for now.
+        from trimul.backward.wide import first_norm_products
+
+        yield from first_norm_products(context, layers)
     # The folded layers' gradients -> the parameters'.
     yield from unfold(context)
 
@@ -73,14 +78,14 @@ def unfold(context: Context) -> Iterator[Step]:
     if not context.needs(*GROUPS).biases:
         yield HostStep(torch.Tensor.zero_, ["gradients"])
         return
-    for layer_needed, rows in (
-        (context.needs("operands", "norm").biases, slice(context.first_rows["result"])),
-        (result_layer(context).biases, slice(context.first_rows["result"], None)),
+    result = context.first_rows["result"]
+    for layer_needed, row, rows, entries in (
+        (context.needs("operands", "norm").biases, 0, result, result * dim),
+        (result_layer(context).biases, result, 2 * dim, dim * (dim + hidden)),
     ):
         if not layer_needed:  # Even the gradients that nobody asked for must not depend on fresh memory.
-            entries = slice(rows.start and rows.start * dim, rows.stop and rows.stop * dim)
-            yield zero_part(context.dweights, entries)
-            yield zero_part(context.dbias, rows)
+            yield context.zero(context.dweights.plus(row * dim), entries)
+            yield context.zero(context.dbias.plus(row), rows)
     columns = 128 if interpreting() else 8
     arguments = dict(
         joined=Pointer("joined"),
@@ -96,10 +101,6 @@ def unfold(context: Context) -> Iterator[Step]:
     yield Launch(
         unfold_kernel, ceil_div(dim, columns) + ceil_div(hidden, columns), arguments, {"num_warps": 8}
     )
-
-
-def zero_part(vector: Pointer, part: slice) -> HostStep:
-    return HostStep(lambda whole: whole[part].zero_(), [vector.tensor])
 
 
 def result_layer(context: Context) -> Layer:
@@ -134,9 +135,10 @@ def operand_layer(context: Context, name: str, grads: Operand, other: ProductAff
     )
 
 
-def operands_backward(context: Context) -> Iterator[Step]:
+def operands_backward(context: Context) -> Generator[Step, None, list[Layer]]:
+    """It returns left's layer and right's."""
     problem = operands_problem(context.problem)
-    start = context.buffer("planes", problem.planes.elements, problem.plane_dtype)
+    start = context.planes
     left = Operand(start, problem.planes)
     right = Operand(start.plus(problem.padded_hidden * problem.planes.strides[1]), problem.planes)
     dleft = Operand(context.buffer("dleft", problem.product.elements), problem.product)
@@ -146,13 +148,13 @@ def operands_backward(context: Context) -> Iterator[Step]:
     yield from project_again(context, problem)
     yield from contractions(context, (left, right), (dleft, dright))
 
-    # Right comes first, so that the planes are freed sooner.
-    yield from layer_backward(
-        context, operand_layer(context, "right", dright, ProductAffine.LEFT_SCALE, last=False)
-    )
-    yield from layer_backward(
-        context, operand_layer(context, "left", dleft, ProductAffine.RIGHT_SCALE, last=True)
-    )
+    layers = [
+        operand_layer(context, "left", dleft, ProductAffine.RIGHT_SCALE, last=True),
+        operand_layer(context, "right", dright, ProductAffine.LEFT_SCALE, last=False),
+    ]
+    for layer in reversed(layers):  # Right comes first, so that the planes are freed sooner.
+        yield from layer_backward(context, layer)
+    return layers
 
 
 def project_again(context: Context, problem: Problem) -> Iterator[Launch]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from trimul.kernels.configs import Kernels
-from trimul.problem.constants import TILE
+from trimul.problem.constants import TILE, Moment
 from trimul.problem.gemm import Gemm
 from trimul.problem.sizes import Problem
 from trimul.problem.tables import tables_buffer
@@ -63,6 +63,9 @@ def pass_buffers(problem: Problem) -> dict[str, Buffer]:
         "product": Buffer((problem.product.elements,), problem.plane_dtype),
     }
     buffers[problem.tables_tensor] = tables_buffer(problem)
+    if problem.late_norm:
+        buffers["moments"] = Buffer((len(Moment) * problem.tiles * TILE,), torch.float32)
+        buffers["row sums"] = Buffer((problem.dim,), torch.float32)
     return buffers | normed_buffer(problem)
 
 

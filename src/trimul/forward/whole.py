@@ -25,7 +25,7 @@ def plan_whole(
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
     # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once.
-    slow = problem.variant.dropout or problem.stores_normed
+    slow = problem.variant.dropout or problem.stores_normed or problem.late_norm
     fast_start = None if slow else FastStart(tables=problem.tables_tensor, planes="planes")
     outputs = problem.variant.target, *saved
     return LaunchList(steps, pass_inputs(problem), buffers, outputs, x.device, fast_start)

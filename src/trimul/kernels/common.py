@@ -10,6 +10,7 @@ from trimul.problem.constants import (
     MAX_MASK_SPLITS,
     TILE,
     InputAffine,
+    Moment,
     OutputAffine,
     ProductAffine,
 )
@@ -34,6 +35,10 @@ LEFT_SCALE = constant(ProductAffine.LEFT_SCALE.value)
 RIGHT_SCALE = constant(ProductAffine.RIGHT_SCALE.value)
 OUTPUT_SCALE = constant(OutputAffine.SCALE.value)
 OUTPUT_BIAS = constant(OutputAffine.BIAS.value)
+PIVOT = constant(Moment.PIVOT.value)
+RSTD = constant(Moment.RSTD.value)
+SHIFT = constant(Moment.SHIFT.value)
+MOMENTS = constant(len(Moment))
 
 
 class Place(NamedTuple):
@@ -196,10 +201,16 @@ def plane_offsets(at: Positions, row_stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dropout_line(dropout: DropoutMask, line: tl.tensor) -> tl.tensor:
+    """The mask's position for the first column of this line of x."""
+    element = line // dropout.rows
+    return element * dropout.batch_step + (line - element * dropout.rows) * dropout.row_step
+
+
+@triton.jit
 def dropout_at(dropout: DropoutMask, line: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Pointers to the mask for these positions of x. It has WIDTH values for each: 1, or x's channels."""
-    element = line // dropout.rows
-    start = element * dropout.batch_step + (line - element * dropout.rows) * dropout.row_step
+    start = dropout_line(dropout, line)
     return dropout.start + (start + column * dropout.column_step).to(tl.int64) * WIDTH
 
 

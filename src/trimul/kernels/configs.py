@@ -31,6 +31,11 @@ class Pack(Config):
 
 
 @dataclass(frozen=True)
+class LateNormPack(Pack):
+    """And then a kernel that packs the output projection again, for a WideFinish."""
+
+
+@dataclass(frozen=True)
 class Project(Config):
     pass_name = "project"
     positions: int
@@ -60,6 +65,7 @@ class HopperProject(Config):
     x_stages: int  # subtiles
     weight_stages: int  # of 128 rows by 64 columns
     staging: int  # blocks on their way out, for each warpgroup
+    smem_blocks: int  # of a warpgroup's tile, for which there are no registers
 
 
 @dataclass(frozen=True)
@@ -124,9 +130,17 @@ class GateFirstFinish(HopperFinish):
 
 @dataclass(frozen=True)
 class GateLastFinish(HopperFinish):
-    stages: int  # of 16 bits, for the product and x, and for the weights unless they are resident
-    resident: bool  # The weights are loaded once.
-    smem_blocks: int  # of the normalised product, for which there are no registers
+    """Its weights are resident."""
+
+    stages: int  # of 16 bits, for the product and x
+
+
+@dataclass(frozen=True)
+class WideFinish(HopperFinish):
+    """It gates last too, and its weights cycle."""
+
+    stages: int  # of 16 bits. A block of the dropout mask and one of the residual may take 4 at once.
+    smem_blocks: int  # of the product, for which there are no registers
 
 
 AnyContract = Contract | HopperContract | CublasContract

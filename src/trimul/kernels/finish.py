@@ -60,6 +60,19 @@ def unscale_update(
 
 
 @triton.jit
+def find_factors(
+    dropout: tl.tensor, steps: tl.tuple, rows: tl.tensor, at: Positions, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Pointers to the dropout mask for these positions, if there is one."""
+    if dropout is None:
+        return 0
+    else:
+        batch_step, row_step, column_step = steps
+        layout = DropoutMask(dropout, batch_step, row_step, column_step, rows)
+        return dropout_at(layout, at.line, at.column + at.inside, WIDTH)
+
+
+@triton.jit
 def store_result(
     update: tl.tensor,
     y: tl.tensor,
@@ -138,6 +151,10 @@ def finish_kernel(
     if gate is None:
         x = rows_in_x(x, at, n, DIM)
         normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, BLOCK)
+        if OUTPUTS >= DIM:  # x is then spent before the product takes its place in shared memory.
+            every = tl.arange(0, OUTPUTS)
+            logit = multiply_blocks(normed, gate_weights, every)
+            gates = output_gate(logit, gate_bias, every).to(weights.dtype.element_ty)
     else:
         gate += plane_offsets(at, gate_stride)[:, None]
     if not GATE_LAST:
@@ -148,17 +165,17 @@ def finish_kernel(
         z *= gates.to(tl.float32)
     operand = z.to(weights.dtype.element_ty)
 
-    factors: tl.tensor = ()
-    if dropout is not None:
-        layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
-        factors = dropout_at(layout, at.line, at.column + at.inside, DROPOUT_WIDTH)
+    dropout_steps = dropout_batch_step, dropout_row_step, dropout_column_step
+    factors = find_factors(dropout, dropout_steps, rows, at, DROPOUT_WIDTH)
     for first in range(0, DIM, OUTPUTS):
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
         update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32))
         update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
-        if gate is None:
+        if gate is None and OUTPUTS >= DIM:
+            update *= gates.to(tl.float32)
+        elif gate is None:
             update *= output_gate(multiply_blocks(normed, gate_weights, outputs), gate_bias, outputs)
         elif GATE_LAST:
             update *= tl.load(gate + outputs.to(tl.int64)[None, :] * gate_channel_stride).to(tl.float32)
@@ -247,8 +264,6 @@ def finish_tiled_kernel(
     update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
     update *= output_gate(logit, gate_bias, outputs)
 
-    factors: tl.tensor = ()
-    if dropout is not None:
-        layout = DropoutMask(dropout, dropout_batch_step, dropout_row_step, dropout_column_step, rows)
-        factors = dropout_at(layout, at.line, at.column + at.inside, DROPOUT_WIDTH)
+    dropout_steps = dropout_batch_step, dropout_row_step, dropout_column_step
+    factors = find_factors(dropout, dropout_steps, rows, at, DROPOUT_WIDTH)
     store_result(update, y, residual, factors, at, n, outputs, DIM, DROPOUT_WIDTH, IN_PLACE)

@@ -27,6 +27,14 @@ class ProductAffine(IntEnum):
     RIGHT_SCALE = 4
 
 
+class Moment(IntEnum):
+    """The rows of the buffer "moments". (x - pivot) * rstd + shift is the standardised x."""
+
+    PIVOT = 0
+    RSTD = 1
+    SHIFT = 2
+
+
 class OutputAffine(IntEnum):
     """The rows of the table `output_affine`: what follows the product with the packed output weights."""
 

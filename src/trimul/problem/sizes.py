@@ -88,6 +88,7 @@ class Problem:
     biased: bool = False  # Some linear layer has a bias.
     recompute_gate: bool = False  # The finish computes the output gate from x, so none is stored.
     stores_normed: bool = False  # The first norm has a kernel of its own, which writes the buffer "normed".
+    late_norm: bool = False  # The finish multiplies the raw product, and is handed x's moments.
     tables_apart: bool = True  # Otherwise they follow the product in its buffer.
     shard_rows: int | None = None  # x holds this many rows instead of n.
     part: Window | None = None  # The passes cover only this, of a batch of one.
@@ -137,6 +138,10 @@ class Problem:
     @property
     def stored_gates(self) -> int:
         return 0 if self.recompute_gate or 1 not in self.sides else round_up(self.gates, TILE)
+
+    @property
+    def stores_moments(self) -> bool:
+        return self.late_norm and 1 in self.sides
 
     @property
     def operand_channels(self) -> int:

@@ -36,12 +36,20 @@ class HopperFused:
 
 
 @dataclass(frozen=True)
+class HopperWide:
+    """A kernel for each gated layer's gate, and cuBLAS for the products after it."""
+
+    operand_stages: int  # of 64 by 64, for each warpgroup
+    result_stages: int
+
+
+@dataclass(frozen=True)
 class Tiled:
     """A kernel for each product. One whose tile spans a norm's row also takes the gradient through that."""
 
     gate: GemmTiles  # positions by outputs
     weight_gradient: GemmTiles  # outputs by inputs
-    input_gradient: GemmTiles  # positions by inputs
+    input_gradient: GemmTiles | None  # positions by inputs, or None for cuBLAS
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class BackwardChoice:
     norm: NormTiles  # both for computing it again and for its gradient
     renormalise_product: NormTiles
     out_norm: NormTiles  # for its gradient
-    layers: Fused | HopperFused | Tiled
+    layers: Fused | HopperFused | HopperWide | Tiled
     project: Project | HopperProject
     contract: AnyContract
     fallback: str = ""  # why `layers` is not of the same family as the device
@@ -67,4 +75,4 @@ def operands_problem(problem: Problem) -> Problem:
     variant = problem.variant._replace(
         output=torch.bfloat16 if dtype == torch.float16 else dtype, update=None
     )
-    return replace(problem, recompute_gate=True, variant=variant)
+    return replace(problem, recompute_gate=True, late_norm=False, variant=variant)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from trimul.kernels.hopper.gluon import gl, gluon, hopper
+from trimul.kernels.hopper.gluon import Smem, gl, gluon, hopper
 from trimul.kernels.hopper.memory import Ring, consumer_release, consumer_wait
 
 
@@ -57,9 +57,10 @@ def multiply_overlapped(
         acc = hopper.warpgroup_mma(
             operands[block], weight.permute((1, 0)), acc, use_acc=block > 0, is_async=True
         )
-        if not RESIDENT and block > 0 and block % PER_STAGE == 0:
-            acc = hopper.warpgroup_mma_wait(1, (acc,))  # The stage before has then been read.
-            consumer_release(ring, index - 1)
+        if not RESIDENT and block > 0:
+            acc = hopper.warpgroup_mma_wait(1, (acc,))  # The block before has then been read.
+            if block % PER_STAGE == 0:
+                consumer_release(ring, index - 1)
         if OVERLAP is not None:
             state = OVERLAP(state, block, len(operands))
     acc = hopper.warpgroup_mma_wait(0, (acc,))
@@ -76,6 +77,18 @@ def multiply(operands: gl.tuple, weights: WeightBlocks, RESIDENT: gl.constexpr) 
     """
     acc, _ = multiply_overlapped(operands, weights, RESIDENT, None, ())
     return acc
+
+
+@gluon.jit
+def smem_operands(room: Smem, COUNT: gl.constexpr, counter: gl.tensor) -> gl.tuple:
+    """The first COUNT blocks, as left operands in a loop that has this counter.
+
+    Their addresses seem to depend on it. The compiler would otherwise keep them all in registers, and spill.
+    """
+    operands: gl.tuple = ()
+    for block in gl.static_range(COUNT):
+        operands = operands + (room.index(block + (counter >> 31)),)
+    return operands
 
 
 @gluon.jit

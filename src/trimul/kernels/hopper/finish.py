@@ -194,7 +194,7 @@ def gate_first_role(
             x_tile = centre(read_x(rings.x, iteration * C_BLOCKS, C_BLOCKS), eps)
             for block in gl.static_range(C_BLOCKS):
                 normed = normalise_centred(x_tile, tables.input_affine, block, INPUT_GAMMA, INPUT_BETA)
-                x = x + (as_operand(normed),)
+                x = x + (as_operand(normed.to(gl.float16)),)
 
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
         first = iteration * PLANE_BLOCKS
@@ -209,7 +209,7 @@ def gate_first_role(
             else:
                 gate = consume_block(rings.planes, (2 * iteration + 1) * H_BLOCKS + block, True)
             normed = normalise_centred(product, tables.product_affine, block, PRODUCT_GAMMA, PRODUCT_BETA)
-            z = z + (as_operand(normed * gate),)
+            z = z + (as_operand((normed * gate).to(gl.float16)),)
 
         for c_block in range(C_BLOCKS):
             update = multiply(z, WeightBlocks(rings.weights, index + c_block * H_BLOCKS, arriving), RESIDENT)

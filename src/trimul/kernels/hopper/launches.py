@@ -1,4 +1,4 @@
-"""From a configuration to its launch: the Hopper kernels."""
+"""From a configuration to its launch: the Hopper kernels that the leaderboard's formula takes too."""
 
 from typing import Any
 
@@ -6,36 +6,34 @@ import torch
 
 from trimul.kernels.configs import (
     GateFirstFinish,
-    GateLastFinish,
     HopperContract,
     HopperFinish,
     HopperProject,
 )
 from trimul.kernels.hopper.contract import contract_hopper_kernel
 from trimul.kernels.hopper.finish import finish_hopper_kernel
-from trimul.kernels.hopper.finish_gate_last import FinishShape, NormShape, finish_gate_last_kernel
 from trimul.kernels.hopper.gluon import TensorDescriptor, gl
 from trimul.kernels.hopper.project import project_hopper_kernel
 from trimul.kernels.launches import (
     constants,
-    dropout_arguments,
     plan_pass,
     project_arguments,
     window_arguments,
     window_corner,
 )
-from trimul.problem.constants import InputAffine, ProductAffine
 from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
-from trimul.runtime.launch import Arguments, Descriptor, Launch, Pointer, Sizes, Steps
+from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointer, Sizes, Steps
+
+MOMENTS_START = Pointer("moments", 0, torch.float32)
 
 
-def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes) -> Descriptor:
-    """The array at `start`, moved in swizzled blocks."""
+def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes, swizzle: int = 128) -> Descriptor:
+    """The array at `start`, moved in blocks."""
 
     def build(base: torch.Tensor) -> TensorDescriptor:
-        layout = gl.NVMMASharedLayout(128, 8 * base.element_size(), len(shape))
+        layout = gl.NVMMASharedLayout(swizzle, 8 * base.element_size(), len(shape))
         return TensorDescriptor(base, list(shape), list(strides), list(block), layout)
 
     return Descriptor(start, build)
@@ -81,6 +79,7 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
         constants(config, project_hopper_kernel) | project_arguments(problem) | tile_arguments(problem, 64),
         weights=describe_weights(tables.projection, problem.projection_steps * 128, problem.dim, (128, 64)),
         planes=describe_planes(operand_in(planes, problem), channels),
+        moments=MOMENTS_START if problem.stores_moments else NOTHING,
         next_tile=tables.next_tile,
         C_BLOCKS=problem.dim // 64,
         OPERAND_BLOCKS=problem.operand_channels // 64,
@@ -110,19 +109,23 @@ def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Steps:
     yield persistent(contract_hopper_kernel, config.num_sms, arguments, warps=4, registers=168)
 
 
-def launch_finish(kernel: Any, config: HopperFinish, problem: Problem, width: int, **own: Any) -> Launch:
-    """The weights come `width` columns at a time."""
+def finish_arguments(config: HopperFinish, problem: Problem, width: int) -> Arguments:
+    """What every finish takes. The weights come `width` columns at a time."""
     tables = lay_out_tables(problem)
     positions = 64 * config.warpgroups
     gate_weights = tables.projection.plus(4 * problem.hidden * problem.dim)
-    arguments = dict(
-        constants(config, kernel) | tile_arguments(problem, positions) | own,
+    return dict(
+        tile_arguments(problem, positions),
         **window_arguments(problem, "input_affine", "product_affine", "output_affine", "next_tile"),
         product=describe_planes(product_operand(problem), problem.hidden, positions),
         gate_weights=describe_weights(gate_weights, problem.gates, problem.dim, (64, width)),
         weights=describe_weights(tables.output, problem.dim, problem.hidden, (64, width)),
         y=describe_pairs(window_corner(problem, result=True), problem, positions),
     )
+
+
+def launch_finish(kernel: Any, config: HopperFinish, arguments: Arguments) -> Launch:
+    """For a kernel whose warpgroups are one role."""
     if config.warpgroups == 1:
         return persistent(kernel, 2 * config.num_sms, arguments, warps=4, registers=128)
     return persistent(kernel, config.num_sms, arguments, warps=8, registers=168)
@@ -137,58 +140,10 @@ def plan_gate_first(config: GateFirstFinish, problem: Problem, planes: str) -> S
         source = describe_planes(
             operand_in(planes, problem, problem.operand_channels), problem.gates, positions
         )
-    yield launch_finish(
-        finish_hopper_kernel,
-        config,
-        problem,
-        width=64,
+    arguments = dict(
+        constants(config, finish_hopper_kernel) | finish_arguments(config, problem, width=64),
         gate_source=source,
         C_BLOCKS=problem.dim // 64,
         H_BLOCKS=problem.hidden // 64,
     )
-
-
-def norm_shape(config: GateLastFinish, width: int, itemsize: int, product: bool, kept: bool) -> NormShape:
-    blocks = width // 64
-    stages_per_block = itemsize // 2
-    in_registers = blocks <= 4
-    rows = ProductAffine if product else InputAffine
-    return NormShape(
-        product=product,
-        blocks=blocks,
-        stages_per_block=stages_per_block,
-        gamma_row=rows.GAMMA.value,
-        beta_row=rows.BETA.value,
-        in_registers=in_registers,
-        reloaded=not in_registers and blocks * stages_per_block > config.stages,
-        kept=kept,
-    )
-
-
-@plan_pass.register
-def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Steps:
-    dropout = dropout_arguments(problem)
-    shape = FinishShape(
-        gate_stages=ceil_div(problem.dim, 128),
-        output_stages=ceil_div(problem.hidden, 128),
-        residual=problem.variant.residual,
-        dropout_width=dropout.pop("DROPOUT_WIDTH"),
-        biased=problem.biased,
-        stages=config.stages,
-        resident=config.resident,
-        staging=config.staging,
-        smem_blocks=config.smem_blocks,
-    )
-    x_size = problem.dtype.itemsize
-    yield launch_finish(
-        finish_gate_last_kernel,
-        config,
-        problem,
-        width=128,
-        x=describe_pairs(window_corner(problem), problem, 64 * config.warpgroups, block=128 // x_size),
-        gate_bias=lay_out_tables(problem).bias.plus(4 * problem.hidden),
-        **dropout,
-        FINISH_SHAPE=shape,
-        X_NORM=norm_shape(config, problem.dim, x_size, product=False, kept=shape.residual and shape.resident),
-        PRODUCT_NORM=norm_shape(config, problem.hidden, itemsize=2, product=True, kept=False),
-    )
+    yield launch_finish(finish_hopper_kernel, config, arguments)

@@ -4,8 +4,9 @@
     mask -> scale (1 warp) ----------> [mask, corner] <------empty------ (2 or 3 warpgroups)
     weights -> load (1 warp) ----------> [weight ring] <--full, empty--> all of them
 
-The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile in registers and multiplies
-it by 128 packed rows a *step*. While one gates and stores a step, another has the tensor cores.
+The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile, in registers as far as
+they go, and multiplies it by 128 packed rows a *step*. While one gates and stores a step, another has the
+tensor cores.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,11 @@ from trimul.kernels.common import (
     CEILING,
     INPUT_BETA,
     INPUT_GAMMA,
+    MOMENTS,
+    PIVOT,
+    RSTD,
+    SHIFT,
+    RowStats,
     apply_norm,
     median,
     padded,
@@ -21,7 +27,15 @@ from trimul.kernels.common import (
     row_stats,
     scale_above,
 )
-from trimul.kernels.hopper.arithmetic import WeightBlocks, fast_sigmoid, halves, mma_layout, multiply, widen
+from trimul.kernels.hopper.arithmetic import (
+    WeightBlocks,
+    fast_sigmoid,
+    halves,
+    mma_layout,
+    multiply,
+    smem_operands,
+    widen,
+)
 from trimul.kernels.hopper.gluon import TMA, Smem, async_load, gl, gluon, hopper, sync_warps
 from trimul.kernels.hopper.memory import (
     Ring,
@@ -56,6 +70,7 @@ class Handover(NamedTuple):
 
     normed: Smem  # [C_BLOCKS, 64 positions, 64]
     mask: Smem  # [64 positions]
+    moments: gl.tuple  # x's, as [MOMENTS, 64 positions, 1], or () if the finish finds its own
     corner: Smem  # a message: the tile's row and offset in the planes
     full: Smem  # a barrier for each warpgroup, so that it cannot mistake another's phase for its own
     empty: Smem
@@ -68,10 +83,18 @@ class MaskTables(NamedTuple):
     splits: gl.tensor
 
 
+class OwnBlocks(NamedTuple):
+    """A multiplying warpgroup's part of shared memory."""
+
+    out: StagedOutput
+    room: gl.tuple  # Smem for the first blocks of its tile if the registers cannot hold them all, or ()
+
+
 class MultiplyInputs(NamedTuple):
     handover: Handover
     weights: Ring
     bias: Smem  # [STEPS, 128], or () if the layer has none
+    moments: gl.tensor  # where to store x's, or ()
     tiling: Tiling
     steps: gl.tensor  # until the program's last tile is done
 
@@ -120,6 +143,23 @@ def request_subtile(source: SubtileSource, subtile: gl.tensor, C_BLOCKS: gl.cons
 
 
 @gluon.jit
+def hand_over_moments(moments: Smem, FIRST: gl.constexpr, pivot: gl.tensor, stats: RowStats) -> None:
+    """Those of a subtile, which starts at the tile's position FIRST."""
+    ROWS: gl.constexpr = pivot.shape[0]
+    moments.index(PIVOT).slice(FIRST, ROWS).store(pivot)
+    moments.index(RSTD).slice(FIRST, ROWS).store(stats.rstd)
+    moments.index(SHIFT).slice(FIRST, ROWS).store(stats.shift)
+
+
+@gluon.jit
+def store_moments(moments: Smem, target: gl.tensor, tile: gl.tensor, tiles: gl.tensor) -> None:
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
+    target += tile * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
+    for row in gl.static_range(MOMENTS):
+        gl.store(target + row * 64 * tiles.to(gl.int64), moments.index(row).load(layout))
+
+
+@gluon.jit
 def normalise_role(
     source: SubtileSource, handover: Handover, affine: gl.tensor, eps: gl.tensor, ROW_THREADS: gl.constexpr
 ) -> None:
@@ -156,6 +196,8 @@ def normalise_role(
             stats = row_stats(centred, eps, 64 * C_BLOCKS)
             if part == 0:
                 hopper.mbarrier.wait(handover.empty, (iteration & 1) ^ 1)
+            if len(handover.moments):
+                hand_over_moments(handover.moments[0], part * ROWS, pivot, stats)
             for block in gl.static_range(C_BLOCKS):
                 gamma = gammas[block]
                 if RELOAD_GAMMA:
@@ -211,7 +253,7 @@ def skip_weights(ring: Ring, first: gl.tensor, last: gl.tensor) -> None:
 
 @gluon.jit
 def multiply_role(
-    out: StagedOutput,
+    own: OwnBlocks,
     inputs: MultiplyInputs,
     WARPGROUP: gl.constexpr,
     OPERAND_BLOCKS: gl.constexpr,
@@ -220,7 +262,9 @@ def multiply_role(
 ) -> None:
     """A step gives a block of left or right, from its values and gates, or two blocks of the output gate."""
     handover = inputs.handover
+    out = own.out
     C_BLOCKS: gl.constexpr = handover.normed.shape[0]
+    SMEM_BLOCKS: gl.constexpr = own.room[0].shape[0] if len(own.room) else 0
     WARPGROUPS: gl.constexpr = handover.full.shape[0]
     STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
     RESIDENT: gl.constexpr = inputs.weights.stages.shape[0] == STEPS * C_BLOCKS
@@ -233,17 +277,27 @@ def multiply_role(
         hopper.mbarrier.wait(handover.full.index(WARPGROUP), iteration // WARPGROUPS & 1)
         row, offset, _ = read_message(handover.corner)
         mask = handover.mask.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
+        for c_block in gl.static_range(SMEM_BLOCKS):
+            own.room[0].index(c_block).store(handover.normed.index(c_block).load(mma_layout(64)))
+        if SMEM_BLOCKS:
+            hopper.fence_async_shared()  # The tensor cores must see them. Each warp reads its own rows.
         normed: gl.tuple = ()
-        for c_block in gl.static_range(C_BLOCKS):
+        for c_block in gl.static_range(SMEM_BLOCKS, C_BLOCKS):
             normed = normed + (
                 handover.normed.index(c_block).load(gl.DotOperandLayout(0, mma_layout(128), 2)),
             )
+        if len(handover.moments):
+            tile = iteration * gl.num_programs(0) + gl.program_id(0)
+            store_moments(handover.moments[0], inputs.moments, tile, inputs.tiling.tiles)
         arrive(handover.empty)
 
         for step in range(next_step, next_step + STEPS):
             block = step % STEPS
             index = (block if RESIDENT else step) * C_BLOCKS
-            acc = multiply(normed, WeightBlocks(inputs.weights, index, iteration == WARPGROUP), RESIDENT)
+            operands = normed
+            if SMEM_BLOCKS:
+                operands = smem_operands(own.room[0], SMEM_BLOCKS, step) + normed
+            acc = multiply(operands, WeightBlocks(inputs.weights, index, iteration == WARPGROUP), RESIDENT)
             if BIASED:
                 acc += inputs.bias.index(block).load(gl.SliceLayout(0, mma_layout(128)))[None, :]
             first, second = halves(acc)  # [64 positions, 64 channels]
@@ -268,6 +322,7 @@ def project_hopper_kernel(
     weights: TMA,
     planes: TMA,
     x: gl.tensor,
+    moments: gl.tensor,  # written here, or None
     # Tables
     input_affine: gl.tensor,
     bias: gl.tensor,  # or None
@@ -295,6 +350,7 @@ def project_hopper_kernel(
     X_STAGES: gl.constexpr,
     WEIGHT_STAGES: gl.constexpr,
     STAGING: gl.constexpr,
+    SMEM_BLOCKS: gl.constexpr,
 ) -> None:
     STEPS: gl.constexpr = OPERAND_BLOCKS + (GATE_BLOCKS + 1) // 2
     tiling = Tiling(n, rows, columns, tiles, row_step)
@@ -311,12 +367,18 @@ def project_hopper_kernel(
     tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full = make_barriers(WARPGROUPS, ARRIVALS=2)
     empty = make_barriers(1, ARRIVALS=1).index(0)
-    handover = Handover(normed, tile_mask, allocate_messages(1).index(0), full, empty)
+    tile_moments: gl.tuple = ()
+    if moments is not None:
+        tile_moments = (gl.allocate_shared_memory(gl.float32, [MOMENTS, 64, 1], plain),)
+    handover = Handover(normed, tile_mask, tile_moments, allocate_messages(1).index(0), full, empty)
     ring = make_ring(allocate_blocks(weights, WEIGHT_STAGES), CONSUMERS=WARPGROUPS)  # [128, 64]
-    stagings: gl.tuple = ()
+    rooms: gl.tuple = ()
     for _ in gl.static_range(WARPGROUPS):
-        stagings = stagings + (allocate_blocks(planes, STAGING),)
-    outs = [StagedOutput(planes, staging) for staging in stagings]
+        room: gl.tuple = ()
+        if SMEM_BLOCKS:
+            room = (gl.allocate_shared_memory(gl.float16, [SMEM_BLOCKS, 64, 64], weights.layout),)
+        rooms = rooms + (room,)
+    owns = [OwnBlocks(StagedOutput(planes, allocate_blocks(planes, STAGING)), room) for room in rooms]
     end_prologue()
     gl.store(next_tile, 0, gl.program_id(0) == 0)
 
@@ -326,14 +388,14 @@ def project_hopper_kernel(
     if BIASED:
         biases = request_table(bias, STEPS, 128)
         hopper.async_copy.wait_group(0)
-    inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
+    inputs = MultiplyInputs(handover, ring, biases, () if moments is None else moments, tiling, steps)
     mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
                 (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
-                (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (owns[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (owns[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                 (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                 (mask_role, (mask_tables, handover, tiling)),
             ],
@@ -344,9 +406,9 @@ def project_hopper_kernel(
         gl.warp_specialize(
             [
                 (normalise_role, (source, handover, input_affine, eps, ROW_THREADS)),
-                (multiply_role, (outs[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
-                (multiply_role, (outs[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
-                (multiply_role, (outs[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (owns[0], inputs, 0, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (owns[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
+                (multiply_role, (owns[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                 (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                 (mask_role, (mask_tables, handover, tiling)),
             ],

@@ -1,4 +1,4 @@
-"""What both finishes share: the queue of tiles, and the loading and reading of their blocks.
+"""What the finishes share: the queue of tiles, and the loading and reading of their blocks.
 
 Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
 through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
@@ -81,8 +81,8 @@ def produce_blocks(
 
 
 @gluon.jit
-def consume_block(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-    """A block, as float32 [positions, channels]. Then it frees the RELEASE stages that end with this one."""
+def consume_raw(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr) -> gl.tensor:
+    """A block, as [positions, channels]. Then it frees the RELEASE stages that end with this one."""
     stage = consumer_wait(ring, index).block
     block = stage.reshape([stage.shape[1], stage.shape[2]])
     if PLANES:
@@ -91,7 +91,13 @@ def consume_block(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: g
     if RELEASE:
         hopper.fence_async_shared()  # Otherwise the TMA can refill a stage before a slow read of it.
         consumer_release(ring, index + 1 - RELEASE, RELEASE)
-    return widen(values)
+    return values
+
+
+@gluon.jit
+def consume_block(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
+    """`consume_raw`, as float32."""
+    return widen(consume_raw(ring, index, PLANES, RELEASE))
 
 
 @gluon.jit
@@ -112,5 +118,5 @@ def find_pivot(block: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def as_operand(block: gl.tensor) -> gl.tensor:
-    """As the left operand of a wgmma, in registers."""
-    return gl.convert_layout(block.to(gl.float16), gl.DotOperandLayout(0, block.type.layout, 2), True)
+    """A 16-bit block as the left operand of a wgmma, in registers."""
+    return gl.convert_layout(block, gl.DotOperandLayout(0, block.type.layout, 2), True)

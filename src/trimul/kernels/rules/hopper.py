@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from trimul.kernels.backward.configs import BackwardChoice, HopperFused, operands_problem
+from trimul.kernels.backward.configs import BackwardChoice, HopperFused, HopperWide, operands_problem
 from trimul.kernels.configs import (
     AnyContract,
     Contract,
@@ -13,7 +13,9 @@ from trimul.kernels.configs import (
     HopperContract,
     HopperProject,
     Kernels,
+    LateNormPack,
     Pack,
+    WideFinish,
 )
 from trimul.kernels.rules.portable import (
     KIB,
@@ -46,6 +48,9 @@ def hopper_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels
         if problem.variant.gate_last
         else gate_first_finish(problem, support)
     )
+    if problem.variant.gate_last and isinstance(finish, WideFinish):
+        problem = replace(problem, late_norm=True)
+        pack = LateNormPack(rows=1, dependent=True)
     if problem.recompute_gate:
         finish = replace(finish, why="computing the output gate from x")
     return problem, Kernels(pack, hopper_project(problem, support), contract, finish)
@@ -57,13 +62,13 @@ def hopper_obstacle(problem: Problem) -> str:
         return "the Hopper kernels have no full float32 mode"
     if torch.float64 in (problem.dtype, problem.variant.output):
         return "the Hopper kernels take no float64"
-    if problem.dim % 64 or problem.dim > 384:  # A tile of x has to fit a warpgroup's registers.
-        return f"the Hopper kernels need a dim that is a multiple of 64 up to 384, not {problem.dim}"
+    if problem.dim % 64 or problem.dim > 512:  # Each warpgroup's tile of x has to stay on the SM.
+        return f"the Hopper kernels need a dim that is a multiple of 64 up to 512, not {problem.dim}"
     return ""
 
 
 def finish_obstacle(problem: Problem) -> str:
-    widest = 384 if problem.variant.gate_last else 256
+    widest = 512 if problem.variant.gate_last else 256
     if problem.hidden % 64 or problem.hidden > widest:
         expected = f"a hidden width that is a multiple of 64 up to {widest}"
         return f"the Hopper finish needs {expected}, not {problem.hidden}"
@@ -73,12 +78,14 @@ def finish_obstacle(problem: Problem) -> str:
 def hopper_project(problem: Problem, support: Support) -> HopperProject:
     c_blocks = problem.dim // 64
     warpgroups = 3 if c_blocks <= 2 else 2
-    subtile_rows = 64 if c_blocks == 1 else 16
+    smem_blocks = max(0, c_blocks - 6)  # A warpgroup's registers hold 6 blocks of its tile.
+    subtile_rows = 64 if c_blocks == 1 else 8 if smem_blocks else 16
     subtile_bytes = subtile_rows * problem.dim * problem.dtype.itemsize
-    x_stages = max(2, min(8, 32 * KIB // subtile_bytes))
+    x_stages = max(2, min(8, (16 if smem_blocks else 32) * KIB // subtile_bytes))
 
     free = HOPPER_SMEM - x_stages * subtile_bytes
     free -= (c_blocks + warpgroups) * BLOCK_BYTES  # the normalised tile, and a staging block for each
+    free -= warpgroups * smem_blocks * BLOCK_BYTES
     if problem.biased:
         free -= problem.projection_steps * 128 * torch.float32.itemsize
     weight_stages = min(problem.projection_steps * c_blocks, free // (2 * BLOCK_BYTES))  # These matter most.
@@ -86,12 +93,13 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     return HopperProject(
         num_sms=support.num_sms,
         warpgroups=warpgroups,
-        registers=128 if warpgroups == 3 else 176 if c_blocks <= 4 else 192,
+        registers=128 if warpgroups == 3 else 176 if c_blocks <= 4 else 200 if smem_blocks else 192,
         subtile_rows=subtile_rows,
         row_threads=8 if c_blocks <= 4 else 16,
         x_stages=x_stages,
         weight_stages=weight_stages,
         staging=2 if free >= warpgroups * BLOCK_BYTES else 1,
+        smem_blocks=smem_blocks,
     )
 
 
@@ -128,24 +136,22 @@ def gate_first_finish(problem: Problem, support: Support) -> GateFirstFinish:
     )
 
 
-def gate_last_finish(problem: Problem, support: Support) -> GateLastFinish:
-    """The weights are resident if a whole tile fits beside them. The one ring takes what is left."""
+def gate_last_finish(problem: Problem, support: Support) -> GateLastFinish | WideFinish:
+    """The weights are resident if a whole tile fits beside them, and in float32 fits the registers."""
     c_blocks = problem.dim // 64
     h_blocks = problem.hidden // 64
     weight_blocks = c_blocks * (round_up(c_blocks, 2) + round_up(h_blocks, 2))
     tile_stages = h_blocks + c_blocks * problem.dtype.itemsize // 2
-    y_stages = problem.variant.output.itemsize // 2  # the room of one staging block
+    y_stages = problem.variant.output.itemsize // 2  # the room of one block of the result
     for warpgroups in 1, 2:
         room = (finish_room(problem, warpgroups) - weight_blocks) // warpgroups - y_stages
-        if room >= tile_stages:
+        if room >= tile_stages and h_blocks <= 4:
             staging = 2 if room >= 2 * tile_stages + y_stages else 1
-            stages = min(room, 2 * tile_stages)
-            return GateLastFinish(support.num_sms, warpgroups, staging, stages, resident=True, smem_blocks=0)
+            return GateLastFinish(support.num_sms, warpgroups, staging, stages=min(room, 2 * tile_stages))
     smem_blocks = max(0, c_blocks + h_blocks - 8)  # The registers hold 8 blocks of operands.
-    stages = finish_room(problem, 2) // 2 - smem_blocks - y_stages
-    return GateLastFinish(
-        support.num_sms, warpgroups=2, staging=1, stages=stages, resident=False, smem_blocks=smem_blocks
-    )
+    room = finish_room(problem, warpgroups=2) // 2 - smem_blocks
+    staging = y_stages if room >= 8 else 1
+    return WideFinish(support.num_sms, 2, staging, stages=room - staging, smem_blocks=smem_blocks)
 
 
 def hopper_backward(problem: Problem, support: Support, of_x: bool) -> BackwardChoice:
@@ -156,8 +162,26 @@ def hopper_backward(problem: Problem, support: Support, of_x: bool) -> BackwardC
     if choice.dtype != torch.bfloat16:
         return replace(choice, fallback="the Hopper backward kernels take only a bfloat16 or float16 update")
     choice = replace(choice, contract=forward.contract)
+    if problem.dim % 64 or problem.hidden % 64 or problem.dim > 512:
+        return replace(
+            choice, fallback="the Hopper backward kernels need widths that are multiples of 64 up to 512"
+        )
+    if max(problem.dim, problem.hidden) > 128:
+        return replace(choice, layers=hopper_wide(problem))
     if problem.dim != 128 or problem.hidden != 128:
-        return replace(choice, fallback="the Hopper backward kernels need both widths to be 128")
+        return replace(
+            choice, fallback="the Hopper backward kernels need both widths to be 128, or one above"
+        )
     if not of_x:
-        return replace(choice, fallback="the Hopper backward kernels always compute x's gradient")
+        return replace(
+            choice, fallback="at this width the Hopper backward kernels always compute x's gradient"
+        )
     return replace(choice, layers=HopperFused())
+
+
+def hopper_wide(problem: Problem) -> HopperWide:
+    def stages(inputs: int) -> int:
+        """For each of two warpgroups, beside the weights and its two staging blocks."""
+        return min(((HOPPER_SMEM - 4 * KIB) // BLOCK_BYTES - inputs // 64) // 2 - 2, 8)
+
+    return HopperWide(stages(2 * problem.dim), result_stages=stages(problem.dim + problem.hidden))

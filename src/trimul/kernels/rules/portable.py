@@ -35,7 +35,7 @@ SHORT_TILES = GemmTiles(32, 128, 32, warps=4, stages=3, per_sm=4)
 
 
 def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels]:
-    problem = replace(problem, stores_normed=not tile_stays_on_sm(problem, support))
+    problem = replace(problem, stores_normed=not tile_stays_on_sm(problem))
     if problem.variant.gate_last:
         problem = replace(problem, recompute_gate=problem.stores_normed or not support.wgmma)
     return problem, Kernels(
@@ -46,10 +46,10 @@ def portable_forward(problem: Problem, support: Support) -> tuple[Problem, Kerne
     )
 
 
-def tile_stays_on_sm(problem: Problem, support: Support) -> bool:
-    """Without wgmma a normalised tile has to lie in registers, and for TF32x3 it must do so twice over."""
+def tile_stays_on_sm(problem: Problem) -> bool:
+    """A wider tile leaves too few programs to an SM, and for TF32x3 it would lie there twice over."""
     widest = max(problem.dim, problem.hidden) if problem.variant.gate_last else problem.dim
-    return not problem.variant.ieee and widest <= (384 if support.wgmma else 128)
+    return not problem.variant.ieee and widest <= 128
 
 
 def full_precision(support: Support) -> Precision:
@@ -67,21 +67,17 @@ def portable_project(problem: Problem, support: Support) -> Project:
 
 
 def untiled_project(problem: Problem, support: Support) -> Project:
-    if not support.wgmma:
-        channels = 64 if has_deep_stages(support) else 32
-        return Project(positions=128, channels=channels, depth=64, warps=4, stages=2)
-    depth = 64 if problem.padded_dim % 128 else 128
-    if problem.dim <= 128:
-        return Project(positions=128, channels=64, depth=depth, warps=8, stages=2)
-    return Project(positions=64, channels=128, depth=depth, warps=4)
+    if support.wgmma:
+        return Project(positions=128, channels=64, depth=problem.padded_dim, warps=8, stages=2)
+    return Project(positions=128, channels=64, depth=64, warps=4, stages=2 if has_deep_stages(support) else 1)
 
 
 def tiled_project(problem: Problem, support: Support) -> TiledProject:
     norm = NormTiles(32 if problem.dim <= 256 else 16, warps=4)
     if problem.variant.ieee:
-        return TiledProject(
-            128, 32, depth=16, warps=4, stages=3, norm=norm, precision=full_precision(support)
-        )
+        channels, depth = (64, 32) if support.wgmma else (32, 16)
+        precision = full_precision(support)
+        return TiledProject(128, channels, depth=depth, warps=4, stages=3, norm=norm, precision=precision)
     return TiledProject(128, 64, depth=64 if has_deep_stages(support) else 32, warps=4, stages=3, norm=norm)
 
 
@@ -91,7 +87,8 @@ def portable_contract(
     """For planes of this dtype, in either pass. cuBLAS takes an N above `longest`."""
     if dtype == torch.float32:  # Whether torch.bmm keeps to float32 depends on a global setting.
         why = "because cuBLAS might use TF32"
-        return Contract(64, 64, depth=32, warps=4, stages=2, precision=full_precision(support), why=why)
+        ours = Contract(64, 64, depth=32, warps=4, stages=2, precision=full_precision(support), why=why)
+        return replace(ours, rows=128, warps=8, stages=3) if support.wgmma and problem.variant.ieee else ours
     side = 64 if problem.n <= 128 else 128
     ours = Contract(side, side, depth=64, warps=4, stages=3, why=f"which is faster up to N = {longest}")
     return CublasContract(ours, why=f"which is faster above N = {longest}") if problem.n > longest else ours
@@ -105,7 +102,7 @@ def portable_finish(problem: Problem, support: Support) -> Finish:
 
 def untiled_finish(problem: Problem, support: Support) -> Finish:
     if problem.recompute_gate:
-        return Finish(positions=64, outputs=32, warps=4, stages=2 if has_deep_stages(support) else 1)
+        return Finish(64, 32, warps=4, stages=2) if has_deep_stages(support) else Finish(64, 128, warps=4)
     row_bytes = problem.padded_hidden * problem.operand.itemsize
     most = 512 if has_deep_stages(support) else 256
     side = 64 if row_bytes <= most else 32 if row_bytes <= 2 * most else 16
@@ -114,7 +111,7 @@ def untiled_finish(problem: Problem, support: Support) -> Finish:
 
 def tiled_finish(problem: Problem, support: Support) -> TiledFinish:
     span = power_of_two(problem.padded_hidden)
-    norm = NormTiles(64 if span <= 256 else 32, warps=4 if span <= 128 else 8)
+    norm = NormTiles(64 if span <= 256 else 32, warps=4)
     if problem.variant.ieee:
         return TiledFinish(64, 64, warps=4, stages=3, depth=32, norm=norm, precision=full_precision(support))
     return TiledFinish(128, 64, warps=4, stages=4 if has_deep_stages(support) else 3, depth=32, norm=norm)
@@ -140,10 +137,19 @@ def portable_backward(problem: Problem, support: Support, of_x: bool) -> Backwar
         # A position's channels lie apart in planes, so a shorter run would waste much of each access.
         renormalise_product=NormTiles(32, warps=max(hidden // 128, 1)),
         out_norm=NormTiles(32, warps=max(hidden // 32, 1)),
-        layers=portable_layers(problem, support, dtype),
+        layers=with_cublas(portable_layers(problem, support, dtype), problem, dtype),
         project=portable_project(operands, support),
         contract=contract,
     )
+
+
+def with_cublas(layers: Fused | Tiled, problem: Problem, dtype: torch.dtype) -> Fused | Tiled:
+    """It takes the inputs' gradients if no tile spans a norm's row. In float32 it would follow a setting."""
+    widths = problem.dim, problem.hidden
+    aligned = not any(width % 8 for width in widths)
+    if isinstance(layers, Tiled) and dtype == torch.bfloat16 and min(widths) > 128 and aligned:
+        return replace(layers, input_gradient=None)
+    return layers
 
 
 def is_roomy(support: Support) -> bool:

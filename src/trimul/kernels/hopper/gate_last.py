@@ -1,0 +1,87 @@
+"""What the kernels of a layer that gates last share: reading x and the dropout mask, and the output gate."""
+
+from trimul.kernels.common import CEILING, DropoutMask, dropout_at
+from trimul.kernels.hopper.arithmetic import fast_sigmoid, halves, materialise, mma_layout, quarters
+from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon
+from trimul.kernels.hopper.memory import Ring
+from trimul.kernels.hopper.tiles import consume_block
+from trimul.runtime.compat import reinterpreter
+
+reinterpret = reinterpreter(Smem)
+
+
+@gluon.constexpr_function
+def as_constants(record: type, shape: tuple) -> tuple:
+    return record(*map(gl.constexpr, shape))
+
+
+@gluon.jit
+def view_ring(ring: Ring, like: TMA) -> Ring:
+    """The same stages and barriers, for another descriptor's blocks."""
+    stages = reinterpret(ring.stages, like.dtype, [ring.stages.shape[0]] + like.block_type.shape, like.layout)
+    return Ring(stages, ring.full, ring.empty)
+
+
+@gluon.jit
+def side_by_side(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    """The inverse of `halves`."""
+    both = gl.join(first, second).permute((0, 2, 1)).reshape([first.shape[0], 2 * first.shape[1]])
+    return gl.convert_layout(both, mma_layout(both.shape[1], gl.num_warps()), True)
+
+
+@gluon.jit
+def eighths(values: gl.tensor) -> gl.tuple:
+    first, second = halves(values)
+    return quarters(first) + quarters(second)
+
+
+@gluon.jit
+def row_totals(sums: gl.tensor) -> gl.tensor:
+    """From [positions, 8]. Such narrow sums take few registers."""
+    return gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, mma_layout(64, gl.num_warps())), True)
+
+
+@gluon.jit
+def consume_pairs(ring: Ring, index: gl.tensor, RELEASE: gl.constexpr = 1) -> gl.tensor:
+    """A block of x or its like, as float32 [positions, 64]. It frees the RELEASE blocks that end with it.
+
+    In float32 a block takes two stages.
+    """
+    if ring.stages.shape[3] == 32:
+        low = consume_block(ring, index, False, 0)
+        high = consume_block(ring, index + 1, False, 2 * RELEASE)
+        return side_by_side(low, high)
+    else:
+        return consume_block(ring, index, False, RELEASE)
+
+
+@gluon.jit
+def apply_sigmoid(logits: gl.tuple, STEP: gl.constexpr, STEPS: gl.constexpr) -> gl.tuple:
+    """An overlap. Over the STEPS it turns four quarters of logits into gates."""
+    done: gl.tuple = ()
+    for quarter in gl.static_range(4):
+        part = logits[quarter]
+        if quarter * STEPS // 4 == STEP:
+            part = materialise(fast_sigmoid(part, CEILING))
+        done = done + (part,)
+    return done
+
+
+@gluon.jit
+def join_quarters(parts: gl.tuple) -> gl.tensor:
+    return side_by_side(side_by_side(parts[0], parts[1]), side_by_side(parts[2], parts[3]))
+
+
+@gluon.jit
+def find_dropout(
+    dropout: DropoutMask, line: gl.tensor, column: gl.tensor, columns: gl.tensor, WIDTH: gl.constexpr
+) -> gl.tensor:
+    """Pointers to a tile's mask, [positions, 1]. The padding gets the last column's."""
+    positions = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, mma_layout(64, gl.num_warps())))
+    return dropout_at(dropout, line, gl.minimum(column + positions, columns - 1), WIDTH)[:, None]
+
+
+@gluon.jit
+def load_dropout_block(rows: gl.tensor, channel: gl.tensor) -> gl.tensor:
+    """64 channels of a mask that has them."""
+    return gl.load(rows + channel + gl.arange(0, 64, gl.SliceLayout(0, rows.type.layout))[None, :])

@@ -1,0 +1,66 @@
+"""The output projection, packed for a finish that multiplies the raw product and normalises afterwards.
+
+With normed = (product - mean) * rstd, an output is
+
+    rstd * (weight * gamma) product - mean * rstd * sum(weight * gamma) + (weight beta + bias)
+
+The last two sums take the weights as they were rounded. So a mean or an outlier's offset that the formula
+cancels, cancels here too.
+"""
+
+import triton
+import triton.language as tl
+
+from trimul.kernels.common import (
+    CEILING,
+    OUTPUT_BIAS,
+    OUTPUT_SCALE,
+    PRODUCT_SCALE,
+    constant,
+    pdl_wait,
+    reciprocal,
+    scale_above,
+)
+from trimul.kernels.pack import load_vector
+
+SMALLEST_NORMAL = constant(2.0**-14)  # of float16
+
+
+@triton.jit(do_not_specialize=["out_norm_weight", "out_norm_bias", "out", "out_bias"])
+def pack_late_norm_kernel(
+    # The call's tensors
+    out_norm_weight: tl.tensor,
+    out_norm_bias: tl.tensor,
+    out: tl.tensor,
+    out_bias: tl.tensor,  # or None
+    # Tables
+    product_affine: tl.tensor,
+    output: tl.tensor,  # written here, in the planes' dtype
+    output_affine: tl.tensor,  # written here
+    row_sums: tl.tensor,  # written here
+    # The layer
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """A program packs one row. It follows `pack_kernel`, whose programs found the planes' scales."""
+    pdl_wait()
+    row = tl.program_id(0)
+    columns = tl.arange(0, SPAN)
+    weight = load_vector(out + row * HIDDEN, columns, HIDDEN)
+    gamma = load_vector(out_norm_weight, columns, HIDDEN)
+    beta = load_vector(out_norm_bias, columns, HIDDEN)
+    exact = weight * gamma * load_vector(product_affine + PRODUCT_SCALE * HIDDEN, columns, HIDDEN)
+    scale = scale_above(tl.max(tl.abs(exact)) * (1.0 / CEILING))
+    exact *= reciprocal(scale)
+    packed = exact.to(output.dtype.element_ty)
+    tl.store(output + row * HIDDEN + columns, packed, columns < HIDDEN)
+
+    weight *= tl.where(tl.abs(exact) < SMALLEST_NORMAL, 1.0, tl.div_rn(packed.to(tl.float32), exact))
+    bias = tl.sum(weight * beta)
+    if out_bias is not None:
+        bias += tl.load(out_bias + row).to(tl.float32)
+    # The output gate is CEILING times too large.
+    tl.store(output_affine + OUTPUT_SCALE * DIM + row, scale * (1.0 / CEILING))
+    tl.store(output_affine + OUTPUT_BIAS * DIM + row, bias * (1.0 / CEILING))
+    tl.store(row_sums + row, tl.sum(weight * gamma) * (1.0 / CEILING))
