@@ -3376,7 +3376,6 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
         DIM=problem.dim,
         OPERANDS=problem.operand_channels,
         GATES=problem.stored_gates,
-        CHANNELS=math.gcd(config.channels, problem.operand_channels, problem.stored_gates),
     )
     programs = problem.batch * ceil_div(problem.tiles // problem.batch * TILE, config.positions)
     yield portable_launch(project_kernel, programs, config, arguments)

@@ -187,16 +187,14 @@ def test_the_contraction_by_torch_bmm(device, fastest_family, divide, direction,
 
 
 @each_direction
-def test_a_side_with_fewer_channels_than_the_portable_projections_tile(
-    device, fastest_family, pretend, divide, direction
-):
-    """At this dim Hopper's portable tile has 128 channels, and the operand that is projected whole has 64."""
-    name, form = pick(gpu="portable", interpreter="interpreter"), Form(256, 64, torch.float32, False)
+def test_a_side_of_one_tile_beside_a_stored_gate(device, fastest_family, pretend, divide, direction):
+    """Hopper's portable projection stores the gate, which here has more channels than either operand."""
+    name, form = pick(gpu="portable", interpreter="interpreter"), Form(128, 64, torch.float32, False)
     pretend(name, "its Triton is too old", 132, 163 * 1024, wgmma=True)
     if device.type == "cuda" and find_support(device).smem_bytes < 163 * 1024:
         pytest.skip("needs as much shared memory as an A100 has")
     path = path_of(decision_for(Outline(*form)))
-    assert (path["project"], path["project_channels"], path["gate"]) == ("portable", 128, "stored")
+    assert (path["project"], path["project_channels"], path["gate"]) == ("portable", 64, "stored")
     call = Call(device, direction, form, n=pick(gpu=N, interpreter=3))
     bound = call.smallest_bound(True)
     text = explain(call.x, direction, call.mask, **call.weights, max_workspace_bytes=bound)
