@@ -1489,8 +1489,10 @@ if has_gluon():
         return index
 
     @gluon.jit
-    def consume_raw(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr) -> gl.tensor:
-        """A block, as [positions, channels]. Then it frees the RELEASE stages that end with this one."""
+    def consume_block(
+        ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1
+    ) -> gl.tensor:
+        """A block, as float32 [positions, channels]. Then it frees the RELEASE stages that end with this one."""
         stage = consumer_wait(ring, index).block
         block = stage.reshape([stage.shape[1], stage.shape[2]])
         if PLANES:
@@ -1499,14 +1501,7 @@ if has_gluon():
         if RELEASE:
             hopper.fence_async_shared()  # Otherwise the TMA can refill a stage before a slow read of it.
             consumer_release(ring, index + 1 - RELEASE, RELEASE)
-        return values
-
-    @gluon.jit
-    def consume_block(
-        ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1
-    ) -> gl.tensor:
-        """`consume_raw`, as float32."""
-        return widen(consume_raw(ring, index, PLANES, RELEASE))
+        return widen(values)
 
     @gluon.jit
     def channel_row(table: Smem, row: gl.tensor) -> gl.tensor:
@@ -3203,6 +3198,8 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     free -= warpgroups * smem_blocks * BLOCK_BYTES
     if problem.biased:
         free -= problem.projection_steps * 128 * torch.float32.itemsize
+    if problem.late_norm:
+        free -= len(Moment) * TILE * torch.float32.itemsize
     weight_stages = min(problem.projection_steps * c_blocks, free // (2 * BLOCK_BYTES))  # These matter most.
     free -= weight_stages * 2 * BLOCK_BYTES
     return HopperProject(

@@ -1,4 +1,4 @@
-"""Time trimul beside its peers. The scripts are run.py, targets.py, long.py and blocks.py.
+"""Time trimul beside its peers. The scripts are run.py, targets.py, long.py, blocks.py and jobs.py.
 
 Each script puts the checkout's root on the path. There it finds this package, and a peer finds task, utils
 and reference.

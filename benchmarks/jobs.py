@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benchmarks import ROOT
 from benchmarks.blocks import BLOCKS, MOST_DRIFT, with_random_weights
 from benchmarks.measuring import Figure, describe_machine, report_figures, require_kernels
 from trimul import TriangleMultiplication, patch
@@ -60,8 +59,9 @@ def measure_estimate() -> Iterator[Figure | str]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         compared = [sys.executable, "-m", "trimul", "run", "--compare", "--report", str(report), *job]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         theirs, ours = (
-            float(subprocess.check_output(line, cwd=ROOT).split()[-1]) for line in (job, compared)
+            float(subprocess.check_output(line, env=environment).split()[-1]) for line in (job, compared)
         )
         (process,) = json.loads(report.read_text("utf-8"))["processes"]
     estimate = process["comparison"]["saved_seconds"] / (1 + STACK_PASSES)

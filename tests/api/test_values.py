@@ -223,7 +223,7 @@ def test_the_hosts_sizes(device, family, dim, hidden, dtype):
     ("n", "dim", "hidden"),
     [
         (2897, 128, 128),  # the least N at which a and b together have more than 2^31 elements
-        (2200, 448, 64),  # x has more, and so has the first norm's output, which is stored at this width
+        (2200, 448, 64),  # x has more, and so has the first norm's output, which the portable kernels store
     ],
 )
 def test_huge(device, family, direction, n, dim, hidden):

@@ -13,8 +13,9 @@ from trimul.dispatch.arguments import weights_by_name
 from trimul.dispatch.decision import decide
 from trimul.dispatch.notices import announce
 from trimul.dispatch.plans import WARNED
-from trimul.kernels.backward.configs import HopperFused
-from trimul.problem.sizes import Variant
+from trimul.kernels.backward.configs import HopperFused, HopperWide
+from trimul.kernels.rules.choose import choose_backward
+from trimul.problem.sizes import Problem, Variant
 from trimul.run.ledger import Entry
 from trimul.run.observe import observe
 
@@ -62,3 +63,20 @@ def test_it_covers_the_backward_pass(pretend, width, fused):
     assert isinstance(backward.layers, HopperFused) == fused
     assert bool(backward.fallback) != fused
     assert backward.fallback in explain(x, **named).splitlines()[-1]
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_a_float64_result_gets_no_hopper_backward_kernel(width):
+    """The TMA cannot load its gradient."""
+    variant = MODEL._replace(output=torch.float64, update=torch.bfloat16)
+    backward = choose_backward(Problem(1, 5, width, width, torch.bfloat16, variant), H100, of_x=True)
+    assert not isinstance(backward.layers, HopperFused | HopperWide)
+    assert backward.fallback == "the Hopper kernels take no float64"
+
+
+@pytest.mark.parametrize(("release", "wide"), [("2.7.1+cu126", False), ("2.8.0", True), ("2.11.0", True)])
+def test_the_wide_backward_pass_needs_a_torch_with_mixed_products(monkeypatch, release, wide):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(release))
+    backward = choose_backward(Problem(1, 5, 256, 256, torch.bfloat16, MODEL), H100, of_x=True)
+    assert isinstance(backward.layers, HopperWide) == wide
+    assert ("torch 2.8" in backward.fallback) != wide

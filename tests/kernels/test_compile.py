@@ -49,6 +49,7 @@ CALLS = {
         BOLTZ._replace(dim=512, hidden=512),  # Blocks wait in shared memory, in both kernels.
         OPENFOLD._replace(dim=256, hidden=256),  # The dropout mask passes through the ring.
         Call(192, 100, model=True, biases=True),  # the fullest shared memory, and then the portable finish
+        Call(192, 128, model=True, biases=True),  # The moments leave room for one stage fewer.
     ],
     "sm_90": [LONG, IEEE, Call(512, 512, dtype=torch.bfloat16, model=True)],
     "sm_80": [

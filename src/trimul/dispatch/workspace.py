@@ -25,7 +25,7 @@ ALLOCATOR_SLACK = 2**20 + 512
 PYTORCH_BUFFERS = 16
 """More than plain PyTorch holds at once."""
 BUFFERS = 5
-"""The most that a bounded workspace has."""
+"""The most that a bounded workspace has of a size that the allocator may round up so far."""
 
 
 class Needs(NamedTuple):

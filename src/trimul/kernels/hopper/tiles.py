@@ -81,8 +81,8 @@ def produce_blocks(
 
 
 @gluon.jit
-def consume_raw(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr) -> gl.tensor:
-    """A block, as [positions, channels]. Then it frees the RELEASE stages that end with this one."""
+def consume_block(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
+    """A block, as float32 [positions, channels]. Then it frees the RELEASE stages that end with this one."""
     stage = consumer_wait(ring, index).block
     block = stage.reshape([stage.shape[1], stage.shape[2]])
     if PLANES:
@@ -91,13 +91,7 @@ def consume_raw(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.
     if RELEASE:
         hopper.fence_async_shared()  # Otherwise the TMA can refill a stage before a slow read of it.
         consumer_release(ring, index + 1 - RELEASE, RELEASE)
-    return values
-
-
-@gluon.jit
-def consume_block(ring: Ring, index: gl.tensor, PLANES: gl.constexpr, RELEASE: gl.constexpr = 1) -> gl.tensor:
-    """`consume_raw`, as float32."""
-    return widen(consume_raw(ring, index, PLANES, RELEASE))
+    return widen(values)
 
 
 @gluon.jit

@@ -24,6 +24,7 @@ from trimul.kernels.rules.portable import (
     portable_forward,
     untiled_finish,
 )
+from trimul.problem.constants import TILE, Moment
 from trimul.problem.sizes import Problem, round_up
 from trimul.runtime.support import Support
 
@@ -88,6 +89,8 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     free -= warpgroups * smem_blocks * BLOCK_BYTES
     if problem.biased:
         free -= problem.projection_steps * 128 * torch.float32.itemsize
+    if problem.late_norm:
+        free -= len(Moment) * TILE * torch.float32.itemsize
     weight_stages = min(problem.projection_steps * c_blocks, free // (2 * BLOCK_BYTES))  # These matter most.
     free -= weight_stages * 2 * BLOCK_BYTES
     return HopperProject(
@@ -162,21 +165,28 @@ def hopper_backward(problem: Problem, support: Support, of_x: bool) -> BackwardC
     if choice.dtype != torch.bfloat16:
         return replace(choice, fallback="the Hopper backward kernels take only a bfloat16 or float16 update")
     choice = replace(choice, contract=forward.contract)
+    if obstacle := layers_obstacle(problem, of_x):
+        return replace(choice, fallback=obstacle)
+    return replace(choice, layers=hopper_wide(problem) if is_wide(problem) else HopperFused())
+
+
+def is_wide(problem: Problem) -> bool:
+    return max(problem.dim, problem.hidden) > 128
+
+
+def layers_obstacle(problem: Problem, of_x: bool) -> str:
+    """Why the gated layers of a 16-bit update have no Hopper kernels, if they have none."""
+    if problem.variant.output == torch.float64:  # A dropout mask can make it so, and then dy is too.
+        return hopper_obstacle(problem)
     if problem.dim % 64 or problem.hidden % 64 or problem.dim > 512:
-        return replace(
-            choice, fallback="the Hopper backward kernels need widths that are multiples of 64 up to 512"
+        return "the Hopper backward kernels need widths that are multiples of 64 up to 512"
+    if is_wide(problem):  # Only from then on does torch.mm give float32 from 16-bit factors.
+        return (
+            "" if torch.__version__ >= "2.8" else "above a width of 128 the Hopper backward needs torch 2.8"
         )
-    if max(problem.dim, problem.hidden) > 128:
-        return replace(choice, layers=hopper_wide(problem))
     if problem.dim != 128 or problem.hidden != 128:
-        return replace(
-            choice, fallback="the Hopper backward kernels need both widths to be 128, or one above"
-        )
-    if not of_x:
-        return replace(
-            choice, fallback="at this width the Hopper backward kernels always compute x's gradient"
-        )
-    return replace(choice, layers=HopperFused())
+        return "the Hopper backward kernels need both widths to be 128, or one above"
+    return "" if of_x else "at this width the Hopper backward kernels always compute x's gradient"
 
 
 def hopper_wide(problem: Problem) -> HopperWide:
