@@ -43,7 +43,7 @@ CALLS = {
         Call(),  # three warpgroups, with resident weights; the finish computes the gate
         Call(384, mask=torch.int64),  # two warpgroups, with weights that are not resident; the gate is stored
         *SQUARE,
-        Call(128, 256),  # The finish's weights are not resident.
+        Call(384, 256),  # The finish's weights are not resident.
         BOLTZ,
         OPENFOLD,
         BOLTZ._replace(dim=512, hidden=512),  # Blocks wait in shared memory, in both kernels.
