@@ -1038,13 +1038,14 @@ if has_gluon():
         eps: gl.tensor,
         ROW_THREADS: gl.constexpr,
     ) -> None:
-        """It copies x ahead of time, and keeps the norm's weight and bias in registers."""
+        """It copies x ahead of time, and keeps what it can of the norm's weight and bias in registers."""
         subtiles = source.subtiles
         C_BLOCKS: gl.constexpr = handover.normed.shape[0]
         ROWS: gl.constexpr = subtiles.shape[1]
         PER_TILE: gl.constexpr = 64 // ROWS
         STAGES: gl.constexpr = subtiles.shape[0] // C_BLOCKS
         RELOAD_GAMMA: gl.constexpr = C_BLOCKS > 4  # The registers could not hold both it and beta.
+        BETA_BLOCKS: gl.constexpr = 6  # nor more of beta than these
         layout: gl.constexpr = subtile_layout(subtiles.dtype.primitive_bitwidth, ROW_THREADS)
         affine += gl.arange(0, 64, gl.SliceLayout(0, layout))
         gammas: gl.tuple = ()
@@ -1077,7 +1078,10 @@ if has_gluon():
                     gamma = gammas[block]
                     if RELOAD_GAMMA:
                         gamma = gl.load(affine + (INPUT_GAMMA * C_BLOCKS + block) * 64)[None, :]
-                    values = apply_norm(centred[block], stats, gamma, betas[block])
+                    beta = betas[block]
+                    if block >= BETA_BLOCKS:
+                        beta = gl.load(affine + (INPUT_BETA * C_BLOCKS + block) * 64)[None, :]
+                    values = apply_norm(centred[block], stats, gamma, beta)
                     handover.normed.index(block).slice(part * ROWS, ROWS).store(values.to(gl.float16))
             arrive(handover.full.index(iteration % handover.full.shape[0]))
         hopper.async_copy.wait_group(0)
