@@ -11,6 +11,7 @@ from paths import H100
 from trimul import explain
 from trimul.dispatch.arguments import weights_by_name
 from trimul.dispatch.decision import decide
+from trimul.dispatch.frugal import Call
 from trimul.dispatch.notices import announce
 from trimul.dispatch.plans import WARNED
 from trimul.kernels.backward.configs import HopperFused, HopperWide
@@ -43,7 +44,7 @@ def test_they_agree_on_which_passes_fall_back_and_why(pretend, monkeypatch, dim,
     assert lines == [f"{name + ':':<10}portable kernel, because {decision.reason}" for name in portable]
 
     entry = Entry("layer")
-    observe(entry, x, None, weights_by_name(named), MODEL)
+    observe(entry, Call(x, None, weights_by_name(named), MODEL), None)
     assert entry.kernels == (f"{path}, because {decision.reason}" if portable else path)
 
     WARNED.clear()

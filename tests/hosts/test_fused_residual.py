@@ -7,6 +7,7 @@ import torch
 from host_helpers import BLOCKS, DIM, build, build_block, inputs, patched, require
 from inputs import normal, pick, randomise
 from model_helpers import BOUNDS, IEEE_BOUND, relative_error
+from paths import Outline, assert_path
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from trimul import explain
@@ -15,6 +16,7 @@ from trimul.dispatch import call
 pytestmark = pytest.mark.xdist_group("hosts")
 every_block = pytest.mark.parametrize("host", BLOCKS)
 GRADIENT_BOUND = 3e-3
+KERNEL_WIDTHS = pick(gpu={"dim": 128, "hidden": 128}, interpreter={"dim": DIM, "hidden": 16})
 
 
 @pytest.fixture
@@ -73,10 +75,8 @@ def test_a_block_is_fused_and_draws_the_same_masks(plain, calls, host, training)
 
 @every_block
 def test_a_block_trains_on_the_kernels(device, fastest_family, calls, host):
-    (block, run), (z, mask) = (
-        build_block(host, dropout=0.25),
-        inputs(pick(gpu=37, interpreter=4), DIM, 1, device),
-    )
+    block, run = build_block(host, dropout=0.25, **KERNEL_WIDTHS)
+    z, mask = inputs(pick(gpu=37, interpreter=4), KERNEL_WIDTHS["dim"], 1, device)
     for name, part in list(block.named_modules()):
         if isinstance(part, torch.nn.ReLU):  # Any rounding flips a few of its gradients from 0 to 1.
             block.set_submodule(name, torch.nn.Softplus())
@@ -84,6 +84,20 @@ def test_a_block_trains_on_the_kernels(device, fastest_family, calls, host):
     got = step(ours, run, z, mask, gradients=True)
     assert [residual for residual, _ in calls] == [True, True]
     assert_steps_alike(got, step(block, run, z, mask, gradients=True), BOUNDS[torch.float32], GRADIENT_BOUND)
+
+
+@every_block
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+@torch.no_grad()
+def test_under_autocast_a_block_infers_on_each_familys_kernels(device, family, calls, host, dim):
+    assert_path(Outline(dim, dim), family, project=family, finish=family)
+    (block, run), (z, mask) = build_block(host, dim=dim, hidden=dim), inputs(37, dim, 1, device)
+    ours = patched(randomise(block).to(device))
+    with torch.autocast("cuda", torch.bfloat16):
+        got, expected = run(ours, z, mask, False), run(block, z, mask, False)
+    assert [residual for residual, _ in calls] == [True, True] and got.dtype == expected.dtype
+    assert relative_error(got, expected) <= 4 * BOUNDS[torch.bfloat16]  # All of its other layers round too.
 
 
 @every_block

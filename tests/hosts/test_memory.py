@@ -240,11 +240,13 @@ def test_it_finishes_on_a_card_with_less_room_than_protenix_needs(device, family
     ours = patched(theirs)
     z = torch.randn(1536, 1536, 128, device=device, dtype=torch.bfloat16)
     with torch.autocast("cuda", torch.bfloat16):
-        expected = theirs(z.clone(), **IN_PLACE)[::7].float() - z[::7]
-        before, spare = z[::7].float(), z.clone()
+        before, spare = z[::7].cpu().float(), z.clone()  # On the card it would pin a larger cached block.
+        expected = theirs(z.clone(), **IN_PLACE)[::7].cpu() - before
         with card_capped(3 * z.nbytes // 2), remarks() as said:
             assert ours(z, **IN_PLACE) is z
             with pytest.raises(torch.OutOfMemoryError):
                 theirs(spare, **IN_PLACE)
     assert said == [RETRIED]
-    assert relative_error(z[::7] - before, expected) < 3e-2  # Two bfloat16 updates differ by about 1e-2.
+    assert (
+        relative_error(z[::7].cpu() - before, expected) < 3e-2
+    )  # Two bfloat16 updates differ by about 1e-2.

@@ -195,9 +195,10 @@ def test_a_part_that_a_trial_cannot_copy_is_left_out(extra):
     assert_left_out(layer, "it has extra")
 
 
-@pytest.mark.parametrize("threads", [2, 3])
-def test_a_trial_puts_back_what_the_host_draws_unless_other_threads_may_draw_too(monkeypatch, threads):
-    monkeypatch.setattr(threading, "active_count", lambda: threads)
+@pytest.mark.parametrize(("other", "alone"), [("Dummy-1", True), ("Thread-1", False)])
+def test_a_trial_puts_back_what_the_host_draws_unless_other_threads_may_draw_too(monkeypatch, other, alone):
+    threads = [threading.Thread(name=name) for name in ("MainThread", "trial", other)]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
     layer = build("boltz")
     original = type(layer).forward
 
@@ -210,7 +211,7 @@ def test_a_trial_puts_back_what_the_host_draws_unless_other_threads_may_draw_too
     monkeypatch.setattr(type(layer), "forward", forward)
     before = states()
     assert patch(layer) == 1
-    assert (states() == before) == (threads == 2)
+    assert (states() == before) == alone
 
 
 def test_a_trial_is_outside_the_jobs_modes_and_hooks():

@@ -70,35 +70,37 @@ def build(host, direction="outgoing", dim=DIM, hidden=None):
     return randomise(layer)
 
 
-def build_block(host, dropout=0.0):
-    """A block, and a function of (block, z, mask, inplace_safe) that gives its z."""
+def build_block(host, dropout=0.0, dim=DIM, hidden=16):
+    """A block, and a function of (block, z, mask, inplace_safe) that gives its z. Not all take `hidden`."""
     if host == "boltz":
-        block = require("boltz.model.layers.pairformer").PairformerNoSeqLayer(DIM, dropout, 8, 2)
+        block = require("boltz.model.layers.pairformer").PairformerNoSeqLayer(dim, dropout, 8, 2)
         return block, lambda block, z, mask, safe: block(z, mask)
     if host == "boltzgen":
-        block = require("boltzgen.model.layers.pairformer").PairformerNoSeqLayer(DIM, dropout, 8, 2)
+        block = require("boltzgen.model.layers.pairformer").PairformerNoSeqLayer(dim, dropout, 8, 2)
         return block, lambda block, z, mask, safe: block(z, mask)
     if host == "opendde":
         make = require("opendde.model.modules.pairformer").PairformerBlock
-        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2)
+        block = make(c_z=dim, c_s=0, c_hidden_mul=hidden, c_hidden_pair_att=8, no_heads_pair=2)
         block.p_drop = dropout
         return block, lambda block, z, mask, safe: block(None, z, mask)[1]
     if host == "esm":
-        block = require(MODULES[host]).PairUpdateBlock(DIM)
+        block = require(MODULES[host]).PairUpdateBlock(dim)
         block.row_drop = require(MODULES[host]).DropoutResidual(dropout, batch_dim=1)
         return block, lambda block, z, mask, safe: block(z, mask)
     if host.startswith("openfold3"):
         make = require("openfold3.core.model.latent.base_blocks").PairBlock
-        block = make(DIM, 16, 8, 2, "swiglu", 2, dropout, host.endswith("fused"), 1e9)
+        block = make(dim, hidden, 8, 2, "swiglu", 2, dropout, host.endswith("fused"), 1e9)
         return block, lambda block, z, mask, safe: block(z, mask, inplace_safe=safe)
     if host == "protenix":
         make = require("protenix.model.modules.pairformer").PairformerBlock
-        block = make(c_z=DIM, c_s=0, c_hidden_mul=16, c_hidden_pair_att=8, no_heads_pair=2, dropout=dropout)
+        block = make(
+            c_z=dim, c_s=0, c_hidden_mul=hidden, c_hidden_pair_att=8, no_heads_pair=2, dropout=dropout
+        )
         return block, lambda block, z, mask, safe: block(None, z, mask, inplace_safe=safe)[1]
     if host == "esmfold":
         config = SimpleNamespace(
             sequence_state_dim=16,
-            pairwise_state_dim=DIM,
+            pairwise_state_dim=dim,
             sequence_head_width=8,
             pairwise_head_width=8,
             dropout=dropout,
@@ -107,7 +109,7 @@ def build_block(host, dropout=0.0):
         return block, lambda block, z, mask, safe: block(
             normal(*z.shape[:2], 16, device=z.device), z, mask[:, 0]
         )[1]
-    config = SimpleNamespace(pairwise_hidden_size=DIM, pair_transition_intermediate_size=64, chunk_size=64)
+    config = SimpleNamespace(pairwise_hidden_size=dim, pair_transition_intermediate_size=64, chunk_size=64)
     return require(MODULES[host]).EsmFold2PairUpdateLayer(config), lambda block, z, mask, safe: block(z, mask)
 
 

@@ -12,7 +12,7 @@ from trimul.run import command
 
 TRIMUL_RUN = (sys.executable, "-m", "trimul", "run")
 QUICKLY = (sys.executable, "-I", "-S", command.__file__)
-"""What that turns into, once it has spent seconds on importing torch."""
+"""What that turns into, without the package on its path."""
 
 
 def environment(**variables):

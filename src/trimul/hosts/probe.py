@@ -124,7 +124,9 @@ class Watch(TorchFunctionMode):
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
     """For the generators on the CPU. With other threads about, going back would repeat their draws."""
-    alone = threading.active_count() <= 2  # This one, and the one that waits for it.
+    # Python lists a thread that it did not start, such as autograd's, as a dummy and for ever.
+    threads = [thread for thread in threading.enumerate() if not thread.name.startswith("Dummy-")]
+    alone = len(threads) <= 2  # This one, and the one that waits for it.
     pythons = random.getstate()
     numpys = numpy.random.get_state()
     torchs = torch.get_rng_state()

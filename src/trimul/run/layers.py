@@ -67,11 +67,11 @@ class Watched:
             raise NotImplementedError(reason)  # The job has changed it since it was built.
         return PatchedLayer.trimul_update(self, x, mask, incoming, form)
 
-    def trimul_observe(self, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
+    def trimul_observe(self: Any, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
         if torch.compiler.is_compiling():
             observe_compiled(x, mask, weights)
         elif id(self) in UNSEEN and self in ENTRIES:
-            observe(ENTRIES[self], x, mask, weights, variant)
+            observe(ENTRIES[self], Call(x, mask, weights, variant), self.trimul_limit or RUN_LIMIT)
             UNSEEN.discard(id(self))
 
     def trimul_note_fused(self: Any) -> None:

@@ -12,13 +12,12 @@ from trimul.dispatch.frugal import Call, is_captured, warn_of_compiled_limit
 from trimul.functional import parse_precision
 from trimul.hosts.callers import calling_modules
 from trimul.hosts.survey import label_of
-from trimul.problem.sizes import Variant
 from trimul.problem.weights import Mask, Weights
 from trimul.run.checking import first_call_error
 from trimul.run.command import CHECK, COMPARE, MAX_WORKSPACE, PRECISION
 from trimul.run.ledger import LEDGER, Entry
 from trimul.runtime.compat import constant_when_traced, is_transformed
-from trimul.runtime.limit import parse_limit
+from trimul.runtime.limit import Limit, parse_limit
 from trimul.runtime.threads import unobserved
 
 CHECKING = bool(os.environ.get(CHECK))
@@ -78,21 +77,21 @@ def note_refusal(entry: Entry, reason: str) -> None:
         LEDGER.save()
 
 
-def observe(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
+def observe(entry: Entry, call: Call, limit: Limit | None) -> None:
     """Before the call. It refuses what the call would, and none of the job's modes sees it."""
-    kernels = describe_kernels(x, mask, weights, variant)
+    kernels = describe_kernels(call)
     name_layers()
     entry.kernels = kernels
     if CHECKING:
-        check(entry, x, mask, weights, variant)
+        check(entry, call, limit)
     LEDGER.save()
 
 
-def describe_kernels(x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> str:
-    check_call(x, mask, weights)
-    if is_sharded(x):
+def describe_kernels(call: Call) -> str:
+    check_call(call.x, call.mask, call.weights)
+    if is_sharded(call.x):
         return SHARDS
-    return decide(x, mask, weights, variant).summary
+    return decide(call.x, call.mask, call.weights, call.variant).summary
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -110,23 +109,21 @@ def obstacle_to_repeating(call: Call) -> str:
     return ""
 
 
-def check(entry: Entry, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant) -> None:
-    entry.unchecked = obstacle_to_repeating(Call(x, mask, weights, variant))
+def check(entry: Entry, call: Call, limit: Limit | None) -> None:
+    entry.unchecked = obstacle_to_repeating(call)
     if not entry.unchecked:
-        stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
+        stream = torch.cuda.current_stream(call.x.device) if call.x.is_cuda else None
         try:
-            entry.error = unobserved(error_on_stream, stream, x, mask, weights, variant)
-            entry.dtype = name_of(variant.update_dtype)
+            entry.error = unobserved(error_on_stream, stream, call, limit)
+            entry.dtype = name_of(call.variant.update_dtype)
         except torch.OutOfMemoryError:
             entry.unchecked = "there was too little free memory"
         except Exception as error:  # The job does not depend on this.
             entry.unchecked = str(error)
 
 
-def error_on_stream(
-    stream: torch.cuda.Stream | None, x: torch.Tensor, mask: Mask, weights: Weights, variant: Variant
-) -> float:
+def error_on_stream(stream: torch.cuda.Stream | None, call: Call, limit: Limit | None) -> float:
     if stream is not None:
         torch.cuda.set_device(stream.device)
         torch.cuda.set_stream(stream)
-    return first_call_error(x, mask, weights, variant)
+    return first_call_error(call, limit)

@@ -77,7 +77,7 @@ def their_call(theirs: Function, given: dict[str, Any], call: Call) -> Callable[
 
 
 def observe_first(entry: Entry, call: Call) -> None:
-    observe(entry, call.x, call.mask, call.weights, call.variant)
+    observe(entry, call, RUN_LIMIT)
     entry.redirected = True
     entry.left_alone = ""
     LEDGER.save()
