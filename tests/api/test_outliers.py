@@ -147,13 +147,21 @@ def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, size
 @pytest.mark.parametrize(
     "change", [*CENTRED, centred_and_huge, beside_a_large_mask, opposite_outliers, shut_gates]
 )
-def test_a_bfloat16_result_is_no_worse_than_autocasts(device, family, change, size):
+def test_bfloat16_and_ieee_are_no_worse_than_autocast(device, family, change, size):
+    """It prints the table in docs/accuracy.md."""
     call = draw(size, device, change)
     want = as_hosts_do(**doubled(last_element(call)))
     with torch.autocast(device.type, torch.bfloat16):
         ours, theirs = update(**call)[-1:], as_hosts_do(**last_element(call))
     assert ours.dtype == theirs.dtype == torch.bfloat16
-    assert relative_error(ours, want) <= relative_error(theirs, want)
+    errors = {
+        "float32": relative_error(update(**call)[-1:], want),
+        "ieee": relative_error(update(**call, precision="ieee")[-1:], want),
+        "bfloat16": relative_error(ours, want),
+        "autocast": relative_error(theirs, want),
+    }
+    print(*(f"{name} {error:.1e}" for name, error in errors.items()), sep=", ")
+    assert errors["ieee"] <= errors["bfloat16"] <= errors["autocast"]
 
 
 @each_size
