@@ -930,11 +930,12 @@ if has_gluon():
         else:
             return values.to(gl.float32)
 
-    # ==== kernels/hopper/project.py: Pass 1 on Hopper: a persistent kernel with four roles.
+    # ==== kernels/hopper/project.py: Pass 1 on Hopper: a persistent kernel with five roles.
     #
     #     x -> [subtiles] -> normalise (4 warps) -> [normed] --full, for each--> multiply -> [staging] -> planes
     #     mask -> scale (1 warp) ----------> [mask, corner] <------empty------ (2 or 3 warpgroups)
     #     weights -> load (1 warp) ----------> [weight ring] <--full, empty--> all of them
+    #     for a wide finish: normalise ------> [moments] <--full, empty--> store (1 warp) -> x's moments
     #
     # The multiplying warpgroups take tiles of 64 positions in turn. Each holds its tile, in registers as far as
     # they go, and multiplies it by 128 packed rows a *step*. While one gates and stores a step, another has the
@@ -972,7 +973,6 @@ if has_gluon():
         handover: Handover
         weights: Ring
         bias: Smem  # [STEPS, 128], or () if the layer has none
-        moments: gl.tensor  # where to store x's, or ()
         tiling: Tiling
         steps: gl.tensor  # until the program's last tile is done
 
@@ -1022,13 +1022,6 @@ if has_gluon():
         moments.index(PIVOT).slice(FIRST, ROWS).store(pivot)
         moments.index(RSTD).slice(FIRST, ROWS).store(stats.rstd)
         moments.index(SHIFT).slice(FIRST, ROWS).store(stats.shift)
-
-    @gluon.jit
-    def store_moments(moments: Smem, target: gl.tensor, tile: gl.tensor, tiles: gl.tensor) -> None:
-        layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
-        target += tile * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
-        for row in gl.static_range(MOMENTS):
-            gl.store(target + row * 64 * tiles.to(gl.int64), moments.index(row).load(layout))
 
     @gluon.jit
     def normalise_role(
@@ -1112,6 +1105,21 @@ if has_gluon():
             arrive(handover.full.index(iteration % handover.full.shape[0]))
 
     @gluon.jit
+    def store_moments_role(handover: Handover, moments: gl.tensor, tiling: Tiling) -> None:
+        """A warp of its own, since a multiplying warpgroup's next fence would wait for these stores."""
+        if len(handover.moments):
+            WARPGROUPS: gl.constexpr = handover.full.shape[0]
+            layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 1], [0, 1])
+            for iteration in range(count_iterations(tiling)):
+                tile = iteration * gl.num_programs(0) + gl.program_id(0)
+                target = moments + tile * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
+                hopper.mbarrier.wait(handover.full.index(iteration % WARPGROUPS), iteration // WARPGROUPS & 1)
+                for row in range(MOMENTS):
+                    gl.store(target, handover.moments[0].index(row).load(layout))
+                    target += 64 * tiling.tiles
+                arrive(handover.empty)
+
+    @gluon.jit
     def load_weights_role(
         weights: TMA, ring: Ring, steps: gl.tensor, C_BLOCKS: gl.constexpr, STEPS: gl.constexpr
     ) -> None:
@@ -1161,9 +1169,6 @@ if has_gluon():
                 normed = normed + (
                     handover.normed.index(c_block).load(gl.DotOperandLayout(0, mma_layout(128), 2)),
                 )
-            if len(handover.moments):
-                tile = iteration * gl.num_programs(0) + gl.program_id(0)
-                store_moments(handover.moments[0], inputs.moments, tile, inputs.tiling.tiles)
             arrive(handover.empty)
 
             for step in range(next_step, next_step + STEPS):
@@ -1244,7 +1249,7 @@ if has_gluon():
         normed = gl.allocate_shared_memory(gl.float16, [C_BLOCKS, 64, 64], weights.layout)
         tile_mask = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         full = make_barriers(WARPGROUPS, ARRIVALS=2)
-        empty = make_barriers(1, ARRIVALS=1).index(0)
+        empty = make_barriers(1, ARRIVALS=1 if moments is None else 2).index(0)
         tile_moments: gl.tuple = ()
         if moments is not None:
             tile_moments = (gl.allocate_shared_memory(gl.float32, [MOMENTS, 64, 1], plain),)
@@ -1266,7 +1271,8 @@ if has_gluon():
         if BIASED:
             biases = request_table(bias, STEPS, 128)
             hopper.async_copy.wait_group(0)
-        inputs = MultiplyInputs(handover, ring, biases, () if moments is None else moments, tiling, steps)
+        inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
+        moments_out = () if moments is None else moments
         mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
         if WARPGROUPS == 2:
             gl.warp_specialize(
@@ -1276,9 +1282,10 @@ if has_gluon():
                     (multiply_role, (owns[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                     (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                     (mask_role, (mask_tables, handover, tiling)),
+                    (store_moments_role, (handover, moments_out, tiling)),
                 ],
-                worker_num_warps=[4, 4, 1, 1],
-                worker_num_regs=[REGISTERS, REGISTERS, 24, 24],
+                worker_num_warps=[4, 4, 1, 1, 1],
+                worker_num_regs=[REGISTERS, REGISTERS, 24, 24, 24],
             )
         else:
             gl.warp_specialize(
@@ -1289,9 +1296,10 @@ if has_gluon():
                     (multiply_role, (owns[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                     (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                     (mask_role, (mask_tables, handover, tiling)),
+                    (store_moments_role, (handover, moments_out, tiling)),
                 ],
-                worker_num_warps=[4, 4, 4, 1, 1],
-                worker_num_regs=[REGISTERS, REGISTERS, REGISTERS, 24, 24],
+                worker_num_warps=[4, 4, 4, 1, 1, 1],
+                worker_num_regs=[REGISTERS, REGISTERS, REGISTERS, 24, 24, 24],
             )
 
     # ==== kernels/hopper/contract.py: Pass 2 on Hopper: persistent, with tiles of 128 by 256 by 64.

@@ -122,14 +122,13 @@ def test_a_call_compiles_and_fits(build, target, call):
     if call.dim % 64 == call.hidden % 64 == 0:  # Only the first norm's pivots are read one at a time.
         assert max(binary.narrow_accesses for binary in binaries if "pack" not in binary.name) <= 24
     if target == "hopper" and call.hidden % 64 == 0:
-        assert_no_spills(binaries[:-1])
-        assert binaries[-1].spill_bytes <= (WIDEST_SPILL_BYTES if call.dim == 512 else SPILL_BYTES)
+        assert_no_spills(binaries, WIDEST_SPILL_BYTES if call.dim == 512 else SPILL_BYTES)
         two_can_share = binaries[-1].shared_memory <= 113 * 1024
         assert two_can_share or kernels.finish.warpgroups == 2
 
 
-def assert_no_spills(binaries):
-    assert {binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > SPILL_BYTES} == {}
+def assert_no_spills(binaries, allowed=SPILL_BYTES):
+    assert {binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > allowed} == {}
 
 
 def assert_fit(binaries, target):

@@ -16,14 +16,11 @@ from trimul.kernels.common import (
     OUTPUT_BIAS,
     OUTPUT_SCALE,
     PRODUCT_SCALE,
-    constant,
     pdl_wait,
     reciprocal,
     scale_above,
 )
 from trimul.kernels.pack import load_vector
-
-SMALLEST_NORMAL = constant(2.0**-14)  # of float16
 
 
 @triton.jit(do_not_specialize=["out_norm_weight", "out_norm_bias", "out", "out_bias"])
@@ -51,12 +48,16 @@ def pack_late_norm_kernel(
     gamma = load_vector(out_norm_weight, columns, HIDDEN)
     beta = load_vector(out_norm_bias, columns, HIDDEN)
     exact = weight * gamma * load_vector(product_affine + PRODUCT_SCALE * HIDDEN, columns, HIDDEN)
-    scale = scale_above(tl.max(tl.abs(exact)) * (1.0 / CEILING))
-    exact *= reciprocal(scale)
+    HALF: tl.constexpr = output.dtype.element_ty == tl.float16
+    scale = 1.0  # bfloat16 has the range, and its finish does without a scale.
+    if HALF:
+        scale = scale_above(tl.max(tl.abs(exact)) * (1.0 / CEILING))
+        exact *= reciprocal(scale)
     packed = exact.to(output.dtype.element_ty)
     tl.store(output + row * HIDDEN + columns, packed, columns < HIDDEN)
 
-    weight *= tl.where(tl.abs(exact) < SMALLEST_NORMAL, 1.0, tl.div_rn(packed.to(tl.float32), exact))
+    subnormal = tl.abs(exact) < (2.0**-14 if HALF else 2.0**-126)
+    weight *= tl.where(subnormal, 1.0, tl.div_rn(packed.to(tl.float32), exact))
     bias = tl.sum(weight * beta)
     if out_bias is not None:
         bias += tl.load(out_bias + row).to(tl.float32)

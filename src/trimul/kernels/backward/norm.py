@@ -27,6 +27,12 @@ class NormedRows(NamedTuple):
     rstd: tl.tensor  # [positions]
 
 
+@triton.jit
+def from_the_end() -> tl.tensor:
+    """The program's tile. The kernels before and after go the other way, so each starts on what is in L2."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
 @triton.jit(do_not_specialize=["n"])
 def renormalise_kernel(
     # Read
@@ -53,7 +59,7 @@ def renormalise_kernel(
     PRECISION: tl.constexpr,
     PRODUCT: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * POSITIONS
+    first = from_the_end() * POSITIONS
     run = find_run(first, n, positions, POSITIONS)
     channels = span_of(0, WIDTH, SPAN)
     real = run.in_x.exist
@@ -145,7 +151,7 @@ def norm_backward_kernel(
     PRODUCT: tl.constexpr,
 ) -> None:
     """For rows that the kernel which gives `dnormed` does not hold whole."""
-    run = find_run(tl.program_id(0) * POSITIONS, n, positions, POSITIONS)
+    run = find_run(from_the_end() * POSITIONS, n, positions, POSITIONS)
     channels = span_of(0, WIDTH, SPAN)
     grad = load_tile(in_matrix(dnormed, run.by_position, channels, WIDTH)).to(tl.float32)
     norm = load_normed_rows(normed, shift, rstd, run, channels, WIDTH)

@@ -15,6 +15,7 @@ raw and normalised afterwards, as `late_norm.py` explains.
 from typing import NamedTuple
 
 from trimul.kernels.common import (
+    CEILING,
     DROPOUT_STEPS,
     INPUT_BETA,
     INPUT_GAMMA,
@@ -36,6 +37,7 @@ from trimul.kernels.hopper.arithmetic import (
     halves,
     materialise,
     mma_layout,
+    multiply,
     multiply_overlapped,
     quarters,
     smem_operands,
@@ -153,15 +155,6 @@ class RawProduct(NamedTuple):
     sums: ProductSums
 
 
-class PendingBlock(NamedTuple):
-    """A finished block of the result."""
-
-    result: gl.tensor
-    out: StagedOutput
-    stored: gl.tensor  # blocks before this one
-    corner: gl.tuple
-
-
 @gluon.jit
 def load_wide_role(
     sources: WideSources,
@@ -264,7 +257,6 @@ def take_x(
     pivot = read_moment(inputs.moments, iteration * MOMENTS + PIVOT)
     rstd = read_moment(inputs.moments, iteration * MOMENTS + RSTD)
     shift = read_moment(inputs.moments, iteration * MOMENTS + SHIFT)
-    release_stages(inputs.moments.ring, iteration * MOMENTS, MOMENTS)
     x: gl.tuple = ()
     for block in gl.static_range(SHAPE.c_blocks):
         raw = read_half(inputs.x, first + block * SHAPE.x_stages)
@@ -273,6 +265,7 @@ def take_x(
         beta = channel_row(affine, INPUT_BETA * SHAPE.c_blocks + block)
         normed = apply_norm(widen(raw) - pivot, RowStats(rstd, shift), gamma, beta).to(gl.float16)
         x = x + (as_operand(materialise(normed)),)
+    consumer_release(inputs.moments.ring, iteration * MOMENTS, MOMENTS)  # x's fence has covered these reads.
     return x
 
 
@@ -339,15 +332,13 @@ def late_stats(z: ProductSums, eps: gl.tensor, HIDDEN: gl.constexpr) -> RowStats
 
 
 @gluon.jit
-def store_pending_block(pending: PendingBlock, STEP: gl.constexpr, STEPS: gl.constexpr) -> PendingBlock:
-    """An overlap. In float32 the block goes in two halves, each as large as a staging block."""
-    if STEP == STEPS // 4:
-        line, column, channel = pending.corner
-        parts = halves(pending.result) if pending.result.dtype == gl.float32 else (pending.result,)
-        for part in gl.static_range(len(parts)):
-            corner = (line, column, channel + 32 * part)
-            store_block(pending.out, pending.stored * len(parts) + part, parts[part], corner, TRANSPOSE=False)
-    return pending
+def store_result(out: StagedOutput, stored: gl.tensor, result: gl.tensor, corner: gl.tuple) -> gl.tensor:
+    """As `store_block`. In float32 the block goes in two halves, each as large as a staging block."""
+    line, column, channel = corner
+    parts = halves(result) if result.dtype == gl.float32 else (result,)
+    for part in gl.static_range(len(parts)):
+        stored = store_block(out, stored, parts[part], (line, column, channel + 32 * part), TRANSPOSE=False)
+    return stored
 
 
 @gluon.jit
@@ -376,6 +367,9 @@ def wide_role(
         product=halve(sources.product, 1, WARPGROUP),
     )
     SUM_STAGES: gl.constexpr = SHAPE.dropout_stages + (SHAPE.x_stages if SHAPE.residual else 0)
+    # Where the registers allow, one instruction takes the last factor and adds the residual.
+    FUSED_SUM: gl.constexpr = SHAPE.residual and SUM_STAGES + SHAPE.smem_blocks == 1
+    SCALED: gl.constexpr = sources.output_weights.descriptor.dtype == gl.float16  # the weights' rows
     stored = 0
     iteration = 0
     index = 0
@@ -397,6 +391,7 @@ def wide_role(
         logit, product = multiply_overlapped(x, gate_weights, False, measure_product, product)
         index += SHAPE.gate_stages
         stats = late_stats(product.sums, eps, 64 * SHAPE.h_blocks)
+        rstd = stats.rstd if SCALED else stats.rstd * (1.0 / CEILING)  # The gate is that much too large.
         in_registers = [as_operand(block) for block in product.blocks]
 
         for c_block in range(SHAPE.c_blocks):
@@ -408,9 +403,12 @@ def wide_role(
             output_weights = weights_at(sources.output_weights, index)
             update, gates = multiply_overlapped(z, output_weights, False, apply_sigmoid, quarters(logit))
             index += SHAPE.output_stages
-            update *= channel_row(tables.output_affine, OUTPUT_SCALE * SHAPE.c_blocks + c_block)
+            if SCALED:
+                update *= channel_row(tables.output_affine, OUTPUT_SCALE * SHAPE.c_blocks + c_block)
             bias = channel_row(tables.output_affine, OUTPUT_BIAS * SHAPE.c_blocks + c_block)
-            update = update * stats.rstd + (channel_row(tables.row_sums, c_block) * stats.shift + bias)
+            update = update * rstd + (channel_row(tables.row_sums, c_block) * stats.shift + bias)
+            if FUSED_SUM:
+                update = materialise(update)
             update *= join_quarters(gates)
 
             if SHAPE.dropout_width:
@@ -419,20 +417,18 @@ def wide_role(
                 update = materialise(update)  # One term at a time takes the fewest registers.
                 update *= widen(read_half(halve(sources.dropout[0], 0, WARPGROUP), index))
             if SHAPE.residual:
-                update = materialise(update)
+                if not FUSED_SUM:
+                    update = materialise(update)
                 update += widen(read_half(inputs.x, index + SHAPE.dropout_stages))
             result = materialise(update.to(out.staging.dtype))
-            if SUM_STAGES:
-                release_stages(sources.x.ring, index, SUM_STAGES)
+            stored = store_result(out, stored, result, (tile.line, column, c_block * 64))
+            if SUM_STAGES:  # The store's fence has covered their reads.
+                consumer_release(sources.x.ring, index, SUM_STAGES)
             index += SUM_STAGES
-            pending = PendingBlock(result, out, stored, (tile.line, column, c_block * 64))
-            stored += 1
             if c_block + 1 < SHAPE.c_blocks:
-                next_weights = weights_at(sources.gate_weights, index)
-                logit = multiply_overlapped(x, next_weights, False, store_pending_block, pending)[0]
+                logit = multiply(x, weights_at(sources.gate_weights, index), RESIDENT=False)
                 index += SHAPE.gate_stages
             else:
-                store_pending_block(pending, 0, 1)
                 logit = gl.zeros([64, 64], gl.float32, mma_layout(64))
         iteration += 1
         tile = pop_tile(queue, iteration)
