@@ -3202,6 +3202,9 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     warpgroups = 3 if c_blocks <= 2 else 2
     smem_blocks = max(0, c_blocks - 6)  # A warpgroup's registers hold 6 blocks of its tile.
     subtile_rows = 64 if c_blocks == 1 else 8 if smem_blocks else 16
+    registers = 128 if warpgroups == 3 else 176 if c_blocks <= 4 else 200 if smem_blocks else 192
+    if c_blocks == 4 and problem.dtype.itemsize == 2:  # The normalising warps have room for twice the rows.
+        subtile_rows, registers = 32, 160
     subtile_bytes = subtile_rows * problem.dim * problem.dtype.itemsize
     x_stages = max(2, min(8, (16 if smem_blocks else 32) * KIB // subtile_bytes))
 
@@ -3217,7 +3220,7 @@ def hopper_project(problem: Problem, support: Support) -> HopperProject:
     return HopperProject(
         num_sms=support.num_sms,
         warpgroups=warpgroups,
-        registers=128 if warpgroups == 3 else 176 if c_blocks <= 4 else 200 if smem_blocks else 192,
+        registers=registers,
         subtile_rows=subtile_rows,
         row_threads=8 if c_blocks <= 4 else 16,
         x_stages=x_stages,
