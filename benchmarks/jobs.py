@@ -75,6 +75,7 @@ def measure_estimate() -> Iterator[Figure | str]:
 @torch.no_grad()
 def measure_counting() -> Iterator[Figure]:
     """The call itself is replaced by what it tells the counter, since its own time would hide the rest."""
+    from trimul.run.ledger import LEDGER
     from trimul.run.serving import serve
 
     layer = TriangleMultiplication(WIDTH)
@@ -90,6 +91,7 @@ def measure_counting() -> Iterator[Figure]:
         min(timeit.repeat(work, number=COUNTED_CALLS))
         for work in (lambda: serve(type(layer), call), lambda: frugal.run_or_retry(call))
     )
+    LEDGER.finished = True  # This process is no job, and owes no exit line.
     yield Figure("Microseconds to count a call", 1e6 * (counted - alone) / COUNTED_CALLS, 2)
 
 
