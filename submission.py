@@ -1901,10 +1901,21 @@ def store_channels(
     tl.store(targets, rounded(values, planes.dtype.element_ty), live[None, :])
 
 
+@triton.jit
+def channel_zero(
+    planes: tl.tensor, right: tl.tensor, channel: tl.tensor, channel_stride: tl.tensor, OPERANDS: tl.constexpr
+) -> tl.tensor:
+    """Where the planes would have to start, for this channel to land in its place."""
+    if right is not None and channel >= OPERANDS // 2:
+        planes = right - OPERANDS // 2 * channel_stride
+    return planes
+
+
 @triton.jit(do_not_specialize=["n", "rows", "columns", "mask_splits"])
 def project_kernel(
     x: tl.tensor,
     planes: tl.tensor,
+    right: tl.tensor,  # its planes, if they do not follow left's, or None
     # Tables
     input_affine: tl.tensor,
     weights: tl.tensor,
@@ -1942,22 +1953,24 @@ def project_kernel(
     tl.store(mask_scale + element, scale, start == 0)
     scaled_mask = load_mask(mask, at, n) * reciprocal(scale)
 
-    planes += plane_offsets(at, row_stride)
+    offsets = plane_offsets(at, row_stride)
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
         value = project_rows(normed, weights, bias, packed_row(channels)) * scaled_mask[None, :]
         value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
-        store_channels(planes, channel_stride, channels, at.live, value)
+        start_of_planes = channel_zero(planes, right, first, channel_stride, OPERANDS)
+        store_channels(start_of_planes + offsets, channel_stride, channels, at.live, value)
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
         channels = first + tl.arange(0, CHANNELS)
         value = gated(CEILING, project_rows(normed, weights, bias, channels + OPERANDS))
-        store_channels(planes, channel_stride, channels, at.live, value)
+        store_channels(planes + offsets, channel_stride, channels, at.live, value)
 
 
 @triton.jit(do_not_specialize=["n", "rows", "columns", "first_tile", "tiles"])
 def project_tiled_kernel(
     normed: tl.tensor,  # by position: `tiles` tiles, from `first_tile` on
     planes: tl.tensor,
+    right: tl.tensor,  # its planes, if they do not follow left's, or None
     # Tables
     weights: tl.tensor,
     bias: tl.tensor,  # or None
@@ -2007,7 +2020,7 @@ def project_tiled_kernel(
         low += tl.load(bias + weight_rows)[:, None]
         high += tl.load(bias + weight_rows + BLOCK)[:, None]
 
-    planes += plane_offsets(at, row_stride)
+    planes = channel_zero(planes, right, first, channel_stride, OPERANDS) + plane_offsets(at, row_stride)
     if GATES == 0 or first < OPERANDS:
         store_channels(planes, channel_stride, channels, at.live, gated(low * scaled_mask[None, :], high))
     else:
@@ -3382,6 +3395,7 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
     arguments = dict(
         project_arguments(problem),
         planes=operand_in(planes, problem).start,
+        right=NOTHING,
         weights=window_tables(problem).projection,
         row_stride=row_stride,
         channel_stride=channel_stride,
@@ -3417,6 +3431,7 @@ def plan_tiled_project(config: TiledProject, problem: Problem, planes: str) -> S
         product = dict(
             shared,
             planes=operand_in(planes, problem).start,
+            right=NOTHING,
             weights=tables.projection,
             bias=tables.bias if problem.biased else NOTHING,
             mask=tables.mask,

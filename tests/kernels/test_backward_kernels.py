@@ -401,9 +401,8 @@ def check_other_step(walk, step, before, changed):
         assert_fields_close(walk, after["gradients"], unfold_twin(walk, before), EXACT, "unfold")
     else:  # The forward pass's kernels have their twins in test_kernels.py.
         assert kernel.split("_")[0] in ("project", "contract", "host"), f"{kernel} has no twin"
-        assert changed <= {"normed", "planes", "mask scale", "next tile", "dproduct", "dleft", "dright"}, (
-            kernel
-        )
+        projected = {"normed", "planes", "right planes", "mask scale", "next tile"}
+        assert changed <= projected | {"dproduct", "dleft", "dright"}, kernel
 
 
 def assert_the_formulas_gradients(walk):

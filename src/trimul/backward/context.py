@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from trimul.kernels.backward.configs import BackwardChoice, Fused, GemmTiles, HopperWide, operands_problem
-from trimul.kernels.configs import NormTiles
+from trimul.kernels.configs import NormTiles, Project
 from trimul.problem.constants import TILE
+from trimul.problem.gemm import Operand
 from trimul.problem.parameters import GROUPS
 from trimul.problem.sizes import Planes, Problem
 from trimul.problem.tables import lay_out_tables
@@ -77,7 +78,7 @@ class Context:
         self.dbias = self.floats("dfolded bias", rows)
         self.scaled_mask = self.floats("scaled mask", self.positions)
         self.shifts = self.floats("shifts", dim + hidden)
-        self.planes = self.describe_planes()
+        self.left, self.right = self.describe_operands()
         self.norm = self.describe_norm(product=False, wanted="x" in wanted)
         self.out_norm = self.describe_norm(
             product=True, wanted="x" in wanted or self.needs("operands", "norm").biases
@@ -94,14 +95,24 @@ class Context:
     def zero(self, start: Pointer, count: int) -> HostStep:
         return HostStep(lambda whole: whole[start.element :][:count].zero_(), [start.tensor])
 
-    def describe_planes(self) -> Pointer:
-        """Left and right. For wide layers on Hopper the buffer holds more: see `wide.dlinear_at`."""
+    def describe_operands(self) -> tuple[Operand, Operand]:
+        """Left and right. Right's gradient takes right's place, so apart from it left is freed sooner.
+
+        Hopper's projection writes both to one buffer. For wide layers that holds more: see `wide.dlinear_at`.
+        """
         problem = operands_problem(self.problem)
+        if isinstance(self.choice.project, Project):
+            planes = problem.lay_out(problem.padded_hidden)
+            left = self.buffer("planes", planes.elements, problem.plane_dtype)
+            right = self.buffer("right planes", planes.elements, problem.plane_dtype)
+            return Operand(left, planes), Operand(right, planes)
         count = problem.planes.elements
         if isinstance(self.choice.layers, HopperWide):
             beyond = (2 * problem.hidden + problem.dim) * self.positions
             count = max(count + beyond, 2 * problem.dim * self.positions)
-        return self.buffer("planes", count, problem.plane_dtype)
+        left = self.buffer("planes", count, problem.plane_dtype)
+        right = left.plus(problem.padded_hidden * problem.planes.strides[1])
+        return Operand(left, problem.planes), Operand(right, problem.planes)
 
     def needs(self, *groups: str) -> Needs:
         fields = [field for group in groups for field in GROUPS[group] if field in self.wanted]

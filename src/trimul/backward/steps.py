@@ -138,9 +138,7 @@ def operand_layer(context: Context, name: str, grads: Operand, other: ProductAff
 def operands_backward(context: Context) -> Generator[Step, None, list[Layer]]:
     """It returns left's layer and right's."""
     problem = operands_problem(context.problem)
-    start = context.planes
-    left = Operand(start, problem.planes)
-    right = Operand(start.plus(problem.padded_hidden * problem.planes.strides[1]), problem.planes)
+    left, right = context.left, context.right
     dleft = Operand(context.buffer("dleft", problem.product.elements), problem.product)
     dright = right  # That is done with once dleft is made.
     if problem.plane_dtype != context.choice.dtype:
@@ -160,14 +158,17 @@ def operands_backward(context: Context) -> Generator[Step, None, list[Layer]]:
 def project_again(context: Context, problem: Problem) -> Iterator[Launch]:
     """What the projection writes to the tables goes elsewhere, since those were saved."""
     context.buffers |= normed_buffer(problem)
-    scratch = {
+    replaced: dict[str, Pointer | int] = {
         "mask_scale": context.floats("mask scale", problem.batch),
         "next_tile": context.buffer("next tile", 1, torch.int32),
     }
+    if context.right.start.tensor != context.left.start.tensor:
+        row_stride, channel_stride, _ = context.right.planes.strides
+        replaced |= {"right": context.right.start, "row_stride": row_stride, "channel_stride": channel_stride}
     for launch in plan_pass(context.choice.project, problem, "planes"):
         assert isinstance(launch, Launch)
         yield replace(
-            launch, arguments={name: scratch.get(name, old) for name, old in launch.arguments.items()}
+            launch, arguments={name: replaced.get(name, old) for name, old in launch.arguments.items()}
         )
 
 

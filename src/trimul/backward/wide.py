@@ -32,10 +32,11 @@ def dlinear_at(context: Context, row: int) -> Pointer:
     which hold right's gradient, and left's rows overwrite them last.
     """
     rows = context.first_rows["result"] + context.problem.dim
+    start = context.left.start
     if row == rows:
-        return context.planes
-    (size,) = context.buffers[context.planes.tensor].shape
-    return context.planes.plus(size - (rows - row) * context.positions)
+        return start
+    (size,) = context.buffers[start.tensor].shape
+    return start.plus(size - (rows - row) * context.positions)
 
 
 def gate_launch(

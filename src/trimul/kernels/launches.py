@@ -143,6 +143,7 @@ def plan_project(config: Project, problem: Problem, planes: str) -> Steps:
     arguments = dict(
         project_arguments(problem),
         planes=operand_in(planes, problem).start,
+        right=NOTHING,
         weights=window_tables(problem).projection,
         row_stride=row_stride,
         channel_stride=channel_stride,
@@ -178,6 +179,7 @@ def plan_tiled_project(config: TiledProject, problem: Problem, planes: str) -> S
         product = dict(
             shared,
             planes=operand_in(planes, problem).start,
+            right=NOTHING,
             weights=tables.projection,
             bias=tables.bias if problem.biased else NOTHING,
             mask=tables.mask,
