@@ -369,11 +369,11 @@ def check_wide_step(walk, step, before, changed):
         check_wide_gate(walk, step, before, changed)
     elif kernel == "norm_backward":
         norm = context.out_norm if "dproduct" in step.tensors else context.norm
-        dnormed = before[norm.dnormed.tensor].double().view(-1, norm.width)
-        twin = norm_backward_twin(walk, before, norm, dnormed)
+        dnormed = before[norm.dnormed.tensor][norm.dnormed.element :][: context.positions * norm.width]
+        twin = norm_backward_twin(walk, before, norm, dnormed.double().view(-1, norm.width))
         assert changed == {norm.dsource.tensor}
         assert_close(walk.read(norm.dsource.tensor), twin, walk.share, kernel)
-    elif not changed <= {"dfolded", "dfolded bias", "dnormed product", "dnormed x"}:
+    elif not changed <= {"dfolded", "dfolded bias", "dnormed x"}:
         check_other_step(walk, step, before, changed)
 
 

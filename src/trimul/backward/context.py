@@ -109,7 +109,7 @@ class Context:
         count = problem.planes.elements
         if isinstance(self.choice.layers, HopperWide):
             beyond = (2 * problem.hidden + problem.dim) * self.positions
-            count = max(count + beyond, 2 * problem.dim * self.positions)
+            count = max(count + beyond, (2 * problem.dim + problem.hidden) * self.positions)
         left = self.buffer("planes", count, problem.plane_dtype)
         right = left.plus(problem.padded_hidden * problem.planes.strides[1])
         return Operand(left, problem.planes), Operand(right, problem.planes)
@@ -120,6 +120,9 @@ class Context:
 
     def describe_norm(self, product: bool, wanted: bool) -> Norm:
         name, width = ("product", self.problem.hidden) if product else ("x", self.problem.dim)
+        dnormed = self.buffer(f"dnormed {name}", self.positions * width)
+        if product and isinstance(self.choice.layers, HopperWide):  # There is room after the result's values.
+            dnormed = self.left.start.plus(self.problem.dim * self.positions)
         return Norm(
             product,
             width,
@@ -127,7 +130,7 @@ class Context:
             shift=self.shifts.plus(self.problem.dim if product else 0),
             normed=self.buffer(f"normed {name}", self.positions * width),
             rstd=self.floats(f"rstd of {name}", self.positions),
-            dnormed=self.buffer(f"dnormed {name}", self.positions * width),
+            dnormed=dnormed,
             dsource=self.buffer("dproduct", self.problem.product.elements) if product else Pointer("dx"),
             dresidual=Pointer("dy") if self.problem.variant.residual and not product else NOTHING,
             wanted=wanted,
