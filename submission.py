@@ -1906,8 +1906,8 @@ def channel_zero(
     planes: tl.tensor, right: tl.tensor, channel: tl.tensor, channel_stride: tl.tensor, OPERANDS: tl.constexpr
 ) -> tl.tensor:
     """Where the planes would have to start, for this channel to land in its place."""
-    if right is not None and channel >= OPERANDS // 2:
-        planes = right - OPERANDS // 2 * channel_stride
+    if right is not None:
+        planes = planes if channel < OPERANDS // 2 else right - OPERANDS // 2 * channel_stride
     return planes
 
 
