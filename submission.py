@@ -902,14 +902,16 @@ if has_gluon():
         return acc
 
     @gluon.jit
-    def smem_operands(room: Smem, COUNT: gl.constexpr, counter: gl.tensor) -> gl.tuple:
-        """The first COUNT blocks, as left operands in a loop that has this counter.
+    def unhoisted(blocks: Smem, INDEX: gl.constexpr, iteration: gl.tensor) -> Smem:
+        """A block whose address seems to vary. Otherwise each wgmma's would be hoisted into its own register."""
+        return blocks.index(INDEX + (iteration >> 30))
 
-        Their addresses seem to depend on it. The compiler would otherwise keep them all in registers, and spill.
-        """
+    @gluon.jit
+    def smem_operands(room: Smem, COUNT: gl.constexpr, counter: gl.tensor) -> gl.tuple:
+        """The first COUNT blocks, as left operands in a loop that has this counter."""
         operands: gl.tuple = ()
         for block in gl.static_range(COUNT):
-            operands = operands + (room.index(block + (counter >> 31)),)
+            operands = operands + (unhoisted(room, block, counter),)
         return operands
 
     @gluon.jit
@@ -1446,7 +1448,8 @@ if has_gluon():
     # ==== kernels/hopper/tiles.py: What the finishes share: the queue of tiles, and the loading and reading of their blocks.
     #
     # Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
-    # through memory in order. The warpgroups are one role, since a second copy of its code would not fit the cache.
+    # through memory in order. But for the wide finish, the warpgroups are one role, since a second copy of its code
+    # would not fit the cache.
     class Source(NamedTuple):
         """An array in global memory, and the ring into which its blocks are loaded."""
 

@@ -247,6 +247,5 @@ def test_it_finishes_on_a_card_with_less_room_than_protenix_needs(device, family
             with pytest.raises(torch.OutOfMemoryError):
                 theirs(spare, **IN_PLACE)
     assert said == [RETRIED]
-    assert (
-        relative_error(z[::7].cpu() - before, expected) < 3e-2
-    )  # Two bfloat16 updates differ by about 1e-2.
+    # Two bfloat16 updates differ by about 1e-2.
+    assert relative_error(z[::7].cpu() - before, expected) < 3e-2

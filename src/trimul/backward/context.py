@@ -120,9 +120,10 @@ class Context:
 
     def describe_norm(self, product: bool, wanted: bool) -> Norm:
         name, width = ("product", self.problem.hidden) if product else ("x", self.problem.dim)
-        dnormed = self.buffer(f"dnormed {name}", self.positions * width)
         if product and isinstance(self.choice.layers, HopperWide):  # There is room after the result's values.
             dnormed = self.left.start.plus(self.problem.dim * self.positions)
+        else:
+            dnormed = self.buffer(f"dnormed {name}", self.positions * width)
         return Norm(
             product,
             width,

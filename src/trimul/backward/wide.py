@@ -12,6 +12,7 @@ from trimul.backward.norms import norm_backward
 from trimul.backward.partials import add_up
 from trimul.kernels.backward.configs import HopperWide
 from trimul.kernels.hopper.gate_backward import GateShape, gate_backward_hopper_kernel
+from trimul.kernels.hopper.gate_last_launches import stage_channels
 from trimul.kernels.hopper.launches import (
     describe,
     describe_pairs,
@@ -56,7 +57,7 @@ def gate_launch(
         return describe_weights(dlinear_at(context, row), layer.outputs, context.positions, (64, 64))
 
     if layer.result:
-        grads = describe_pairs(layer.grads, problem, 64, block=128 // problem.variant.output.itemsize)
+        grads = describe_pairs(layer.grads, problem, 64, block=stage_channels(problem.variant.output))
     else:
         grads = describe_planes(Operand(layer.grads, layer.planes), layer.outputs)
     dropout: Arguments = dropout_arguments(problem) if layer.result else dict(NO_DROPOUT)

@@ -80,14 +80,17 @@ def multiply(operands: gl.tuple, weights: WeightBlocks, RESIDENT: gl.constexpr) 
 
 
 @gluon.jit
-def smem_operands(room: Smem, COUNT: gl.constexpr, counter: gl.tensor) -> gl.tuple:
-    """The first COUNT blocks, as left operands in a loop that has this counter.
+def unhoisted(blocks: Smem, INDEX: gl.constexpr, iteration: gl.tensor) -> Smem:
+    """A block whose address seems to vary. Otherwise each wgmma's would be hoisted into its own register."""
+    return blocks.index(INDEX + (iteration >> 30))
 
-    Their addresses seem to depend on it. The compiler would otherwise keep them all in registers, and spill.
-    """
+
+@gluon.jit
+def smem_operands(room: Smem, COUNT: gl.constexpr, counter: gl.tensor) -> gl.tuple:
+    """The first COUNT blocks, as left operands in a loop that has this counter."""
     operands: gl.tuple = ()
     for block in gl.static_range(COUNT):
-        operands = operands + (room.index(block + (counter >> 31)),)
+        operands = operands + (unhoisted(room, block, counter),)
     return operands
 
 

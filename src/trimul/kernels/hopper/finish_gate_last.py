@@ -31,10 +31,10 @@ from trimul.kernels.hopper.arithmetic import (
     quarters,
 )
 from trimul.kernels.hopper.gate_last import (
+    add_to_sums,
     apply_sigmoid,
     as_constants,
     consume_pairs,
-    eighths,
     find_dropout,
     join_quarters,
     load_dropout_block,
@@ -157,10 +157,7 @@ def normalise_tile(
     sums = gl.zeros([pivot.shape[0], 8], gl.float32, mma_layout(8, gl.num_warps()))
     squares = sums
     for block in gl.static_range(BLOCKS):
-        parts = eighths(centred[block])
-        for part in gl.static_range(8):
-            sums += parts[part]
-            squares += parts[part] * parts[part]
+        sums, squares = add_to_sums(sums, squares, centred[block])
     stats = stats_of_sums(row_totals(sums), row_totals(squares), eps, 64 * BLOCKS)
     operands: gl.tuple = ()
     for block in gl.static_range(BLOCKS):

@@ -44,6 +44,7 @@ from trimul.kernels.hopper.arithmetic import (
     widen,
 )
 from trimul.kernels.hopper.gate_last import (
+    add_to_sums,
     apply_sigmoid,
     as_constants,
     eighths,
@@ -279,12 +280,8 @@ def start_sums(first_block: gl.tensor, channel_scales: Smem, scale: gl.tensor) -
 
 @gluon.jit
 def add_block(so_far: ProductSums, raw: gl.tensor, BLOCK: gl.constexpr) -> ProductSums:
-    sums = so_far.sums
-    squares = so_far.squares
-    parts = eighths(widen(raw) * (channel_row(so_far.channel_scales, BLOCK) * so_far.scale) - so_far.pivot)
-    for part in gl.static_range(8):
-        sums += parts[part]
-        squares += parts[part] * parts[part]
+    centred = widen(raw) * (channel_row(so_far.channel_scales, BLOCK) * so_far.scale) - so_far.pivot
+    sums, squares = add_to_sums(so_far.sums, so_far.squares, centred)
     return ProductSums(
         so_far.channel_scales, so_far.scale, so_far.pivot, materialise(sums), materialise(squares)
     )

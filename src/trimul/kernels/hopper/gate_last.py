@@ -36,6 +36,16 @@ def eighths(values: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def add_to_sums(sums: gl.tensor, squares: gl.tensor, centred: gl.tensor) -> gl.tuple:
+    """Add a block's values and their squares to sums of [positions, 8]."""
+    parts = eighths(centred)
+    for part in gl.static_range(8):
+        sums += parts[part]
+        squares += parts[part] * parts[part]
+    return sums, squares
+
+
+@gluon.jit
 def row_totals(sums: gl.tensor) -> gl.tensor:
     """From [positions, 8]. Such narrow sums take few registers."""
     return gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, mma_layout(64, gl.num_warps())), True)

@@ -12,7 +12,7 @@ until the tensor cores had taken the other's too.
 from typing import NamedTuple
 
 from trimul.kernels.common import DROPOUT_STEPS, PRODUCT_SCALE, DropoutMask, Place, dropout_at
-from trimul.kernels.hopper.arithmetic import fast_sigmoid, materialise, mma_layout, widen
+from trimul.kernels.hopper.arithmetic import fast_sigmoid, materialise, mma_layout, unhoisted, widen
 from trimul.kernels.hopper.gluon import (
     TMA,
     Smem,
@@ -134,12 +134,6 @@ def load_layer(weights: Inlet, bias: gl.tensor) -> gl.tuple:
         receive(weights, branch)
     storage = LayerStorage(weights.stages, biases, Branches(dlogit, dvalue))
     return storage, Branches(dweight, dweight), Branches(dbias, dbias)
-
-
-@gluon.jit
-def unhoisted(blocks: Smem, INDEX: gl.constexpr, iteration: gl.tensor) -> Smem:
-    """A block whose address seems to vary. Otherwise each wgmma's would be hoisted into its own register."""
-    return blocks.index(INDEX + (iteration >> 30))
 
 
 @gluon.jit
