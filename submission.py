@@ -136,7 +136,7 @@ class ProductAffine(IntEnum):
 
 
 class Moment(IntEnum):
-    """The rows of the buffer "moments". (x - pivot) * rstd + shift is the standardised x."""
+    """The rows of x's moments. (x - pivot) * rstd + shift is the standardised x."""
 
     PIVOT = 0
     RSTD = 1
@@ -3550,8 +3550,6 @@ def plan_finish(config: Finish, problem: Problem, planes: str) -> Steps:
 
 if has_gluon():
     # ==== kernels/hopper/launches.py: From a configuration to its launch: the Hopper kernels that the leaderboard's formula takes too.
-    MOMENTS_START = Pointer("moments", 0, torch.float32)
-
     def describe(
         start: Pointer, shape: Sizes, strides: Sizes, block: Sizes, swizzle: int = 128
     ) -> Descriptor:
@@ -3602,7 +3600,7 @@ if has_gluon():
                 tables.projection, problem.projection_steps * 128, problem.dim, (128, 64)
             ),
             planes=describe_planes(operand_in(planes, problem), channels),
-            moments=MOMENTS_START if problem.stores_moments else NOTHING,
+            moments=(NOTHING),
             next_tile=tables.next_tile,
             C_BLOCKS=problem.dim // 64,
             OPERAND_BLOCKS=problem.operand_channels // 64,
@@ -3695,8 +3693,7 @@ def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     }
     buffers[problem.tables_tensor] = tables_buffer(problem)
     if problem.late_norm:
-        buffers["moments"] = Buffer((len(Moment) * problem.tiles * TILE,), torch.float32)
-        buffers["row sums"] = Buffer((problem.dim,), torch.float32)
+        buffers["late norm"] = Buffer((problem.dim + len(Moment) * problem.tiles * TILE,), torch.float32)
     return buffers | normed_buffer(problem)
 
 
@@ -3732,7 +3729,8 @@ def plan_whole(
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once.
+    # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once,
+    # and write only the planes.
     slow = problem.variant.dropout or problem.stores_normed or problem.late_norm
     fast_start = None if slow else FastStart(tables=problem.tables_tensor, planes="planes")
     outputs = problem.variant.target, *saved

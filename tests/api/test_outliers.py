@@ -90,6 +90,12 @@ def shut_gates(call):
     call["p_in_bias"] *= 2.0**17
 
 
+def channels_that_nearly_agree(call):
+    """The product's mean is then many times its deviation."""
+    for name in ("p_in_weight", "p_in_bias", "g_in_weight", "g_in_bias"):
+        call[name] = call[name][:1] + call[name] / 16
+
+
 CENTRED = (centred_by_the_first_norm, centred_in_the_first_channel, centred_by_the_second_norm)
 
 
@@ -145,7 +151,15 @@ def test_no_bit_depends_on_another_batch_elements_x_or_mask(device, family, size
 
 @each_size
 @pytest.mark.parametrize(
-    "change", [*CENTRED, centred_and_huge, beside_a_large_mask, opposite_outliers, shut_gates]
+    "change",
+    [
+        *CENTRED,
+        centred_and_huge,
+        beside_a_large_mask,
+        opposite_outliers,
+        shut_gates,
+        channels_that_nearly_agree,
+    ],
 )
 def test_bfloat16_and_ieee_are_no_worse_than_autocast(device, family, change, size):
     """It prints the table in docs/accuracy.md."""
@@ -173,3 +187,17 @@ def test_a_product_whose_channels_all_agree_leaves_only_the_second_norms_bias(de
     want = as_hosts_do(**doubled(call))
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         assert relative_error(update(**call), want) <= (4.3e-3 if autocast else BOUND)
+
+
+@pytest.mark.parametrize(
+    "size", pick(gpu=[(70, 128, 128), (70, 256, 256)], interpreter=[(3, 64, 16)]), ids=str
+)
+@pytest.mark.parametrize(
+    ("mean", "deviation"), [(25, 0), (1e4, 0), (-1e30, 0), (100, 1), (1e4, 16), (2**12, 4)], ids=str
+)
+def test_bfloat16_rows_of_x_that_are_constant_or_far_from_zero(device, family, mean, deviation, size):
+    call = {name: tensor.bfloat16() for name, tensor in draw(size, device).items()}
+    call["x"][:, 1] = mean + deviation * call["x"][:, 1].float()
+    centred = doubled(call)
+    centred["x"] -= centred["x"][..., :1].clone()
+    assert relative_error(update(**call)[:, 1], as_hosts_do(**centred)[:, 1]) <= 4.3e-3

@@ -94,7 +94,6 @@ def build():
 
 KERNEL_NAMES = {
     configs.Pack: ["pack"],
-    configs.LateNormPack: ["pack", "pack_late_norm"],
     configs.Project: ["project"],
     configs.TiledProject: ["project_norm", "project_tiled"],
     configs.HopperProject: ["project_hopper"],
@@ -113,8 +112,10 @@ KERNEL_NAMES = {
     ("target", "call"), [on(target, call, name=label(call)) for target in CALLS for call in CALLS[target]]
 )
 def test_a_call_compiles_and_fits(build, target, call):
-    _, kernels = choose_kernels(call.problem, TARGETS[target].support)
+    problem, kernels = choose_kernels(call.problem, TARGETS[target].support)
     names = [name for config in kernels for name in KERNEL_NAMES[type(config)]]
+    if problem.late_norm:  # It waits last, and so relies on the projection's wait.
+        names.insert(names.index("project_hopper") + 1, "pack_late_norm")
     binaries = build(target, call)
     assert [binary.name for binary in binaries] == [f"{name}_kernel" for name in names]
     assert_fit(binaries, target)

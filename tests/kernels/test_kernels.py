@@ -14,6 +14,7 @@ from trimul.dispatch.decision import decide
 from trimul.forward.whole import plan_whole, whole_schedule
 from trimul.harness.measure import relative_error, tolerance_used
 from trimul.kernels.configs import Finish, HopperContract, HopperFinish, HopperProject
+from trimul.kernels.late_norm import launch_late_norm_pack
 from trimul.kernels.rules.portable import portable_contract
 from trimul.naive import naive_update
 from trimul.problem.constants import TILE, Moment
@@ -147,11 +148,12 @@ def call(request, family, device):
     assert isinstance(kernels.finish, HopperFinish) == (on_hopper and hidden % 64 == 0)
     buffer = torch.full(tables_buffer(problem).shape, 0xFF, dtype=torch.uint8, device=device)
     pack = plan_pass(kernels.pack, problem, mask.stride(), False)
-    handed_on = {
-        "moments": torch.full((len(Moment) * problem.tiles * TILE,), math.nan, device=device),
-        "row sums": torch.full((dim,), math.nan, device=device),
-    }
-    run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer, **handed_on)
+    late = torch.full((dim + len(Moment) * problem.tiles * TILE,), math.nan, device=device)
+    handed_on = {"late norm": late}
+    run(pack, device, **weights._asdict(), x=x, mask=mask, tables=buffer)
+    if problem.late_norm:
+        torch.cuda.synchronize()  # In a call the projection lies between them, and waits.
+        run([launch_late_norm_pack(problem)], device, **weights._asdict(), tables=buffer, **handed_on)
     return SimpleNamespace(
         problem=problem,
         kernels=kernels,
@@ -162,7 +164,8 @@ def call(request, family, device):
         buffer=buffer,
         tables=read_tables(problem, buffer),
         handed_on=handed_on,
-        moments=handed_on["moments"].view(len(Moment), BATCH, N, -1, 1)[:, :, :, :N],
+        row_sums=late[:dim],
+        moments=late[dim:].view(len(Moment), BATCH, N, -1, 1)[:, :, :, :N],
         normal=source.normal,
     )
 
@@ -228,7 +231,7 @@ def assert_packed_for_a_late_norm(call):
     scale, bias = 2**15 * tables.output_affine.double()
     folded_out = tables.output.double() * scale[:, None] / tables.product_affine[0]
     assert_close(folded_out, weights.out * weights.out_norm_weight)
-    assert_close(2**15 * call.handed_on["row sums"], folded_out.sum(1), 2**-18)
+    assert_close(2**15 * call.row_sums, folded_out.sum(1), 2**-18)
     shift = (weights.out_norm_bias / weights.out_norm_weight).double()
     assert_close(bias, weights.out_bias + folded_out @ shift, 2**-16)
 
@@ -263,6 +266,7 @@ def test_project(call, device):
         tables=call.buffer,
         planes=buffer,
         normed=normed_buffer,
+        **call.weights._asdict(),
         **call.handed_on,
     )
     if problem.late_norm:

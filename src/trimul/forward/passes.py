@@ -64,8 +64,7 @@ def pass_buffers(problem: Problem) -> dict[str, Buffer]:
     }
     buffers[problem.tables_tensor] = tables_buffer(problem)
     if problem.late_norm:
-        buffers["moments"] = Buffer((len(Moment) * problem.tiles * TILE,), torch.float32)
-        buffers["row sums"] = Buffer((problem.dim,), torch.float32)
+        buffers["late norm"] = Buffer((problem.dim + len(Moment) * problem.tiles * TILE,), torch.float32)
     return buffers | normed_buffer(problem)
 
 

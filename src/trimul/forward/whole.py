@@ -24,7 +24,8 @@ def plan_whole(
     problem = replace(problem, tables_apart=bool(saved))
     steps = passes(whole_schedule(problem), kernels, strides)
     buffers = pass_buffers(problem) | result_buffer(problem, x)
-    # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once.
+    # A fast start gives every input to pack, which takes no dropout mask. The projection must follow at once,
+    # and write only the planes.
     slow = problem.variant.dropout or problem.stores_normed or problem.late_norm
     fast_start = None if slow else FastStart(tables=problem.tables_tensor, planes="planes")
     outputs = problem.variant.target, *saved

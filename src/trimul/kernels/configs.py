@@ -31,11 +31,6 @@ class Pack(Config):
 
 
 @dataclass(frozen=True)
-class LateNormPack(Pack):
-    """And then a kernel that packs the output projection again, for a WideFinish."""
-
-
-@dataclass(frozen=True)
 class Project(Config):
     pass_name = "project"
     positions: int

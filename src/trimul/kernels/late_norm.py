@@ -8,6 +8,7 @@ The last two sums take the weights as they were rounded. So a mean or an outlier
 cancels, cancels here too.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -21,6 +22,13 @@ from trimul.kernels.common import (
     scale_above,
 )
 from trimul.kernels.pack import load_vector
+from trimul.problem.sizes import Problem, power_of_two
+from trimul.problem.tables import lay_out_tables
+from trimul.runtime.launch import Launch, Pointer
+
+# They share a buffer with x's moments, which is allocated before the projection is launched. Memory that was
+# allocated later might still be in use when they are written.
+ROW_SUMS = Pointer("late norm", 0, torch.float32)
 
 
 @triton.jit(do_not_specialize=["out_norm_weight", "out_norm_bias", "out", "out_bias"])
@@ -40,14 +48,18 @@ def pack_late_norm_kernel(
     HIDDEN: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """A program packs one row. It follows `pack_kernel`, whose programs found the planes' scales."""
-    pdl_wait()
+    """A program packs one row, on an SM that the Hopper projection has left while others finish.
+
+    It does not wait for the projection, which reads none of what it writes. The planes' scales are from
+    `pack_kernel`, which had completed before the projection let this start.
+    """
     row = tl.program_id(0)
     columns = tl.arange(0, SPAN)
     weight = load_vector(out + row * HIDDEN, columns, HIDDEN)
     gamma = load_vector(out_norm_weight, columns, HIDDEN)
     beta = load_vector(out_norm_bias, columns, HIDDEN)
-    exact = weight * gamma * load_vector(product_affine + PRODUCT_SCALE * HIDDEN, columns, HIDDEN)
+    scales = product_affine + PRODUCT_SCALE * HIDDEN + columns
+    exact = weight * gamma * tl.load(scales, columns < HIDDEN, 0.0, cache_modifier=".cg")  # L1 may be stale.
     HALF: tl.constexpr = output.dtype.element_ty == tl.float16
     scale = 1.0  # bfloat16 has the range, and its finish does without a scale.
     if HALF:
@@ -65,3 +77,26 @@ def pack_late_norm_kernel(
     tl.store(output_affine + OUTPUT_SCALE * DIM + row, scale * (1.0 / CEILING))
     tl.store(output_affine + OUTPUT_BIAS * DIM + row, bias * (1.0 / CEILING))
     tl.store(row_sums + row, tl.sum(weight * gamma) * (1.0 / CEILING))
+    pdl_wait()  # The next kernel waits for this one alone.
+
+
+def moments_start(problem: Problem) -> Pointer:
+    return ROW_SUMS.plus(problem.dim)
+
+
+def late_norm_weights(problem: Problem) -> Pointer:
+    """A wgmma's operands have one dtype, so the weights for the raw product have the planes'."""
+    return lay_out_tables(problem).output._replace(dtype=problem.plane_dtype)
+
+
+def launch_late_norm_pack(problem: Problem) -> Launch:
+    arguments = dict(
+        **{name: Pointer(name) for name in ("out_norm_weight", "out_norm_bias", "out", "out_bias")},
+        **lay_out_tables(problem).named("product_affine", "output_affine"),
+        output=late_norm_weights(problem),
+        row_sums=ROW_SUMS,
+        DIM=problem.dim,
+        HIDDEN=problem.hidden,
+        SPAN=power_of_two(problem.hidden),
+    )
+    return Launch(pack_late_norm_kernel, problem.dim, arguments, dict(launch_pdl=True, num_warps=1))

@@ -28,7 +28,7 @@ class ProductAffine(IntEnum):
 
 
 class Moment(IntEnum):
-    """The rows of the buffer "moments". (x - pivot) * rstd + shift is the standardised x."""
+    """The rows of x's moments. (x - pivot) * rstd + shift is the standardised x."""
 
     PIVOT = 0
     RSTD = 1

@@ -19,7 +19,6 @@ from trimul.kernels.common import (
     DROPOUT_STEPS,
     INPUT_BETA,
     INPUT_GAMMA,
-    MOMENTS,
     OUTPUT_BIAS,
     OUTPUT_SCALE,
     PIVOT,
@@ -43,20 +42,25 @@ from trimul.kernels.hopper.arithmetic import (
     smem_operands,
     widen,
 )
+from trimul.kernels.hopper.channel_tables import read_channels, request_channels
 from trimul.kernels.hopper.gate_last import (
-    add_to_sums,
     apply_sigmoid,
     as_constants,
-    eighths,
     find_dropout,
     join_quarters,
     load_dropout_block,
     reinterpret,
-    row_totals,
     side_by_side,
     view_ring,
 )
 from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper
+from trimul.kernels.hopper.late_stats import (
+    ProductSums,
+    add_block,
+    late_stats,
+    start_pivoted_sums,
+    start_plain_sums,
+)
 from trimul.kernels.hopper.memory import (
     Ring,
     StagedOutput,
@@ -69,14 +73,12 @@ from trimul.kernels.hopper.memory import (
     locate_tile,
     make_ring,
     produce_block,
-    request_table,
     store_block,
 )
 from trimul.kernels.hopper.tiles import (
     Scheduler,
     Source,
     as_operand,
-    channel_row,
     draw_tile,
     pop_tile,
     produce_blocks,
@@ -139,20 +141,10 @@ class WideTables(NamedTuple):
     row_sums: Smem
 
 
-class ProductSums(NamedTuple):
-    """For the moments of a tile of the product, about its pivot."""
-
-    channel_scales: Smem
-    scale: gl.tensor  # the square of the mask's
-    pivot: gl.tensor
-    sums: gl.tensor
-    squares: gl.tensor
-
-
 class RawProduct(NamedTuple):
-    """The last blocks of a tile of the product, as they are stored. The sums so far are of the others."""
+    """A tile of the product."""
 
-    blocks: gl.tuple
+    operands: gl.tuple  # its last blocks, as they are stored. The others are in the warpgroup's room.
     sums: ProductSums
 
 
@@ -171,9 +163,7 @@ def load_wide_role(
     while tile < tiling.tiles:
         place = locate_tile(tile, tiling, 128)
         position = place.line * padded(tiling.columns) + place.column
-        for row in range(MOMENTS):
-            moments = sources.moments
-            produce_block(moments.ring, iteration * MOMENTS + row, moments.descriptor, (row, position))
+        produce_block(sources.moments.ring, iteration, sources.moments.descriptor, (0, position))
         index = produce_blocks(sources.x, index, (place.line, place.column, 0), 2, 1)
         push_tile(scheduler, iteration, tile, 128)  # This waits for a load, but a block is on its way.
         index = produce_blocks(sources.x, index, (place.line, place.column, 64), 2, SHAPE.c_blocks - 1)
@@ -213,6 +203,14 @@ def halve(source: Source, AXIS: gl.constexpr, warpgroup: gl.tensor) -> Half:
 
 
 @gluon.jit
+def halve_rows(source: Source, warpgroup: gl.tensor) -> Half:
+    """For a ring of one unswizzled stage. Each half of each of its rows is then a block."""
+    like = source.descriptor
+    SHAPE: gl.constexpr = [2 * like.block_type.shape[0], 1, 64]
+    return Half(source.ring, reinterpret(source.ring.stages, like.dtype, SHAPE, like.layout), warpgroup)
+
+
+@gluon.jit
 def wait_for_half(half: Half, index: gl.tensor) -> Smem:
     consumer_wait(half.ring, index)
     return half.halves.index((index & 0x7FFFFFFF) % half.ring.stages.shape[0] * 2 + half.warpgroup)
@@ -225,9 +223,10 @@ def release_stages(ring: Ring, index: gl.tensor, COUNT: gl.constexpr) -> None:
 
 
 @gluon.jit
-def read_moment(moments: Half, index: gl.tensor) -> gl.tensor:
+def read_moment(moments: Half, ROW: gl.constexpr) -> gl.tensor:
     """As [positions, 1]."""
-    return wait_for_half(moments, index).reshape([64]).load(gl.SliceLayout(1, mma_layout(64)))[:, None]
+    values = moments.halves.index(2 * ROW + moments.warpgroup).reshape([64])
+    return values.load(gl.SliceLayout(1, mma_layout(64)))[:, None]
 
 
 @gluon.jit
@@ -251,81 +250,71 @@ def read_half(x: Half, index: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def without_pivot(pivot: gl.tensor, stats: RowStats) -> RowStats:
+    """For a bfloat16 row as it is, to within 2^-11.
+
+    With 8 bits, only a constant row can be 2^13 deviations from zero, and that is zero once standardised.
+    """
+    rstd = gl.where(gl.abs(pivot * stats.rstd) > 2.0**13, 0.0, stats.rstd)
+    return RowStats(rstd=rstd, shift=stats.shift - pivot * rstd)
+
+
+@gluon.jit
 def take_x(
     inputs: WideInputs, affine: Smem, iteration: gl.tensor, first: gl.tensor, SHAPE: gl.constexpr
 ) -> gl.tuple:
     """A tile of x, normalised, as operands in registers."""
-    pivot = read_moment(inputs.moments, iteration * MOMENTS + PIVOT)
-    rstd = read_moment(inputs.moments, iteration * MOMENTS + RSTD)
-    shift = read_moment(inputs.moments, iteration * MOMENTS + SHIFT)
+    consumer_wait(inputs.moments.ring, iteration)
+    pivot = read_moment(inputs.moments, PIVOT)
+    stats = RowStats(rstd=read_moment(inputs.moments, RSTD), shift=read_moment(inputs.moments, SHIFT))
+    PIVOTED: gl.constexpr = inputs.x.halves.dtype != gl.bfloat16
+    if not PIVOTED:
+        stats = without_pivot(pivot, stats)
     x: gl.tuple = ()
     for block in gl.static_range(SHAPE.c_blocks):
         raw = read_half(inputs.x, first + block * SHAPE.x_stages)
         release_run(inputs.x, first, block, SHAPE.c_blocks, SHAPE.x_stages)
-        gamma = channel_row(affine, INPUT_GAMMA * SHAPE.c_blocks + block)
-        beta = channel_row(affine, INPUT_BETA * SHAPE.c_blocks + block)
-        normed = apply_norm(widen(raw) - pivot, RowStats(rstd, shift), gamma, beta).to(gl.float16)
+        gamma = read_channels(affine, INPUT_GAMMA * SHAPE.c_blocks + block)
+        beta = read_channels(affine, INPUT_BETA * SHAPE.c_blocks + block)
+        values = widen(raw) - pivot if PIVOTED else widen(raw)
+        normed = apply_norm(values, stats, gamma, beta).to(gl.float16)
         x = x + (as_operand(materialise(normed)),)
-    consumer_release(inputs.moments.ring, iteration * MOMENTS, MOMENTS)  # x's fence has covered these reads.
+    consumer_release(inputs.moments.ring, iteration)  # x's fence has covered these reads.
     return x
 
 
 @gluon.jit
-def start_sums(first_block: gl.tensor, channel_scales: Smem, scale: gl.tensor) -> ProductSums:
-    """The pivot is the mean of 8 channels, summed in pairs so that it is exact for a constant row."""
-    samples = eighths(widen(first_block) * (channel_row(channel_scales, 0) * scale))[0]
-    zeros = gl.zeros([64, 8], gl.float32, mma_layout(8))
-    return ProductSums(channel_scales, scale, row_totals(samples)[:, None] * (1.0 / 8), zeros, zeros)
-
-
-@gluon.jit
-def add_block(so_far: ProductSums, raw: gl.tensor, BLOCK: gl.constexpr) -> ProductSums:
-    centred = widen(raw) * (channel_row(so_far.channel_scales, BLOCK) * so_far.scale) - so_far.pivot
-    sums, squares = add_to_sums(so_far.sums, so_far.squares, centred)
-    return ProductSums(
-        so_far.channel_scales, so_far.scale, so_far.pivot, materialise(sums), materialise(squares)
-    )
+def read_product(product: Half, index: gl.tensor) -> gl.tensor:
+    """A block, as [positions, 64]."""
+    return wait_for_half(product, index).permute((1, 0)).load(mma_layout(64))
 
 
 @gluon.jit
 def take_product(
-    product: Half, first: gl.tensor, room: Smem, channel_scales: Smem, scale: gl.tensor, SHAPE: gl.constexpr
+    product: Half, first: gl.tensor, room: Smem, scales: Smem, mask_scale: gl.tensor, SHAPE: gl.constexpr
 ) -> RawProduct:
     """Blocks for which there are no registers go to the room."""
-    blocks: gl.tuple = ()
-    for block in gl.static_range(SHAPE.h_blocks):
-        raw = wait_for_half(product, first + block).permute((1, 0)).load(mma_layout(64))
-        if block < SHAPE.smem_blocks:
+    IN_REGISTERS: gl.constexpr = SHAPE.h_blocks - SHAPE.smem_blocks
+    squared = mask_scale * mask_scale
+    if product.halves.dtype == gl.bfloat16:
+        sums = start_plain_sums(squared)
+    else:
+        sums = start_pivoted_sums(read_product(product, first), read_channels(scales, 0), squared)
+    if SHAPE.smem_blocks:
+        for block in range(SHAPE.smem_blocks):
+            raw = read_product(product, first + block)
             room.index(block).store(raw)
-        # Its fence also lets the tensor cores see what is in the room. Each warp reads its own rows.
-        release_run(product, first, block, SHAPE.h_blocks, EACH=1)
-        if block == 0:
-            sums = start_sums(raw, channel_scales, scale)
-        if block < SHAPE.smem_blocks:
-            sums = add_block(sums, raw, block)
-        else:
-            blocks = blocks + (raw,)
-    return RawProduct(blocks, sums)
-
-
-@gluon.jit
-def measure_product(z: RawProduct, STEP: gl.constexpr, STEPS: gl.constexpr) -> RawProduct:
-    """An overlap. Over the STEPS it adds each of its blocks to the sums."""
-    COUNT: gl.constexpr = len(z.blocks)
-    sums = z.sums
-    for block in gl.static_range(STEP * COUNT // STEPS, (STEP + 1) * COUNT // STEPS):
-        sums = add_block(sums, z.blocks[block], sums.channel_scales.shape[0] - COUNT + block)
-    return RawProduct(z.blocks, sums)
-
-
-@gluon.jit
-def late_stats(z: ProductSums, eps: gl.tensor, HIDDEN: gl.constexpr) -> RowStats:
-    """For the raw product in its channels' scales, with no pivot taken off."""
-    mean = row_totals(z.sums)[:, None] * (1.0 / HIDDEN)
-    variance = row_totals(z.squares)[:, None] * (1.0 / HIDDEN) - mean * mean
-    # A constant row is zero once standardised, but its two terms would cancel only nearly.
-    rstd = gl.where(variance == 0, 0.0, gl.rsqrt(variance + eps))
-    return RowStats(rstd=rstd * z.scale, shift=-(z.pivot + mean) * rstd)
+            # Its fence also lets the tensor cores see what is in the room. Each warp reads its own rows.
+            release_stages(product.ring, first + block, 1)
+            sums = add_block(sums, raw, read_channels(scales, block))
+    first += SHAPE.smem_blocks
+    operands: gl.tuple = ()
+    for later in gl.static_range(IN_REGISTERS):
+        raw = read_product(product, first + later)
+        release_run(product, first, later, IN_REGISTERS, EACH=1)
+        sums = add_block(sums, raw, read_channels(scales, SHAPE.smem_blocks + later))
+        operands = operands + (as_operand(raw),)
+    return RawProduct(operands, sums)
 
 
 @gluon.jit
@@ -339,10 +328,14 @@ def store_result(out: StagedOutput, stored: gl.tensor, result: gl.tensor, corner
 
 
 @gluon.jit
+def opaque(index: gl.tensor) -> gl.tensor:
+    """The move hides where an index came from. Addresses that follow from it would be kept in registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def weights_at(source: Source, index: gl.tensor) -> WeightBlocks:
-    """The move hides that earlier products had these stages, whose addresses would then hold registers."""
-    index = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, is_pure=False, pack=1)
-    return WeightBlocks(source.ring, index, arriving=())
+    return WeightBlocks(source.ring, opaque(index), arriving=())
 
 
 @gluon.jit
@@ -359,7 +352,7 @@ def wide_role(
     SHAPE: gl.constexpr,
 ) -> None:
     inputs = WideInputs(
-        moments=halve(sources.moments, 1, WARPGROUP),
+        moments=halve_rows(sources.moments, WARPGROUP),
         x=halve(sources.x, 0, WARPGROUP),
         product=halve(sources.product, 1, WARPGROUP),
     )
@@ -380,30 +373,27 @@ def wide_role(
             factors = gl.load(dropout_rows)
         x = take_x(inputs, tables.input_affine, iteration, index, SHAPE)
         index += SHAPE.c_blocks * SHAPE.x_stages
-        scale = tile.mask_scale * tile.mask_scale
-        product = take_product(inputs.product, index, room, tables.product_scale, scale, SHAPE)
+        product = take_product(inputs.product, index, room, tables.product_scale, tile.mask_scale, SHAPE)
         index += SHAPE.h_blocks
-
-        gate_weights = weights_at(sources.gate_weights, index)
-        logit, product = multiply_overlapped(x, gate_weights, False, measure_product, product)
-        index += SHAPE.gate_stages
         stats = late_stats(product.sums, eps, 64 * SHAPE.h_blocks)
         rstd = stats.rstd if SCALED else stats.rstd * (1.0 / CEILING)  # The gate is that much too large.
-        in_registers = [as_operand(block) for block in product.blocks]
 
-        for c_block in range(SHAPE.c_blocks):
+        for step in range(SHAPE.c_blocks):
+            c_block = opaque(step)
+            logit = multiply(x, weights_at(sources.gate_weights, index), RESIDENT=False)
+            index += SHAPE.gate_stages
             if SHAPE.biased:
-                logit += channel_row(tables.gate_bias, c_block)
+                logit += read_channels(tables.gate_bias, c_block)
             if SHAPE.dropout_width > 1:  # They arrive during the product.
                 factors = load_dropout_block(dropout_rows, c_block * 64)
-            z = smem_operands(room, SHAPE.smem_blocks, index) + in_registers
+            z = smem_operands(room, SHAPE.smem_blocks, index) + product.operands
             output_weights = weights_at(sources.output_weights, index)
             update, gates = multiply_overlapped(z, output_weights, False, apply_sigmoid, quarters(logit))
             index += SHAPE.output_stages
             if SCALED:
-                update *= channel_row(tables.output_affine, OUTPUT_SCALE * SHAPE.c_blocks + c_block)
-            bias = channel_row(tables.output_affine, OUTPUT_BIAS * SHAPE.c_blocks + c_block)
-            update = update * rstd + (channel_row(tables.row_sums, c_block) * stats.shift + bias)
+                update *= read_channels(tables.output_affine, OUTPUT_SCALE * SHAPE.c_blocks + c_block)
+            bias = read_channels(tables.output_affine, OUTPUT_BIAS * SHAPE.c_blocks + c_block)
+            update = update * rstd + (read_channels(tables.row_sums, c_block) * stats.shift + bias)
             if FUSED_SUM:
                 update = materialise(update)
             update *= join_quarters(gates)
@@ -422,11 +412,6 @@ def wide_role(
             if SUM_STAGES:  # The store's fence has covered their reads.
                 consumer_release(sources.x.ring, index, SUM_STAGES)
             index += SUM_STAGES
-            if c_block + 1 < SHAPE.c_blocks:
-                logit = multiply(x, weights_at(sources.gate_weights, index), RESIDENT=False)
-                index += SHAPE.gate_stages
-            else:
-                logit = gl.zeros([64, 64], gl.float32, mma_layout(64))
         iteration += 1
         tile = pop_tile(queue, iteration)
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
@@ -468,7 +453,7 @@ def finish_wide_kernel(
     queue = make_ring(allocate_messages(2), CONSUMERS=2)
     ring = make_ring(allocate_blocks(product, SHAPE.stages), CONSUMERS=2)  # [64 channels, 128 positions]
     sources = WideSources(
-        moments=Source(moments, make_ring(allocate_blocks(moments, MOMENTS), CONSUMERS=2)),  # [positions]
+        moments=Source(moments, make_ring(allocate_blocks(moments, 1), CONSUMERS=2)),  # [rows, positions]
         x=Source(x, view_ring(ring, x)),  # [positions, 64 channels, or 32 in float32]
         product=Source(product, ring),
         gate_weights=Source(gate_weights, view_ring(ring, gate_weights)),  # [64, 128]
@@ -485,11 +470,11 @@ def finish_wide_kernel(
     end_prologue()
 
     tables = WideTables(
-        input_affine=request_table(input_affine, (INPUT_BETA + 1) * SHAPE.c_blocks, 64),
-        gate_bias=request_table(gate_bias, SHAPE.c_blocks, 64) if SHAPE.biased else (),
-        product_scale=request_table(product_affine + PRODUCT_SCALE * 64 * SHAPE.h_blocks, SHAPE.h_blocks, 64),
-        output_affine=request_table(output_affine, (OUTPUT_BIAS + 1) * SHAPE.c_blocks, 64),
-        row_sums=request_table(row_sums, SHAPE.c_blocks, 64),
+        input_affine=request_channels(input_affine, (INPUT_BETA + 1) * SHAPE.c_blocks),
+        gate_bias=request_channels(gate_bias, SHAPE.c_blocks) if SHAPE.biased else (),
+        product_scale=request_channels(product_affine + PRODUCT_SCALE * 64 * SHAPE.h_blocks, SHAPE.h_blocks),
+        output_affine=request_channels(output_affine, (OUTPUT_BIAS + 1) * SHAPE.c_blocks),
+        row_sums=request_channels(row_sums, SHAPE.c_blocks),
     )
     hopper.async_copy.wait_group(0)
     scheduler = Scheduler(queue, Tiling(n, rows, columns, tiles, row_step), mask_scale)

@@ -1,15 +1,13 @@
 """From a configuration to its launch: the Hopper finishes that gate last, as models do."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from trimul.kernels.configs import GateLastFinish, LateNormPack, WideFinish
+from trimul.kernels.configs import GateLastFinish, WideFinish
 from trimul.kernels.hopper.finish_gate_last import FinishShape, finish_gate_last_kernel
 from trimul.kernels.hopper.finish_wide import WideShape, finish_wide_kernel
 from trimul.kernels.hopper.launches import (
-    MOMENTS_START,
     describe,
     describe_pairs,
     describe_weights,
@@ -17,15 +15,14 @@ from trimul.kernels.hopper.launches import (
     launch_finish,
     persistent,
 )
-from trimul.kernels.late_norm import pack_late_norm_kernel
-from trimul.kernels.launches import dropout_arguments, plan_pack, plan_pass, window_corner
+from trimul.kernels.late_norm import ROW_SUMS, late_norm_weights, moments_start
+from trimul.kernels.launches import dropout_arguments, plan_pass, window_corner
 from trimul.problem.constants import TILE, Moment
 from trimul.problem.sizes import Problem, ceil_div, power_of_two
 from trimul.problem.tables import lay_out_tables
-from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointer, Steps
+from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Steps
 
 BLOCK_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-ROW_SUMS = Pointer("row sums", 0, torch.float32)
 
 
 def stage_channels(dtype: torch.dtype) -> int:
@@ -65,26 +62,6 @@ def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Ste
     yield launch_finish(finish_gate_last_kernel, config, dict(arguments, FINISH_SHAPE=shape))
 
 
-def late_norm_weights(problem: Problem) -> Pointer:
-    """A wgmma's operands have one dtype, so the weights for the raw product have the planes'."""
-    return lay_out_tables(problem).output._replace(dtype=problem.plane_dtype)
-
-
-@plan_pass.register
-def plan_late_norm_pack(config: LateNormPack, problem: Problem, strides: Sequence[int], swap: bool) -> Steps:
-    yield from plan_pack(config, problem, strides, swap)
-    arguments = dict(
-        **{name: Pointer(name) for name in ("out_norm_weight", "out_norm_bias", "out", "out_bias")},
-        **lay_out_tables(problem).named("product_affine", "output_affine"),
-        output=late_norm_weights(problem),
-        row_sums=ROW_SUMS,
-        DIM=problem.dim,
-        HIDDEN=problem.hidden,
-        SPAN=power_of_two(problem.hidden),
-    )
-    yield Launch(pack_late_norm_kernel, problem.dim, arguments, dict(launch_pdl=True, num_warps=1))
-
-
 def count_dropout_stages(problem: Problem) -> int:
     """For a block of a mask that is like x's. Any other mask has none, and goes straight to the registers."""
     layout = problem.variant.dropout
@@ -114,8 +91,11 @@ def plan_wide_finish(config: WideFinish, problem: Problem, planes: str) -> Steps
         smem_blocks=config.smem_blocks,
     )
     positions = problem.tiles * TILE
+    rows = power_of_two(len(Moment))
     arguments |= dict(
-        moments=describe(MOMENTS_START, (len(Moment), positions), (positions, 1), (1, 128), swizzle=0),
+        moments=describe(
+            moments_start(problem), (len(Moment), positions), (positions, 1), (rows, 128), swizzle=0
+        ),
         weights=describe_weights(late_norm_weights(problem), problem.dim, problem.hidden, (64, 128)),
         y=describe_pairs(
             window_corner(problem, result=True), problem, 64, stage_channels(problem.variant.output)

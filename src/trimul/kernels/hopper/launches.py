@@ -14,6 +14,7 @@ from trimul.kernels.hopper.contract import contract_hopper_kernel
 from trimul.kernels.hopper.finish import finish_hopper_kernel
 from trimul.kernels.hopper.gluon import TensorDescriptor, gl
 from trimul.kernels.hopper.project import project_hopper_kernel
+from trimul.kernels.late_norm import launch_late_norm_pack, moments_start
 from trimul.kernels.launches import (
     constants,
     plan_pass,
@@ -25,8 +26,6 @@ from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
 from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointer, Sizes, Steps
-
-MOMENTS_START = Pointer("moments", 0, torch.float32)
 
 
 def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes, swizzle: int = 128) -> Descriptor:
@@ -79,7 +78,7 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
         constants(config, project_hopper_kernel) | project_arguments(problem) | tile_arguments(problem, 64),
         weights=describe_weights(tables.projection, problem.projection_steps * 128, problem.dim, (128, 64)),
         planes=describe_planes(operand_in(planes, problem), channels),
-        moments=MOMENTS_START if problem.stores_moments else NOTHING,
+        moments=moments_start(problem) if problem.variant.gate_last and problem.stores_moments else NOTHING,
         next_tile=tables.next_tile,
         C_BLOCKS=problem.dim // 64,
         OPERAND_BLOCKS=problem.operand_channels // 64,
@@ -89,6 +88,8 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
     )
     registers = 128 if config.warpgroups == 2 else 96
     yield persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
+    if problem.variant.gate_last and problem.stores_moments:
+        yield launch_late_norm_pack(problem)
 
 
 @plan_pass.register

@@ -13,7 +13,6 @@ from trimul.kernels.configs import (
     HopperContract,
     HopperProject,
     Kernels,
-    LateNormPack,
     Pack,
     WideFinish,
 )
@@ -51,7 +50,6 @@ def hopper_forward(problem: Problem, support: Support) -> tuple[Problem, Kernels
     )
     if problem.variant.gate_last and isinstance(finish, WideFinish):
         problem = replace(problem, late_norm=True)
-        pack = LateNormPack(rows=1, dependent=True)
     if problem.recompute_gate:
         finish = replace(finish, why="computing the output gate from x")
     return problem, Kernels(pack, hopper_project(problem, support), contract, finish)
