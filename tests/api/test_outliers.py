@@ -178,20 +178,43 @@ def test_bfloat16_and_ieee_are_no_worse_than_autocast(device, family, change, si
     assert errors["ieee"] <= errors["bfloat16"] <= errors["autocast"]
 
 
-@each_size
-@pytest.mark.parametrize("autocast", [False, True])
-def test_a_product_whose_channels_all_agree_leaves_only_the_second_norms_bias(device, family, autocast, size):
+# The widest rows have sums that only just fit float32, and 448 is no power of two.
+each_width = pytest.mark.parametrize(
+    "size",
+    pick(gpu=[(70, 128, 128), (70, 256, 256), (70, 512, 448), (70, 512, 512)], interpreter=[(3, 64, 16)]),
+    ids=str,
+)
+
+
+def draw_with_equal_channels(size, device):
     call = draw(size, device)
     for name in ("p_in_weight", "p_in_bias", "g_in_weight", "g_in_bias"):
         call[name][1:] = call[name][0]
+    return call
+
+
+@pytest.mark.parametrize(
+    "size", pick(gpu=[*GPU_SIZES, (70, 512, 448), (70, 512, 512)], interpreter=[(3, 64, 16)]), ids=str
+)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_product_whose_channels_all_agree_leaves_only_the_second_norms_bias(device, family, autocast, size):
+    call = draw_with_equal_channels(size, device)
     want = as_hosts_do(**doubled(call))
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         assert relative_error(update(**call), want) <= (4.3e-3 if autocast else BOUND)
 
 
-@pytest.mark.parametrize(
-    "size", pick(gpu=[(70, 128, 128), (70, 256, 256)], interpreter=[(3, 64, 16)]), ids=str
-)
+@each_width
+def test_one_channel_of_the_product_that_differs_by_a_few_roundings_is_not_lost(device, family, size):
+    call = draw_with_equal_channels(size, device)
+    for name in ("p_in_weight", "p_in_bias"):
+        call[name][3] *= 1.02
+    want = as_hosts_do(**doubled(call))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert relative_error(update(**call), want) <= relative_error(as_hosts_do(**call), want)
+
+
+@each_width
 @pytest.mark.parametrize(
     ("mean", "deviation"), [(25, 0), (1e4, 0), (-1e30, 0), (100, 1), (1e4, 16), (2**12, 4)], ids=str
 )

@@ -55,3 +55,23 @@ def test_a_projection_sees_what_the_last_calls_finish_wrote(use_family, device, 
     for _ in range(100):
         layer(queued, add_to_input=True)
     assert torch.equal(queued, waited)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bound", [None, 2**27 + 2**25], ids=["whole", "blocks"])
+@torch.no_grad()
+def test_weights_that_are_packed_beside_the_projection_are_this_calls(use_family, device, bound):
+    """A late norm's are. Layers with different weights take turns in the same memory."""
+    use_family("hopper")
+    layers = [randomise(TriangleMultiplication(256, device=device, dtype=torch.bfloat16)) for _ in range(2)]
+    for parameter in layers[1].parameters():
+        parameter *= -2
+    queued = normal(333, 333, 256, device=device, dtype=torch.bfloat16)
+    waited = queued.clone()
+    for layer in 10 * layers:
+        layer(waited, add_to_input=True, max_workspace_bytes=bound)
+        torch.cuda.synchronize()
+    torch.cuda._sleep(10**8)
+    for layer in 10 * layers:
+        layer(queued, add_to_input=True, max_workspace_bytes=bound)
+    assert torch.equal(queued, waited)

@@ -26,8 +26,8 @@ from trimul.problem.sizes import Problem, power_of_two
 from trimul.problem.tables import lay_out_tables
 from trimul.runtime.launch import Launch, Pointer
 
-# They share a buffer with x's moments, which is allocated before the projection is launched. Memory that was
-# allocated later might still be in use when they are written.
+# The row sums share a buffer with x's moments, which is allocated before the projection is launched. They are
+# written without a wait, and another thread's kernel might still be reading memory that was allocated later.
 ROW_SUMS = Pointer("late norm", 0, torch.float32)
 
 
@@ -51,7 +51,8 @@ def pack_late_norm_kernel(
     """A program packs one row, on an SM that the Hopper projection has left while others finish.
 
     It does not wait for the projection, which reads none of what it writes. The planes' scales are from
-    `pack_kernel`, which had completed before the projection let this start.
+    `pack_kernel`, which had completed before the projection let this start. They bypass L1, which only a
+    wait would clear of the last call's.
     """
     row = tl.program_id(0)
     columns = tl.arange(0, SPAN)
@@ -59,7 +60,7 @@ def pack_late_norm_kernel(
     gamma = load_vector(out_norm_weight, columns, HIDDEN)
     beta = load_vector(out_norm_bias, columns, HIDDEN)
     scales = product_affine + PRODUCT_SCALE * HIDDEN + columns
-    exact = weight * gamma * tl.load(scales, columns < HIDDEN, 0.0, cache_modifier=".cg")  # L1 may be stale.
+    exact = weight * gamma * tl.load(scales, columns < HIDDEN, 0.0, cache_modifier=".cg")
     HALF: tl.constexpr = output.dtype.element_ty == tl.float16
     scale = 1.0  # bfloat16 has the range, and its finish does without a scale.
     if HALF:
@@ -77,7 +78,7 @@ def pack_late_norm_kernel(
     tl.store(output_affine + OUTPUT_SCALE * DIM + row, scale * (1.0 / CEILING))
     tl.store(output_affine + OUTPUT_BIAS * DIM + row, bias * (1.0 / CEILING))
     tl.store(row_sums + row, tl.sum(weight * gamma) * (1.0 / CEILING))
-    pdl_wait()  # The next kernel waits for this one alone.
+    pdl_wait()  # The next kernel waits for this one alone, so this must not end before the projection.
 
 
 def moments_start(problem: Problem) -> Pointer:

@@ -8,8 +8,8 @@ x, the product, the weights and a large dropout mask pass through the one ring, 
 read, so that no stage waits idle for its turn. Each warpgroup takes half of a tile, at its own pace, so that
 one has the tensor cores while the other does the rest.
 
-Little has to precede a tile's first wgmma: the projection hands on x's moments, and the product is multiplied
-raw and normalised afterwards, as `late_norm.py` explains.
+Both norms cost few instructions: the projection hands on x's moments, and the product is multiplied raw and
+normalised afterwards, as `late_norm.py` explains.
 """
 
 from typing import NamedTuple
@@ -251,9 +251,10 @@ def read_half(x: Half, index: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def without_pivot(pivot: gl.tensor, stats: RowStats) -> RowStats:
-    """For a bfloat16 row as it is, to within 2^-11.
+    """The stats that standardise a bfloat16 row with no pivot taken off, to within 2^-11.
 
-    With 8 bits, only a constant row can be 2^13 deviations from zero, and that is zero once standardised.
+    Of rows with up to 512 values of 8 bits, only a constant one can be 2^13 deviations from zero. That one is
+    zero once standardised.
     """
     rstd = gl.where(gl.abs(pivot * stats.rstd) > 2.0**13, 0.0, stats.rstd)
     return RowStats(rstd=rstd, shift=stats.shift - pivot * rstd)
@@ -329,7 +330,7 @@ def store_result(out: StagedOutput, stored: gl.tensor, result: gl.tensor, corner
 
 @gluon.jit
 def opaque(index: gl.tensor) -> gl.tensor:
-    """The move hides where an index came from. Addresses that follow from it would be kept in registers."""
+    """The move hides where an index came from. Otherwise the addresses that follow would hold registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, is_pure=False, pack=1)
 
 
@@ -375,7 +376,9 @@ def wide_role(
         index += SHAPE.c_blocks * SHAPE.x_stages
         product = take_product(inputs.product, index, room, tables.product_scale, tile.mask_scale, SHAPE)
         index += SHAPE.h_blocks
-        stats = late_stats(product.sums, eps, 64 * SHAPE.h_blocks)
+        stats = late_stats(
+            product.sums, eps, 64 * SHAPE.h_blocks, PLAIN=inputs.product.halves.dtype == gl.bfloat16
+        )
         rstd = stats.rstd if SCALED else stats.rstd * (1.0 / CEILING)  # The gate is that much too large.
 
         for step in range(SHAPE.c_blocks):

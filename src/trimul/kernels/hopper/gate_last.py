@@ -47,7 +47,7 @@ def add_to_sums(sums: gl.tensor, squares: gl.tensor, centred: gl.tensor) -> gl.t
 
 @gluon.jit
 def row_totals(sums: gl.tensor) -> gl.tensor:
-    """From [positions, 8]. Such narrow sums take few registers."""
+    """From sums of a few columns, which take few registers."""
     return gl.convert_layout(gl.sum(sums, 1), gl.SliceLayout(1, mma_layout(64, gl.num_warps())), True)
 
 

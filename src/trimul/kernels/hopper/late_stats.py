@@ -1,8 +1,9 @@
 """The second norm's statistics in the wide finish, summed a block at a time from the raw product.
 
-A bfloat16 product is summed by the tensor cores, as it is: its own rounding hides whatever a pivot would
-save. That takes a third of the instructions, and keeps the widest finish within the instruction cache. A
-float16 product lacks the range to take its channels' scales, so it is widened and summed about a pivot.
+A bfloat16 product is summed by the tensor cores, with no pivot: values of 8 bits that nearly agree have sums
+and squares that float32 holds to the last bit or so. That takes a third of the instructions, and keeps the
+widest finish within the instruction cache. A float16 product has too many bits for that, and too little range
+to take its channels' scales. So it is widened, and summed about a pivot.
 """
 
 from typing import NamedTuple
@@ -72,19 +73,34 @@ def add_block(so_far: ProductSums, raw: gl.tensor, channel_scales: gl.tensor) ->
 
 
 @gluon.jit
-def late_stats(z: ProductSums, eps: gl.tensor, HIDDEN: gl.constexpr) -> RowStats:
-    """For the raw product in its channels' scales, with no pivot taken off."""
-    if z.sums.shape[1] == 16:
-        rows = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(16)))[:, None]
-        diagonal = rows % 16 == gl.arange(0, 16, gl.SliceLayout(0, mma_layout(16)))[None, :]
-        mean = row_totals(halves(z.sums)[0])[:, None] * (1.0 / 8 / HIDDEN)
-        variance = row_totals(gl.where(diagonal, z.squares, 0.0))[:, None] * (1.0 / HIDDEN) - mean * mean
-        constant = variance <= mean * mean * 2.0**-20  # This is less than rounding to bfloat16 adds.
+def plain_moments(z: ProductSums, HIDDEN: gl.constexpr) -> gl.tuple:
+    """The mean and the variance. The latter's two terms may nearly cancel, so neither is rounded."""
+    rows = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(16)))[:, None]
+    diagonal = rows % 16 == gl.arange(0, 16, gl.SliceLayout(0, mma_layout(16)))[None, :]
+    squares = row_totals(gl.where(diagonal, z.squares, 0.0))[:, None]
+    COPIES: gl.constexpr = 8  # of the sum, in half of the accumulator
+    SHRINK: gl.constexpr = 32  # The sum's square then overflows no sooner than the sum of squares.
+    total = row_totals(halves(z.sums)[0])[:, None] * (1.0 / COPIES / SHRINK)
+    square = total * total
+    rounding = gl.fma(total, total, -square)
+    count = gl.full_like(squares, HIDDEN / SHRINK**2)
+    spread = gl.fma(count, squares, -square) - rounding
+    return total * (SHRINK / HIDDEN), spread * (SHRINK / HIDDEN) ** 2
+
+
+@gluon.jit
+def pivoted_moments(z: ProductSums, HIDDEN: gl.constexpr) -> gl.tuple:
+    offset = row_totals(z.sums)[:, None] * (1.0 / HIDDEN)
+    return z.pivot + offset, row_totals(z.squares)[:, None] * (1.0 / HIDDEN) - offset * offset
+
+
+@gluon.jit
+def late_stats(z: ProductSums, eps: gl.tensor, HIDDEN: gl.constexpr, PLAIN: gl.constexpr) -> RowStats:
+    """For the raw product in its channels' scales. PLAIN sums are those with no pivot."""
+    if PLAIN:
+        mean, variance = plain_moments(z, HIDDEN)
     else:
-        offset = row_totals(z.sums)[:, None] * (1.0 / HIDDEN)
-        variance = row_totals(z.squares)[:, None] * (1.0 / HIDDEN) - offset * offset
-        mean = z.pivot + offset
-        constant = variance == 0
+        mean, variance = pivoted_moments(z, HIDDEN)
     # A constant row is zero once standardised, but its two terms would cancel only nearly.
-    rstd = gl.where(constant, 0.0, gl.rsqrt(variance + eps))
+    rstd = gl.where(variance <= 0, 0.0, gl.rsqrt(variance + eps))
     return RowStats(rstd=rstd * z.mask_scale, shift=-mean * rstd)

@@ -88,7 +88,7 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
     )
     registers = 128 if config.warpgroups == 2 else 96
     yield persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
-    if problem.variant.gate_last and problem.stores_moments:
+    if problem.variant.gate_last and problem.stores_moments:  # The first term is for the bundler.
         yield launch_late_norm_pack(problem)
 
 
