@@ -5,7 +5,8 @@ and in each 16 of them it puts a thread's two pairs side by side.
 """
 
 from trimul.kernels.hopper.arithmetic import mma_layout
-from trimul.kernels.hopper.gluon import Smem, async_load, gl, gluon, hopper
+from trimul.kernels.hopper.gluon import Smem, gl, gluon
+from trimul.kernels.hopper.memory import gather_table, table_slots
 
 FOUR_AT_ONCE = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -21,15 +22,11 @@ FOUR_AT_ONCE = gl.constexpr(
 @gluon.jit
 def request_channels(source: gl.tensor, BLOCKS: gl.constexpr) -> Smem:
     """Start copying BLOCKS times 64 float32 values, with cp.async."""
-    table = gl.allocate_shared_memory(gl.float32, [BLOCKS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    slot = gl.arange(0, 64, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    slot = table_slots(64)
     thread = slot // 4 % 4
     pair = slot // 2 % 2
     source += slot // 16 * 16 + pair * 8 + thread * 2 + slot % 2
-    for block in range(BLOCKS):
-        async_load(table.index(block), source + block * 64)
-    hopper.async_copy.commit_group()
-    return table
+    return gather_table(source, BLOCKS)
 
 
 @gluon.jit

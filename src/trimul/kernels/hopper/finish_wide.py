@@ -55,7 +55,6 @@ from trimul.kernels.hopper.gate_last import (
 )
 from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper
 from trimul.kernels.hopper.late_stats import (
-    ProductSums,
     add_block,
     late_stats,
     start_pivoted_sums,
@@ -145,7 +144,7 @@ class RawProduct(NamedTuple):
     """A tile of the product."""
 
     operands: gl.tuple  # its last blocks, as they are stored. The others are in the warpgroup's room.
-    sums: ProductSums
+    stats: RowStats
 
 
 @gluon.jit
@@ -292,12 +291,19 @@ def read_product(product: Half, index: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def take_product(
-    product: Half, first: gl.tensor, room: Smem, scales: Smem, mask_scale: gl.tensor, SHAPE: gl.constexpr
+    product: Half,
+    first: gl.tensor,
+    room: Smem,
+    scales: Smem,
+    mask_scale: gl.tensor,
+    eps: gl.tensor,
+    SHAPE: gl.constexpr,
 ) -> RawProduct:
     """Blocks for which there are no registers go to the room."""
     IN_REGISTERS: gl.constexpr = SHAPE.h_blocks - SHAPE.smem_blocks
+    PLAIN: gl.constexpr = product.halves.dtype == gl.bfloat16
     squared = mask_scale * mask_scale
-    if product.halves.dtype == gl.bfloat16:
+    if PLAIN:
         sums = start_plain_sums(squared)
     else:
         sums = start_pivoted_sums(read_product(product, first), read_channels(scales, 0), squared)
@@ -315,7 +321,7 @@ def take_product(
         release_run(product, first, later, IN_REGISTERS, EACH=1)
         sums = add_block(sums, raw, read_channels(scales, SHAPE.smem_blocks + later))
         operands = operands + (as_operand(raw),)
-    return RawProduct(operands, sums)
+    return RawProduct(operands, late_stats(sums, eps, 64 * SHAPE.h_blocks, PLAIN))
 
 
 @gluon.jit
@@ -374,11 +380,9 @@ def wide_role(
             factors = gl.load(dropout_rows)
         x = take_x(inputs, tables.input_affine, iteration, index, SHAPE)
         index += SHAPE.c_blocks * SHAPE.x_stages
-        product = take_product(inputs.product, index, room, tables.product_scale, tile.mask_scale, SHAPE)
+        product = take_product(inputs.product, index, room, tables.product_scale, tile.mask_scale, eps, SHAPE)
         index += SHAPE.h_blocks
-        stats = late_stats(
-            product.sums, eps, 64 * SHAPE.h_blocks, PLAIN=inputs.product.halves.dtype == gl.bfloat16
-        )
+        stats = product.stats
         rstd = stats.rstd if SCALED else stats.rstd * (1.0 / CEILING)  # The gate is that much too large.
 
         for step in range(SHAPE.c_blocks):

@@ -145,14 +145,25 @@ def produce_block(ring: Ring, index: gl.tensor, source: TMA, corner: gl.tuple) -
 
 
 @gluon.jit
-def request_table(source: gl.tensor, ROWS: gl.constexpr, LENGTH: gl.constexpr) -> Smem:
-    """Start copying a float32 [ROWS, LENGTH] table to shared memory, with cp.async."""
+def table_slots(LENGTH: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def gather_table(first_row: gl.tensor, ROWS: gl.constexpr) -> Smem:
+    """As `request_table`, from a pointer for each of the first row's `table_slots`."""
+    LENGTH: gl.constexpr = first_row.shape[0]
     table = gl.allocate_shared_memory(gl.float32, [ROWS, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    source += gl.arange(0, LENGTH, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     for row in range(ROWS):
-        async_load(table.index(row), source + row * LENGTH)
+        async_load(table.index(row), first_row + row * LENGTH)
     hopper.async_copy.commit_group()
     return table
+
+
+@gluon.jit
+def request_table(source: gl.tensor, ROWS: gl.constexpr, LENGTH: gl.constexpr) -> Smem:
+    """Start copying a float32 [ROWS, LENGTH] table to shared memory, with cp.async."""
+    return gather_table(source + table_slots(LENGTH), ROWS)
 
 
 @gluon.jit

@@ -1,8 +1,8 @@
 """What the finishes share: the queue of tiles, and the loading and reading of their blocks.
 
 Tiles are runs of 64 positions for each warpgroup. They are drawn from a counter, so that the whole GPU moves
-through memory in order. But for the wide finish, the warpgroups are one role, since a second copy of its code
-would not fit the cache.
+through memory in order. Except in the wide finish, the warpgroups are one role, since a second copy of the
+code would not fit the cache.
 """
 
 from typing import NamedTuple
