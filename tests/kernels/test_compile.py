@@ -123,7 +123,9 @@ def test_a_call_compiles_and_fits(build, target, call):
     if call.dim % 64 == call.hidden % 64 == 0:  # Only the first norm's pivots are read one at a time.
         assert max(binary.narrow_accesses for binary in binaries if "pack" not in binary.name) <= 24
     if target == "hopper" and call.hidden % 64 == 0:
-        assert_no_spills(binaries, WIDEST_SPILL_BYTES if call.dim == 512 else SPILL_BYTES)
+        widest = ("project_hopper_kernel", "finish_wide_kernel") if call.dim == 512 else ()
+        assert_no_spills(binary for binary in binaries if binary.name not in widest)
+        assert_no_spills(binaries, WIDEST_SPILL_BYTES)
         two_can_share = binaries[-1].shared_memory <= 113 * 1024
         assert two_can_share or kernels.finish.warpgroups == 2
 
