@@ -466,7 +466,9 @@ def operand_backward_hopper_kernel(
     hopper.async_copy.wait_group(0)
     sync_warps()  # Each thread copied a part of the tables.
 
-    for index in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
+    # Every program has a tile. Unless the compiler knows, it keeps a register for a path around the loop.
+    own_tiles = gl.maximum(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0)), 1)
+    for index in range(own_tiles):
         tile = index * gl.num_programs(0) + gl.program_id(0)
         layer = view_layer(storage, index)
         scale = gl.load(mask_scale + place.line // n)
@@ -490,6 +492,8 @@ def operand_backward_hopper_kernel(
         grad = widen(planes.load(BY_OUTPUT))
         tile_mask = spread(vector_stage(vectors, MASK_VECTOR, index), 0, BY_OUTPUT)
         grad = gl.where(tile_mask == 0, 0.0, grad * (tile_mask * scale) * channel_scales)
+        # Packed, it waits for the wgmma in half the registers. That rounds only under a soft mask.
+        grad = widen(materialise(grad.to(planes.dtype)))
         dbias = finish_gate(layer, started, grad, dbias)
         acc = widen(so_far.load(BY_POSITION))
         hopper.tma.store_wait(0)  # The TMA has read the staging block.
