@@ -92,7 +92,10 @@ def test_a_queued_signal_keeps_its_value():
     "number", [signal.SIGTERM, signal.SIGKILL, signal.SIGPIPE, signal.SIGINT, signal.SIGRTMIN + 1]
 )
 def test_it_dies_of_the_signal_that_the_job_died_of(number):
-    trimul_run("sh", "-c", f"kill -{int(number)} $$", status=-number)
+    def allow_interrupts():  # A shell's background job inherits them ignored.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    trimul_run("sh", "-c", f"kill -{int(number)} $$", status=-number, preexec_fn=allow_interrupts)
 
 
 def test_killing_it_ends_the_job():
