@@ -60,7 +60,10 @@ def channel_zero(
 ) -> tl.tensor:
     """Where the planes would have to start, for this channel to land in its place."""
     if right is not None:
-        planes = planes if channel < OPERANDS // 2 else right - OPERANDS // 2 * channel_stride
+        # As integers, since Triton 3.6 for ROCm cannot choose between these pointers.
+        for_right = (right - OPERANDS // 2 * channel_stride).to(tl.int64)
+        address = tl.where(channel < OPERANDS // 2, planes.to(tl.int64), for_right)
+        planes = tl.multiple_of(address.to(planes.dtype), 16)
     return planes
 
 
