@@ -40,21 +40,25 @@ def test_the_kernel_before_a_projection_is_ours_and_writes_none_of_its_x(monkeyp
     assert not any(positions(written) & positions(read) for written, read in after_a_finish)
 
 
+def assert_queuing_changes_nothing(layers, x, **options):
+    """Each layer adds its update to x in turn."""
+    queued, waited = x.clone(), x.clone()
+    for layer in layers:
+        layer(waited, add_to_input=True, **options)
+        torch.cuda.synchronize()
+    torch.cuda._sleep(10**8)  # All the calls are then launched before the first one starts.
+    for layer in layers:
+        layer(queued, add_to_input=True, **options)
+    assert torch.equal(queued, waited)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [16, 100])
 @torch.no_grad()
 def test_a_projection_sees_what_the_last_calls_finish_wrote(use_family, device, n):
     use_family("hopper")
     layer = randomise(TriangleMultiplication(128, device=device, dtype=torch.bfloat16))
-    queued = normal(n, n, 128, device=device, dtype=torch.bfloat16)
-    waited = queued.clone()
-    for _ in range(100):
-        layer(waited, add_to_input=True)
-        torch.cuda.synchronize()
-    torch.cuda._sleep(10**8)  # All the calls are then launched before the first one starts.
-    for _ in range(100):
-        layer(queued, add_to_input=True)
-    assert torch.equal(queued, waited)
+    assert_queuing_changes_nothing(100 * [layer], normal(n, n, 128, device=device, dtype=torch.bfloat16))
 
 
 @pytest.mark.gpu
@@ -66,12 +70,5 @@ def test_weights_that_are_packed_beside_the_projection_are_this_calls(use_family
     layers = [randomise(TriangleMultiplication(256, device=device, dtype=torch.bfloat16)) for _ in range(2)]
     for parameter in layers[1].parameters():
         parameter *= -2
-    queued = normal(333, 333, 256, device=device, dtype=torch.bfloat16)
-    waited = queued.clone()
-    for layer in 10 * layers:
-        layer(waited, add_to_input=True, max_workspace_bytes=bound)
-        torch.cuda.synchronize()
-    torch.cuda._sleep(10**8)
-    for layer in 10 * layers:
-        layer(queued, add_to_input=True, max_workspace_bytes=bound)
-    assert torch.equal(queued, waited)
+    x = normal(333, 333, 256, device=device, dtype=torch.bfloat16)
+    assert_queuing_changes_nothing(10 * layers, x, max_workspace_bytes=bound)
