@@ -3595,9 +3595,18 @@ if has_gluon():
         tiles = problem.batch * problem.window.rows * ceil_div(problem.window.columns, positions)
         return dict(tiles=tiles, row_step=row_step if row_step < stride else 0)
 
-    def persistent(kernel: Any, programs: int, arguments: Arguments, warps: int, registers: int) -> Launch:
-        """`registers` is each thread's at the start. The first role gets what the others give up."""
+    def persistent(
+        kernel: Any, programs: int, arguments: Arguments, warps: int, registers: int, smem_blocks: int = 0
+    ) -> Launch:
+        """`registers` is each thread's at the start. The first role gets what the others give up.
+
+        `smem_blocks` counts the operands that wait in shared memory because the others fill the registers.
+        """
         options = dict(num_warps=warps, maxnreg=registers, launch_pdl=True)
+        # Triton 3.9 computes a whole loop's wgmma descriptors at its start, which spills once the operands fill
+        # the registers. Its scheduler for register pressure cures that, but makes some other kernels spill.
+        if smem_blocks and triton_release() == (3, 9):
+            options["sched4reg"] = True
         return Launch(kernel, min(programs, arguments["tiles"]), arguments, options)
 
     @plan_pass.register
@@ -3621,7 +3630,14 @@ if has_gluon():
             WEIGHT_STAGES=min(config.weight_stages, problem.projection_steps * problem.dim // 64),
         )
         registers = 128 if config.warpgroups == 2 else 96
-        yield persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
+        yield persistent(
+            project_hopper_kernel,
+            config.num_sms,
+            arguments,
+            warps=4,
+            registers=registers,
+            smem_blocks=config.smem_blocks,
+        )
 
     @plan_pass.register
     def plan_hopper_contract(config: HopperContract, gemm: Gemm) -> Steps:

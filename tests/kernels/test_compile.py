@@ -30,7 +30,6 @@ SQUARE = [
     *(Call(dim, dim, dtype=torch.bfloat16, model=True, mask=torch.bool) for dim in (128, 256)),
 ]
 SPILL_BYTES = 0 if triton_release() < (3, 9) else 128  # 3.9's ptxas keeps a few addresses on the stack.
-WIDEST_SPILL_BYTES = 2 * SPILL_BYTES  # 3.9 also copies a wgmma's operands, which at 512 fill the registers.
 PORTABLE_SPILL_BYTES = 256
 SPILLS_BOUNDED = ("sm_80", "sm_89", "sm_100", "sm_120")
 IEEE = Call(model=True, incoming=True, ieee=True, biases=True, residual=True)
@@ -123,15 +122,13 @@ def test_a_call_compiles_and_fits(build, target, call):
     if call.dim % 64 == call.hidden % 64 == 0:  # Only the first norm's pivots are read one at a time.
         assert max(binary.narrow_accesses for binary in binaries if "pack" not in binary.name) <= 24
     if target == "hopper" and call.hidden % 64 == 0:
-        widest = ("project_hopper_kernel", "finish_wide_kernel") if call.dim == 512 else ()
-        assert_no_spills(binary for binary in binaries if binary.name not in widest)
-        assert_no_spills(binaries, WIDEST_SPILL_BYTES)
+        assert_no_spills(binaries)
         two_can_share = binaries[-1].shared_memory <= 113 * 1024
         assert two_can_share or kernels.finish.warpgroups == 2
 
 
-def assert_no_spills(binaries, allowed=SPILL_BYTES):
-    assert {binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > allowed} == {}
+def assert_no_spills(binaries):
+    assert {binary.name: binary.spill_bytes for binary in binaries if binary.spill_bytes > SPILL_BYTES} == {}
 
 
 def assert_fit(binaries, target):

@@ -104,4 +104,6 @@ def plan_wide_finish(config: WideFinish, problem: Problem, planes: str) -> Steps
         row_sums=ROW_SUMS,
         WIDE_SHAPE=shape,
     )
-    yield persistent(finish_wide_kernel, config.num_sms, arguments, warps=4, registers=168)
+    yield persistent(
+        finish_wide_kernel, config.num_sms, arguments, warps=4, registers=168, smem_blocks=config.smem_blocks
+    )

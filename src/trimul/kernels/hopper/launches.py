@@ -26,6 +26,7 @@ from trimul.problem.gemm import Gemm, Operand, operand_in, product_operand
 from trimul.problem.sizes import Problem, ceil_div
 from trimul.problem.tables import lay_out_tables, window_tables
 from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointer, Sizes, Steps
+from trimul.runtime.release import triton_release
 
 
 def describe(start: Pointer, shape: Sizes, strides: Sizes, block: Sizes, swizzle: int = 128) -> Descriptor:
@@ -64,9 +65,18 @@ def tile_arguments(problem: Problem, positions: int) -> Arguments:
     return dict(tiles=tiles, row_step=row_step if row_step < stride else 0)
 
 
-def persistent(kernel: Any, programs: int, arguments: Arguments, warps: int, registers: int) -> Launch:
-    """`registers` is each thread's at the start. The first role gets what the others give up."""
+def persistent(
+    kernel: Any, programs: int, arguments: Arguments, warps: int, registers: int, smem_blocks: int = 0
+) -> Launch:
+    """`registers` is each thread's at the start. The first role gets what the others give up.
+
+    `smem_blocks` counts the operands that wait in shared memory because the others fill the registers.
+    """
     options = dict(num_warps=warps, maxnreg=registers, launch_pdl=True)
+    # Triton 3.9 computes a whole loop's wgmma descriptors at its start, which spills once the operands fill
+    # the registers. Its scheduler for register pressure cures that, but makes some other kernels spill.
+    if smem_blocks and triton_release() == (3, 9):
+        options["sched4reg"] = True
     return Launch(kernel, min(programs, arguments["tiles"]), arguments, options)
 
 
@@ -87,7 +97,14 @@ def plan_hopper_project(config: HopperProject, problem: Problem, planes: str) ->
         WEIGHT_STAGES=min(config.weight_stages, problem.projection_steps * problem.dim // 64),
     )
     registers = 128 if config.warpgroups == 2 else 96
-    yield persistent(project_hopper_kernel, config.num_sms, arguments, warps=4, registers=registers)
+    yield persistent(
+        project_hopper_kernel,
+        config.num_sms,
+        arguments,
+        warps=4,
+        registers=registers,
+        smem_blocks=config.smem_blocks,
+    )
     if problem.variant.gate_last and problem.stores_moments:  # The first term is for the bundler.
         yield launch_late_norm_pack(problem)
 
