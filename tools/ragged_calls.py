@@ -25,8 +25,8 @@ LEADERBOARD_WIDTHS = (
 LEADERBOARD_LENGTHS = (1, 37, 133, 515)  # cuBLAS takes the last.
 MODELS = (  # dim, hidden, direction, and a bound that is too small for all of x at BOUNDED_LENGTH
     (128, 128, "incoming", 2**26),  # resident weights in the finish, and the Hopper backward kernels
-    (256, 256, "outgoing", 2**27 + 2**25),  # the wide finish, and wide backward layers
-    (512, 448, "incoming", 2**28 + 2**25),  # the same, with blocks that wait in shared memory
+    (256, 256, "outgoing", 2**27 + 2**25),  # the wide finish, and every wide backward kernel of Hopper's
+    (512, 448, "incoming", 2**28 + 2**25),  # blocks that wait in shared memory, and cuBLAS for dx
     (100, 40, "outgoing", 2**25 + 2**23),  # the portable projection and finish, and fused backward layers
     (400, 72, "incoming", 2**27),  # the tiled projection and finish, with slabs
 )

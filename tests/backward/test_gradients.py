@@ -171,8 +171,8 @@ LAYERS_ON_HOPPER = {
     ((136, 130), F32): dict(backward="tiled"),
     ((64, 64), BF16): dict(backward="fused", backward_per_sm=2),  # Two programs share an SM.
     ((136, 144), BF16): dict(backward="tiled", backward_input_gradient=None),  # cuBLAS takes that.
-    ((256, 256), BF16): dict(backward="wide"),
-    ((384, 384), BF16): dict(backward="wide"),
+    ((256, 256), BF16): dict(backward="wide", backward_source_gradients=2),
+    ((384, 384), BF16): dict(backward="wide", backward_source_gradients=0),
     ((512, 512), BF16): dict(backward="wide", backward_operand_stages=3),  # the shortest rings
     ((448, 64), BF16): dict(backward="wide"),  # The result's values need more room than the planes leave.
     ((64, 192), BF16): dict(backward="wide"),

@@ -74,10 +74,19 @@ def test_under_autocast_with_a_float32_sum(device, family, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "dtype"), [("BN11", F32), ("B1NC", BF16)], ids=str)
-def test_wide_layers(device, shape, dtype):
-    assert_path(outline((256, 256), BF16), "hopper", backward="wide")
-    call = draw_sum(device, shape, dtype=dtype, widths=(256, 256), batch=(2,))
+@pytest.mark.parametrize(
+    ("shape", "dtype", "widths", "source_gradients"),
+    [
+        ("BN11", F32, (256, 256), 2),
+        ("B1NC", BF16, (256, 256), 2),
+        ("BN11", F32, (192, 320), 1),
+        ("B1NC", BF16, (384, 384), 0),
+    ],
+    ids=str,
+)
+def test_wide_layers(device, shape, dtype, widths, source_gradients):
+    assert_path(outline(widths, BF16), "hopper", backward="wide", backward_source_gradients=source_gradients)
+    call = draw_sum(device, shape, dtype=dtype, widths=widths, batch=(2,))
     check(call, torch.autocast(device.type, BF16)(update), BOUNDS[BF16])
 
 

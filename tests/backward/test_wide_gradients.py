@@ -1,4 +1,4 @@
-"""What is particular to wide layers on Hopper, whose products cuBLAS takes from one buffer."""
+"""What is particular to wide layers on Hopper, whose products all read one buffer."""
 
 from unittest import mock
 

@@ -30,8 +30,8 @@ def test_the_leaderboards_calls():
 def test_the_models_calls():
     paths = [
         dict(project="hopper", late_norm=False, backward="hopper"),
-        dict(project="hopper", late_norm=True, backward="wide"),
-        dict(project_smem_blocks=2, finish_smem_blocks=7, backward="wide"),
+        dict(project="hopper", late_norm=True, backward="wide", backward_source_gradients=2),
+        dict(project_smem_blocks=2, finish_smem_blocks=7, backward="wide", backward_source_gradients=0),
         dict(project="portable", finish="portable", backward="fused"),
         dict(tiled=True, backward="tiled"),
     ]

@@ -362,15 +362,25 @@ def check_wide_gate(walk, step, before, changed):
     assert_close(sums, twin.sum(0), walk.share, partials)
 
 
+def wide_dnormed_twin(walk, before, norm):
+    from trimul.backward.wide import dlinear_at
+
+    context, dim = walk.context, walk.problem.dim
+    values = context.first_rows["result"] + dim
+    first, count = (values, dim) if norm.product else (0, values)
+    dlinear = before["planes"][dlinear_at(context, first).element :][: count * context.positions]
+    weights = before["folded"][first * dim :][: count * norm.width]
+    return dlinear.double().view(count, -1).T @ weights.double().view(count, -1)
+
+
 def check_wide_step(walk, step, before, changed):
     """cuBLAS's products and the sums of partials have no twins here, and show in the gradients at the end."""
     kernel, context = name_of(step), walk.context
     if kernel == "gate_backward_hopper":
         check_wide_gate(walk, step, before, changed)
-    elif kernel == "norm_backward":
+    elif kernel in ("norm_backward", "source_gradient_hopper"):
         norm = context.out_norm if "dproduct" in step.tensors else context.norm
-        dnormed = before[norm.dnormed.tensor][norm.dnormed.element :][: context.positions * norm.width]
-        twin = norm_backward_twin(walk, before, norm, dnormed.double().view(-1, norm.width))
+        twin = norm_backward_twin(walk, before, norm, wide_dnormed_twin(walk, before, norm))
         assert changed == {norm.dsource.tensor}
         assert_close(walk.read(norm.dsource.tensor), twin, walk.share, kernel)
     elif not changed <= {"dfolded", "dfolded bias", "dnormed x"}:

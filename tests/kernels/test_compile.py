@@ -151,9 +151,10 @@ HOPPER_FUSED = ("result_backward_hopper", "operand_backward_hopper")
 TILED = ("renormalise", "gate_backward", "weight_gradient", "input_gradient")
 WIDE = (*TILED, "norm_backward")  # No tile spans a norm's row.
 BY_CUBLAS = ("renormalise", "gate_backward", "weight_gradient", "norm_backward")
-HOPPER_WIDE = ("renormalise", "gate_backward_hopper", "norm_backward")
+HOPPER_WIDE = ("renormalise", "gate_backward_hopper", "source_gradient_hopper")
 BACKWARD_CALLS = [
     ("hopper", BOLTZ._replace(dim=256, hidden=256, backward=True), HOPPER_WIDE),
+    ("hopper", TRAINING._replace(dim=384, hidden=192), (*HOPPER_WIDE, "norm_backward")),
     ("hopper", TRAINING._replace(dtype=torch.float32, autocast=True), HOPPER_FUSED),  # x takes most room
     ("sm_90", TRAINING, FUSED),  # the fullest shared memory
     ("sm_100", TRAINING, FUSED),  # all of the tensor memory

@@ -81,6 +81,8 @@ def path_of(choice):
         path["backward"] = LAYERS[type(backward.layers)]
         path["backward_contract"] = LABELS[backward.contract.label]
         path |= {f"backward_{field}": value for field, value in vars(backward.layers).items()}
+        if isinstance(backward.layers, HopperWide):  # how many of the two norms take that kernel
+            path["backward_source_gradients"] = bool(backward.layers.dx) + bool(backward.layers.dproduct)
     return path
 
 

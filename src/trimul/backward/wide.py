@@ -1,16 +1,18 @@
 """The gated layers on Hopper when no one kernel can hold them. Importing this needs Gluon.
 
 A kernel for each layer gives the gradients of its logit and its value, as [channel, position]. Those of all
-five linear layers after the first norm lie together, so that cuBLAS takes them in two large products.
+five linear layers after the first norm lie together, so that they take just two large products.
 """
 
 from collections.abc import Iterator, Sequence
+
+import torch
 
 from trimul.backward.context import Context, Layer, Norm
 from trimul.backward.cublas import Matrix, cublas_product, dense
 from trimul.backward.norms import norm_backward
 from trimul.backward.partials import add_up
-from trimul.kernels.backward.configs import HopperWide
+from trimul.kernels.backward.configs import HopperWide, SourceGradient, span
 from trimul.kernels.hopper.gate_backward import GateShape, gate_backward_hopper_kernel
 from trimul.kernels.hopper.gate_last_launches import stage_channels
 from trimul.kernels.hopper.launches import (
@@ -18,8 +20,10 @@ from trimul.kernels.hopper.launches import (
     describe_pairs,
     describe_planes,
     describe_weights,
+    persistent,
     tile_arguments,
 )
+from trimul.kernels.hopper.source_gradient import NormShape, source_gradient_hopper_kernel
 from trimul.kernels.launches import NO_DROPOUT, dropout_arguments
 from trimul.problem.gemm import Operand
 from trimul.problem.sizes import ceil_div
@@ -41,14 +45,15 @@ def dlinear_at(context: Context, row: int) -> Pointer:
     return start.plus(size - (rows - row) * context.positions)
 
 
+def describe_matrix(start: Pointer, rows: int, columns: int) -> Descriptor:
+    """In blocks of the shape that a ring's stages have."""
+    return describe(start, (1, rows, columns), (rows * columns, columns, 1), (1, 64, 64))
+
+
 def gate_launch(
     context: Context, layer: Layer, choice: HopperWide, partials: Pointer, programs: int
 ) -> Launch:
     problem, value_norm = context.problem, layer.value_norm
-
-    def inputs(norm: Norm) -> Descriptor:
-        shape = (1, context.positions, norm.width)
-        return describe(norm.normed, shape, (context.positions * norm.width, norm.width, 1), (1, 64, 64))
 
     def weights(row: int, norm: Norm) -> Descriptor:
         return describe_weights(context.weights.plus(row * problem.dim), layer.outputs, norm.width, (64, 64))
@@ -71,8 +76,8 @@ def gate_launch(
     )
     arguments = dict(
         tile_arguments(problem, 64) | dropout,
-        normed=inputs(context.norm),
-        value_normed=inputs(value_norm),
+        normed=describe_matrix(context.norm.normed, context.positions, problem.dim),
+        value_normed=describe_matrix(value_norm.normed, context.positions, value_norm.width),
         logit_weights=weights(layer.row, context.norm),
         value_weights=weights(layer.row + layer.outputs, value_norm),
         grads=grads,
@@ -87,6 +92,35 @@ def gate_launch(
     )
     options = dict(num_warps=4, maxnreg=168, launch_pdl=True)
     return Launch(gate_backward_hopper_kernel, programs, arguments, options)
+
+
+def source_gradient_launch(context: Context, norm: Norm, rows: range, config: SourceGradient) -> Launch:
+    """From the gradients of these folded rows' outputs."""
+    problem, positions = context.problem, context.positions
+
+    def like_x(start: Pointer, dtype: torch.dtype) -> Descriptor:
+        return describe_pairs(start, problem, 64, block=stage_channels(dtype))
+
+    if norm.product:
+        dsource = describe_planes(Operand(norm.dsource, problem.product), norm.width)
+    else:
+        dsource = like_x(norm.dsource, problem.dtype)
+    weights = context.weights.plus(rows.start * problem.dim)
+    shape = NormShape(norm.product, norm.width // 64, len(rows) // 64, **vars(config))
+    arguments = dict(
+        tile_arguments(problem, 64),
+        dlinear=describe_matrix(dlinear_at(context, rows.start), len(rows), positions),
+        weights=describe_weights(weights, len(rows), norm.width, (64, span(norm.width))),
+        normed=describe_matrix(norm.normed, positions, norm.width),
+        dresidual=NOTHING if norm.dresidual == NOTHING else like_x(norm.dresidual, problem.variant.output),
+        dsource=dsource,
+        shift=norm.shift,
+        rstd=norm.rstd,
+        n=problem.n,
+        NORM_SHAPE=shape,
+    )
+    programs = min(context.num_sms, ceil_div(problem.tiles, 2))
+    return persistent(source_gradient_hopper_kernel, programs, arguments, warps=4, registers=168)
 
 
 def wide_layer_steps(context: Context, layer: Layer, choice: HopperWide) -> Iterator[Step]:
@@ -131,7 +165,12 @@ def linear_products(
         some = range(trained[0].start, trained[-1].stop)
         normed = dense(norm.normed, context.positions, norm.width)
         yield cublas_product(dlinear(some), normed, among_weights(context.dweights, some))
-    if norm.wanted:
+    choice = context.choice.layers
+    assert isinstance(choice, HopperWide)
+    together = choice.dproduct if norm.product else choice.dx
+    if norm.wanted and together:
+        yield source_gradient_launch(context, norm, rows, together)
+    elif norm.wanted:
         dnormed = dense(norm.dnormed, context.positions, norm.width)
         yield cublas_product(dlinear(rows).transposed, among_weights(context.weights, rows), dnormed)
         yield norm_backward(context, norm)

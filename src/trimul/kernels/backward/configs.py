@@ -36,11 +36,22 @@ class HopperFused:
 
 
 @dataclass(frozen=True)
+class SourceGradient:
+    """One kernel for the product that gives the gradient of a norm's output, and for the norm."""
+
+    stages: int  # of 64 by 64, for each warpgroup
+    weight_stages: int
+    staging: int
+
+
+@dataclass(frozen=True)
 class HopperWide:
-    """A kernel for each gated layer's gate, and cuBLAS for the products after it."""
+    """A kernel for each gated layer's gate, and cuBLAS for the weights' gradients."""
 
     operand_stages: int  # of 64 by 64, for each warpgroup
     result_stages: int
+    dx: SourceGradient | None  # Otherwise it takes cuBLAS, and then a kernel for the norm.
+    dproduct: SourceGradient | None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from trimul.kernels.backward.configs import BackwardChoice, HopperFused, HopperWide, operands_problem
+from trimul.kernels.backward.configs import (
+    BackwardChoice,
+    HopperFused,
+    HopperWide,
+    SourceGradient,
+    operands_problem,
+)
 from trimul.kernels.configs import (
     AnyContract,
     Contract,
@@ -195,4 +201,13 @@ def hopper_wide(problem: Problem) -> HopperWide:
         """For each of two warpgroups, beside the weights and its two staging blocks."""
         return min(((HOPPER_SMEM - 4 * KIB) // BLOCK_BYTES - inputs // 64) // 2 - 2, 8)
 
-    return HopperWide(stages(2 * problem.dim), result_stages=stages(problem.dim + problem.hidden))
+    def source_gradient(width: int) -> SourceGradient | None:
+        """A warpgroup's accumulator must hold a whole row. The weights' stages matter most."""
+        return SourceGradient(stages=4, weight_stages=4, staging=2) if width <= 256 else None
+
+    return HopperWide(
+        operand_stages=stages(2 * problem.dim),
+        result_stages=stages(problem.dim + problem.hidden),
+        dx=source_gradient(problem.dim),
+        dproduct=source_gradient(problem.hidden),
+    )
