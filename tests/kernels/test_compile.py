@@ -154,6 +154,8 @@ BY_CUBLAS = ("renormalise", "gate_backward", "weight_gradient", "norm_backward")
 HOPPER_WIDE = ("renormalise", "gate_backward_hopper", "source_gradient_hopper")
 BACKWARD_CALLS = [
     ("hopper", BOLTZ._replace(dim=256, hidden=256, backward=True), HOPPER_WIDE),
+    ("hopper", Call(256, 256, model=True, autocast=True, backward=True), HOPPER_WIDE),  # float32 dx, alone
+    ("hopper", BOLTZ._replace(dim=256, hidden=256, dtype=torch.bfloat16, backward=True), HOPPER_WIDE),
     ("hopper", TRAINING._replace(dim=384, hidden=192), (*HOPPER_WIDE, "norm_backward")),
     ("hopper", TRAINING._replace(dtype=torch.float32, autocast=True), HOPPER_FUSED),  # x takes most room
     ("sm_90", TRAINING, FUSED),  # the fullest shared memory

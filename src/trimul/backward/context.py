@@ -22,7 +22,7 @@ class Norm(NamedTuple):
     shift: Pointer
     normed: Pointer
     rstd: Pointer
-    dnormed: Pointer
+    dnormed: Pointer  # unused if one kernel takes it on through the norm
     dsource: Pointer
     dresidual: Pointer  # what its source's gradient gets besides
     wanted: bool  # the gradient of its source

@@ -33,9 +33,9 @@ from trimul.runtime.launch import NOTHING, Arguments, Descriptor, Launch, Pointe
 def dlinear_at(context: Context, row: int) -> Pointer:
     """The gradient of a folded row's output. The rows end their buffer, but for the result's values.
 
-    Those begin it, followed by the gradient of the second norm's output. Both are spent before the planes
-    take their place. Right's rows lie beyond the planes, which hold right's gradient, and left's rows
-    overwrite them last.
+    Those begin it, followed by the gradient of the second norm's output if cuBLAS computes that. Both are
+    spent before the planes take their place. Right's rows lie beyond the planes, which hold right's gradient,
+    and left's rows overwrite them last.
     """
     rows = context.first_rows["result"] + context.problem.dim
     start = context.left.start

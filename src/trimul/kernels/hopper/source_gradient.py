@@ -9,7 +9,7 @@ of the norm's gradient stays in the accumulator, which limits the width to 256.
 
 from typing import NamedTuple
 
-from trimul.kernels.hopper.arithmetic import halves, mma_layout
+from trimul.kernels.hopper.arithmetic import halves, materialise, mma_layout
 from trimul.kernels.hopper.gate_last import as_constants, consume_pairs, eighths, row_totals, view_ring
 from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
@@ -144,7 +144,7 @@ def through_norm(
     dsource: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
         rows = consume_block(ring, first + block, False) - channel_row(shift, block)
-        dsource = dsource + (dnormed[block] * rstd[:, None] - common - rows * along,)
+        dsource = dsource + (materialise(dnormed[block] * rstd[:, None] - common - rows * along),)
     return dsource
 
 
