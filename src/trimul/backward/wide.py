@@ -50,6 +50,10 @@ def describe_matrix(start: Pointer, rows: int, columns: int) -> Descriptor:
     return describe(start, (1, rows, columns), (rows * columns, columns, 1), (1, 64, 64))
 
 
+def describe_like_x(context: Context, start: Pointer, dtype: torch.dtype) -> Descriptor:
+    return describe_pairs(start, context.problem, 64, block=stage_channels(dtype))
+
+
 def gate_launch(
     context: Context, layer: Layer, choice: HopperWide, partials: Pointer, programs: int
 ) -> Launch:
@@ -62,7 +66,7 @@ def gate_launch(
         return describe_weights(dlinear_at(context, row), layer.outputs, context.positions, (64, 64))
 
     if layer.result:
-        grads = describe_pairs(layer.grads, problem, 64, block=stage_channels(problem.variant.output))
+        grads = describe_like_x(context, layer.grads, problem.variant.output)
     else:
         grads = describe_planes(Operand(layer.grads, layer.planes), layer.outputs)
     dropout: Arguments = dropout_arguments(problem) if layer.result else dict(NO_DROPOUT)
@@ -98,13 +102,11 @@ def source_gradient_launch(context: Context, norm: Norm, rows: range, config: So
     """From the gradients of these folded rows' outputs."""
     problem, positions = context.problem, context.positions
 
-    def like_x(start: Pointer, dtype: torch.dtype) -> Descriptor:
-        return describe_pairs(start, problem, 64, block=stage_channels(dtype))
-
     if norm.product:
         dsource = describe_planes(Operand(norm.dsource, problem.product), norm.width)
     else:
-        dsource = like_x(norm.dsource, problem.dtype)
+        dsource = describe_like_x(context, norm.dsource, problem.dtype)
+    dresidual = describe_like_x(context, norm.dresidual, problem.variant.output)
     weights = context.weights.plus(rows.start * problem.dim)
     shape = NormShape(norm.product, norm.width // 64, len(rows) // 64, **vars(config))
     arguments = dict(
@@ -112,7 +114,7 @@ def source_gradient_launch(context: Context, norm: Norm, rows: range, config: So
         dlinear=describe_matrix(dlinear_at(context, rows.start), len(rows), positions),
         weights=describe_weights(weights, len(rows), norm.width, (64, span(norm.width))),
         normed=describe_matrix(norm.normed, positions, norm.width),
-        dresidual=NOTHING if norm.dresidual == NOTHING else like_x(norm.dresidual, problem.variant.output),
+        dresidual=NOTHING if norm.dresidual == NOTHING else dresidual,
         dsource=dsource,
         shift=norm.shift,
         rstd=norm.rstd,

@@ -33,7 +33,6 @@ from trimul.kernels.common import (
 )
 from trimul.kernels.hopper.arithmetic import (
     WeightBlocks,
-    halves,
     materialise,
     mma_layout,
     multiply,
@@ -51,6 +50,7 @@ from trimul.kernels.hopper.gate_last import (
     load_dropout_block,
     reinterpret,
     side_by_side,
+    store_pairs,
     view_ring,
 )
 from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper
@@ -72,7 +72,6 @@ from trimul.kernels.hopper.memory import (
     locate_tile,
     make_ring,
     produce_block,
-    store_block,
 )
 from trimul.kernels.hopper.tiles import (
     Scheduler,
@@ -325,16 +324,6 @@ def take_product(
 
 
 @gluon.jit
-def store_result(out: StagedOutput, stored: gl.tensor, result: gl.tensor, corner: gl.tuple) -> gl.tensor:
-    """As `store_block`. In float32 the block goes in two halves, each as large as a staging block."""
-    line, column, channel = corner
-    parts = halves(result) if result.dtype == gl.float32 else (result,)
-    for part in gl.static_range(len(parts)):
-        stored = store_block(out, stored, parts[part], (line, column, channel + 32 * part), TRANSPOSE=False)
-    return stored
-
-
-@gluon.jit
 def opaque(index: gl.tensor) -> gl.tensor:
     """The move hides where an index came from. Otherwise the addresses that follow would hold registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, is_pure=False, pack=1)
@@ -415,7 +404,7 @@ def wide_role(
                     update = materialise(update)
                 update += widen(read_half(inputs.x, index + SHAPE.dropout_stages))
             result = materialise(update.to(out.staging.dtype))
-            stored = store_result(out, stored, result, (tile.line, column, c_block * 64))
+            stored = store_pairs(out, stored, result, (tile.line, column, c_block * 64))
             if SUM_STAGES:  # The store's fence has covered their reads.
                 consumer_release(sources.x.ring, index, SUM_STAGES)
             index += SUM_STAGES

@@ -1,9 +1,9 @@
-"""What the kernels of a layer that gates last share: reading x and the dropout mask, and the output gate."""
+"""What the kernels of a layer that gates last share: blocks of x, the dropout mask, and the output gate."""
 
 from trimul.kernels.common import CEILING, DropoutMask, dropout_at
 from trimul.kernels.hopper.arithmetic import fast_sigmoid, halves, materialise, mma_layout, quarters
 from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon
-from trimul.kernels.hopper.memory import Ring
+from trimul.kernels.hopper.memory import Ring, StagedOutput, store_block
 from trimul.kernels.hopper.tiles import consume_block
 from trimul.runtime.compat import reinterpreter
 
@@ -63,6 +63,16 @@ def consume_pairs(ring: Ring, index: gl.tensor, RELEASE: gl.constexpr = 1) -> gl
         return side_by_side(low, high)
     else:
         return consume_block(ring, index, False, RELEASE)
+
+
+@gluon.jit
+def store_pairs(out: StagedOutput, stored: gl.tensor, values: gl.tensor, corner: gl.tuple) -> gl.tensor:
+    """`store_block` for x's like. In float32 a block goes in two halves, each as large as a staging block."""
+    line, column, channel = corner
+    parts = halves(values) if out.staging.dtype == gl.float32 else (values,)
+    for part in gl.static_range(len(parts)):
+        stored = store_block(out, stored, parts[part], (line, column, channel + 32 * part), TRANSPOSE=False)
+    return stored
 
 
 @gluon.jit

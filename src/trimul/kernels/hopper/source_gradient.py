@@ -10,7 +10,14 @@ of the norm's gradient stays in the accumulator, which limits the width to 256.
 from typing import NamedTuple
 
 from trimul.kernels.hopper.arithmetic import halves, materialise, mma_layout
-from trimul.kernels.hopper.gate_last import as_constants, consume_pairs, eighths, row_totals, view_ring
+from trimul.kernels.hopper.gate_last import (
+    as_constants,
+    consume_pairs,
+    eighths,
+    row_totals,
+    store_pairs,
+    view_ring,
+)
 from trimul.kernels.hopper.gluon import TMA, Smem, gl, gluon, hopper
 from trimul.kernels.hopper.memory import (
     Ring,
@@ -178,12 +185,8 @@ def gradient_role(
             if SHAPE.product:
                 corner = (place.plane_row, block * 64, place.plane_offset)
                 stored = store_block(out, stored, grad, corner, TRANSPOSE=True)
-            elif out.staging.dtype == gl.float32:  # It takes two staging blocks.
-                low, high = halves(grad)
-                stored = store_block(out, stored, low, (place.line, place.column, block * 64), False)
-                stored = store_block(out, stored, high, (place.line, place.column, block * 64 + 32), False)
             else:
-                stored = store_block(out, stored, grad, (place.line, place.column, block * 64), False)
+                stored = store_pairs(out, stored, grad, (place.line, place.column, block * 64))
     hopper.tma.store_wait(0)  # Shared memory must outlive the last stores.
 
 
