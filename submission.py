@@ -1118,17 +1118,16 @@ if has_gluon():
     @gluon.jit
     def store_moments_role(handover: Handover, moments: gl.tensor, tiling: Tiling) -> None:
         """A warp of its own, since a multiplying warpgroup's next fence would wait for these stores."""
-        if len(handover.moments):
-            WARPGROUPS: gl.constexpr = handover.full.shape[0]
-            layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 1], [0, 1])
-            for iteration in range(count_iterations(tiling)):
-                tile = iteration * gl.num_programs(0) + gl.program_id(0)
-                target = moments + tile * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
-                hopper.mbarrier.wait(handover.full.index(iteration % WARPGROUPS), iteration // WARPGROUPS & 1)
-                for row in range(MOMENTS):
-                    gl.store(target, handover.moments[0].index(row).load(layout))
-                    target += 64 * tiling.tiles
-                arrive(handover.empty)
+        WARPGROUPS: gl.constexpr = handover.full.shape[0]
+        layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 1], [0, 1])
+        for iteration in range(count_iterations(tiling)):
+            tile = iteration * gl.num_programs(0) + gl.program_id(0)
+            target = moments + tile * 64 + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
+            hopper.mbarrier.wait(handover.full.index(iteration % WARPGROUPS), iteration // WARPGROUPS & 1)
+            for row in range(MOMENTS):
+                gl.store(target, handover.moments[0].index(row).load(layout))
+                target += 64 * tiling.tiles
+            arrive(handover.empty)
 
     @gluon.jit
     def load_weights_role(
@@ -1283,8 +1282,8 @@ if has_gluon():
             biases = request_table(bias, STEPS, 128)
             hopper.async_copy.wait_group(0)
         inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
-        moments_out = () if moments is None else moments
         mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
+        WORKERS: gl.constexpr = WARPGROUPS + (2 if moments is None else 3)  # The last role may have no work.
         if WARPGROUPS == 2:
             gl.warp_specialize(
                 [
@@ -1293,10 +1292,10 @@ if has_gluon():
                     (multiply_role, (owns[1], inputs, 1, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                     (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                     (mask_role, (mask_tables, handover, tiling)),
-                    (store_moments_role, (handover, moments_out, tiling)),
-                ],
-                worker_num_warps=[4, 4, 1, 1, 1],
-                worker_num_regs=[REGISTERS, REGISTERS, 24, 24, 24],
+                    (store_moments_role, (handover, moments, tiling)),
+                ][: 1 + WORKERS],
+                worker_num_warps=[4, 4, 1, 1, 1][:WORKERS],
+                worker_num_regs=[REGISTERS, REGISTERS, 24, 24, 24][:WORKERS],
             )
         else:
             gl.warp_specialize(
@@ -1307,10 +1306,10 @@ if has_gluon():
                     (multiply_role, (owns[2], inputs, 2, OPERAND_BLOCKS, GATE_BLOCKS, BIASED)),
                     (load_weights_role, (weights, ring, steps, C_BLOCKS, STEPS)),
                     (mask_role, (mask_tables, handover, tiling)),
-                    (store_moments_role, (handover, moments_out, tiling)),
-                ],
-                worker_num_warps=[4, 4, 4, 1, 1, 1],
-                worker_num_regs=[REGISTERS, REGISTERS, REGISTERS, 24, 24, 24],
+                    (store_moments_role, (handover, moments, tiling)),
+                ][: 1 + WORKERS],
+                worker_num_warps=[4, 4, 4, 1, 1, 1][:WORKERS],
+                worker_num_regs=[REGISTERS, REGISTERS, REGISTERS, 24, 24, 24][:WORKERS],
             )
 
     # ==== kernels/hopper/contract.py: Pass 2 on Hopper: persistent, with tiles of 128 by 256 by 64.

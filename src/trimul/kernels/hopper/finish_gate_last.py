@@ -109,6 +109,15 @@ class GateLastTables(NamedTuple):
     output_affine: Smem
 
 
+class NormInput(NamedTuple):
+    """A tile of the product or of x, in the ring."""
+
+    ring: Ring
+    first: gl.tensor  # its first stage
+    affine: Smem  # the norm's table
+    scale: gl.tensor  # for the product, the square of the mask's; otherwise ()
+
+
 class PendingStore(NamedTuple):
     """A finished block of the result."""
 
@@ -147,49 +156,43 @@ def load_role(
 
 
 @gluon.jit
-def normalise_tile(
-    blocks: gl.tuple, affine: Smem, eps: gl.tensor, GAMMA: gl.constexpr, BETA: gl.constexpr
-) -> gl.tuple:
-    """From float32 blocks to operands. GAMMA and BETA are rows of the table."""
-    BLOCKS: gl.constexpr = len(blocks)
-    pivot = find_pivot(blocks[0])
-    centred = [values - pivot for values in blocks]
-    sums = gl.zeros([pivot.shape[0], 8], gl.float32, mma_layout(8, gl.num_warps()))
+def read_product(source: NormInput, BLOCK: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
+    """In its true size. The last block frees them all."""
+    RELEASE: gl.constexpr = SHAPE.h_blocks if SHAPE.h_blocks == BLOCK + 1 else 0
+    values = consume_block(source.ring, source.first + BLOCK, True, RELEASE)
+    return values * (channel_row(source.affine, PRODUCT_SCALE * SHAPE.h_blocks + BLOCK) * source.scale)
+
+
+@gluon.jit
+def read_x(source: NormInput, BLOCK: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
+    """The last block frees them all, unless they are the residual."""
+    RELEASE: gl.constexpr = SHAPE.c_blocks if SHAPE.c_blocks == BLOCK + 1 and not SHAPE.residual else 0
+    return consume_pairs(source.ring, source.first + BLOCK * SHAPE.x_stages, RELEASE)
+
+
+@gluon.jit
+def normalise_tile(source: NormInput, eps: gl.tensor, PRODUCT: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
+    """To operands. Each block is summed before the next is waited for."""
+    BLOCKS: gl.constexpr = SHAPE.h_blocks if PRODUCT else SHAPE.c_blocks
+    GAMMA: gl.constexpr = PRODUCT_GAMMA if PRODUCT else INPUT_GAMMA
+    BETA: gl.constexpr = PRODUCT_BETA if PRODUCT else INPUT_BETA
+    sums = gl.zeros([16 * gl.num_warps(), 8], gl.float32, mma_layout(8, gl.num_warps()))
     squares = sums
+    centred: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
+        values = read_product(source, block, SHAPE) if PRODUCT else read_x(source, block, SHAPE)
+        if block == 0:
+            pivot = find_pivot(values)
+        centred = centred + (values - pivot,)
         sums, squares = add_to_sums(sums, squares, centred[block])
     stats = stats_of_sums(row_totals(sums), row_totals(squares), eps, 64 * BLOCKS)
     operands: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
-        gamma = channel_row(affine, GAMMA * BLOCKS + block)
-        beta = channel_row(affine, BETA * BLOCKS + block)
+        gamma = channel_row(source.affine, GAMMA * BLOCKS + block)
+        beta = channel_row(source.affine, BETA * BLOCKS + block)
         normed = apply_norm(centred[block], stats, gamma, beta).to(gl.float16)
         operands = operands + (as_operand(materialise(normed)),)
     return operands
-
-
-@gluon.jit
-def read_product(
-    ring: Ring, first: gl.tensor, affine: Smem, scale: gl.tensor, BLOCKS: gl.constexpr
-) -> gl.tuple:
-    """In its true size. `scale` is the square of the mask's."""
-    blocks: gl.tuple = ()
-    for block in gl.static_range(BLOCKS):
-        values = consume_block(ring, first + block, True, BLOCKS if block == BLOCKS - 1 else 0)
-        blocks = blocks + (values * (channel_row(affine, PRODUCT_SCALE * BLOCKS + block) * scale),)
-    return blocks
-
-
-@gluon.jit
-def read_x(ring: Ring, first: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
-    blocks: gl.tuple = ()
-    for block in gl.static_range(SHAPE.c_blocks):
-        if block == SHAPE.c_blocks - 1 and not SHAPE.residual:
-            values = consume_pairs(ring, first + block * SHAPE.x_stages, RELEASE=SHAPE.c_blocks)
-        else:
-            values = consume_pairs(ring, first + block * SHAPE.x_stages, RELEASE=0)
-        blocks = blocks + (values,)
-    return blocks
 
 
 @gluon.jit
@@ -224,11 +227,12 @@ def gate_last_role(
     tile = pop_tile(rings.queue, 0)
     while tile.line >= 0:
         # Positions in the padding may hold anything. Each row keeps to itself, and the store clips those.
-        scale = tile.mask_scale * tile.mask_scale
-        product = read_product(rings.planes, index, tables.product_affine, scale, SHAPE.h_blocks)
-        z = normalise_tile(product, tables.product_affine, eps, PRODUCT_GAMMA, PRODUCT_BETA)
+        product = NormInput(rings.planes, index, tables.product_affine, tile.mask_scale * tile.mask_scale)
+        z = normalise_tile(product, eps, PRODUCT=True, SHAPE=SHAPE)
         x_index = index + SHAPE.h_blocks
-        x = normalise_tile(read_x(rings.x, x_index, SHAPE), tables.input_affine, eps, INPUT_GAMMA, INPUT_BETA)
+        x = normalise_tile(
+            NormInput(rings.x, x_index, tables.input_affine, ()), eps, PRODUCT=False, SHAPE=SHAPE
+        )
         index = x_index + SHAPE.c_blocks * SHAPE.x_stages
 
         if SHAPE.dropout_width:
