@@ -62,6 +62,7 @@ CASES = pick(
         "fused-padded": Case(59, 17, BF16, incoming=True, centred=False),
         "tiled": Case(128, 128, F32, incoming=True),
         "wide": Case(256, 192, BF16),
+        "wide-with-cublas": Case(320, 320, BF16),
         "tiled-wide-padded": Case(136, 130, F32, ieee=True, centred=False),
     },
     interpreter={
