@@ -492,8 +492,9 @@ def operand_backward_hopper_kernel(
         grad = widen(planes.load(BY_OUTPUT))
         tile_mask = spread(vector_stage(vectors, MASK_VECTOR, index), 0, BY_OUTPUT)
         grad = gl.where(tile_mask == 0, 0.0, grad * (tile_mask * scale) * channel_scales)
-        # Packed, it waits for the wgmma in half the registers. That rounds only under a soft mask.
-        grad = widen(materialise(grad.to(planes.dtype)))
+        if dresidual is not None:
+            # Packed, it waits for the wgmma in half the registers. That rounds only under a soft mask.
+            grad = widen(materialise(grad.to(planes.dtype)))
         dbias = finish_gate(layer, started, grad, dbias)
         acc = widen(so_far.load(BY_POSITION))
         hopper.tma.store_wait(0)  # The TMA has read the staging block.
