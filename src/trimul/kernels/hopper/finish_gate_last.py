@@ -36,6 +36,7 @@ from trimul.kernels.hopper.gate_last import (
     as_constants,
     consume_pairs,
     find_dropout,
+    from_runs_of_8,
     join_quarters,
     load_dropout_block,
     row_totals,
@@ -78,6 +79,7 @@ class FinishShape(NamedTuple):
     output_stages: int
     residual: bool
     dropout_width: int  # 0 without a mask, 1 if a position's channels share it, and otherwise x's
+    dropout_run: int  # channels of the mask in a thread's load: 2 or 8
     biased: bool
     # As in GateLastFinish
     stages: int
@@ -236,7 +238,9 @@ def gate_last_role(
         index = x_index + SHAPE.c_blocks * SHAPE.x_stages
 
         if SHAPE.dropout_width:
-            dropout_rows = find_dropout(dropout, tile.line, tile.column, columns, SHAPE.dropout_width)
+            dropout_rows = find_dropout(
+                dropout, tile.line, tile.column, columns, SHAPE.dropout_width, SHAPE.dropout_run
+            )
         if SHAPE.dropout_width == 1:
             factors = gl.load(dropout_rows)
         arriving = iteration == 0
@@ -244,14 +248,14 @@ def gate_last_role(
         result = gl.zeros([16 * gl.num_warps(), 64], out.staging.dtype, mma_layout(64, gl.num_warps()))
         for c_block in range(SHAPE.c_blocks):
             previous = PendingStore(out, stored, result, tile.line, tile.column, c_block * 64 - 64)
+            if SHAPE.dropout_width > 1:  # They arrive during the products.
+                factors = load_dropout_block(dropout_rows, c_block * 64)
             gate_weights = WeightBlocks(rings.weights, weight_index, arriving)
             logit, previous = multiply_overlapped(x, gate_weights, True, store_previous, previous)
             if SHAPE.biased:
                 logit += channel_row(tables.gate_bias, c_block)
             logits = quarters(logit)
 
-            if SHAPE.dropout_width > 1:  # They arrive during the product.
-                factors = load_dropout_block(dropout_rows, c_block * 64)
             output_weights = WeightBlocks(rings.weights, weight_index + SHAPE.gate_stages, arriving)
             update, gates = multiply_overlapped(z, output_weights, True, apply_sigmoid, logits)
             stored += 1
@@ -261,6 +265,8 @@ def gate_last_role(
                 update += channel_row(tables.output_affine, OUTPUT_BIAS * SHAPE.c_blocks + c_block)
             update *= join_quarters(gates)
 
+            if SHAPE.dropout_run == 8:
+                factors = from_runs_of_8(factors)
             if SHAPE.dropout_width:
                 update *= factors.to(gl.float32)
             if SHAPE.residual:
@@ -293,13 +299,13 @@ def finish_gate_last_kernel(
     columns: gl.int32,
     tiles: gl.int32,
     row_step: gl.int32,
+    # The layer
+    eps: gl.float32,
+    FINISH_SHAPE: gl.constexpr,
     # The dropout mask's layout
     dropout_batch_step: gl.int32,
     dropout_row_step: gl.int32,
     dropout_column_step: gl.int32,
-    # The layer
-    eps: gl.float32,
-    FINISH_SHAPE: gl.constexpr,
 ) -> None:
     SHAPE: gl.constexpr = as_constants(FinishShape, FINISH_SHAPE)
     queue = make_ring(allocate_messages(2), CONSUMERS=1)

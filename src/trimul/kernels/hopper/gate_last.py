@@ -92,12 +92,39 @@ def join_quarters(parts: gl.tuple) -> gl.tensor:
     return side_by_side(side_by_side(parts[0], parts[1]), side_by_side(parts[2], parts[3]))
 
 
+@gluon.constexpr_function
+def run_layout(run: int, warps: int) -> gl.NVMMADistributedLayout | gl.DistributedLinearLayout:
+    """An accumulator of 64 channels, but that a thread holds them in runs of 2, as usual, or of 4 or 8."""
+    if run == 2:
+        return mma_layout(64, warps)
+    in_thread, in_quad = {4: ((1, 2, 16, 32), (8, 4)), 8: ((1, 2, 4, 32), (8, 16))}[run]
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, channel] for channel in in_thread] + [[8, 0]],
+        lane_bases=[[0, channel] for channel in in_quad] + [[1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16 << bit, 0] for bit in range(warps.bit_length() - 1)],
+        block_bases=[],
+        shape=[16 * warps, 64],
+    )
+
+
+@gluon.jit
+def from_runs_of_8(values: gl.tensor) -> gl.tensor:
+    """To an accumulator's layout, by two shuffles within each quad. One conversion would need scratch."""
+    values = materialise(gl.convert_layout(values, run_layout(4, gl.num_warps())))
+    return gl.convert_layout(values, mma_layout(64, gl.num_warps()))
+
+
 @gluon.jit
 def find_dropout(
-    dropout: DropoutMask, line: gl.tensor, column: gl.tensor, columns: gl.tensor, WIDTH: gl.constexpr
+    dropout: DropoutMask,
+    line: gl.tensor,
+    column: gl.tensor,
+    columns: gl.tensor,
+    WIDTH: gl.constexpr,
+    RUN: gl.constexpr = 2,  # channels in a thread's load
 ) -> gl.tensor:
     """Pointers to a tile's mask, [positions, 1]. The padding gets the last column's."""
-    positions = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, mma_layout(64, gl.num_warps())))
+    positions = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, run_layout(RUN, gl.num_warps())))
     return dropout_at(dropout, line, gl.minimum(column + positions, columns - 1), WIDTH)[:, None]
 
 
