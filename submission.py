@@ -1787,6 +1787,12 @@ if has_gluon():
 #
 # A norm's own kernel writes *by position*: [position, channel], with both padded as in the planes.
 @triton.jit
+def load_past_l1(pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """For a program's own tile, which would push the weights and tables that all programs read out of L1."""
+    return tl.load(pointers, wanted, 0.0, cache_modifier=".cg")
+
+
+@triton.jit
 def normalise_x(
     x: tl.tensor,
     real: tl.tensor,
@@ -1806,7 +1812,7 @@ def normalise_x(
     centred: tl.tuple = ()
     for first in tl.static_range(0, PADDED_DIM, DEPTH):
         used = columns < DIM - first
-        values = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - pivot
+        values = load_past_l1(x[:, None] + first + columns, real[:, None] & used).to(tl.float32) - pivot
         if first + DEPTH > DIM:
             values = tl.where(used, values, 0.0)
         centred = centred + (values,)
@@ -1828,13 +1834,14 @@ def normalise_product(
     hidden = tl.arange(0, z.shape[1])
     used = hidden < HIDDEN
     channel_scales = tl.load(affine + PRODUCT_SCALE * PADDED_HIDDEN + hidden, used, 0.0)
+    gamma = tl.load(affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)
+    beta = tl.load(affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)
     z = z.to(tl.float32) * (channel_scales * mask_scale * mask_scale)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if z.shape[1] > HIDDEN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    z *= tl.load(affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-    return z + tl.load(affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    return z * gamma[None, :] + beta[None, :]
 
 
 @triton.jit
@@ -1960,18 +1967,19 @@ def project_kernel(
     element = tl.program_id(0) // programs
     start = tl.program_id(0) % programs * POSITIONS
     at = locate_positions(element * tiles * BLOCK + start, rows, columns, POSITIONS, (element + 1) * tiles)
-    x = rows_in_x(x, at, n, DIM)
-    normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
-
     scale = find_mask_scale(mask_amax, mask_splits, element)
     tl.store(mask_scale + element, scale, start == 0)
     scaled_mask = load_mask(mask, at, n) * reciprocal(scale)
 
+    x = rows_in_x(x, at, n, DIM)
+    normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
+
     offsets = plane_offsets(at, row_stride)
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels)) * scaled_mask[None, :]
-        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
+        # The gate goes first, so that its arithmetic hides the wait for the value's weights.
+        gate = gated(scaled_mask[None, :], project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
+        value = project_rows(normed, weights, bias, packed_row(channels)) * gate
         start_of_planes = channel_zero(planes, right, first, channel_stride, OPERANDS)
         store_channels(start_of_planes + offsets, channel_stride, channels, at.live, value)
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
@@ -2129,14 +2137,10 @@ def output_gate(logit: tl.tensor, bias: tl.tensor, outputs: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def unscale_update(
-    update: tl.tensor, affine: tl.tensor, outputs: tl.tensor, DIM: tl.constexpr, BIASED: tl.constexpr
-) -> tl.tensor:
+def output_row(affine: tl.tensor, ROW: tl.constexpr, outputs: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """[1, outputs], from a row of the output projection's table."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
-    update *= tl.load(affine + OUTPUT_SCALE * PADDED_DIM + outputs)[None, :]
-    if BIASED:
-        update += tl.load(affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
-    return update
+    return tl.load(affine + ROW * PADDED_DIM + outputs)[None, :]
 
 
 @triton.jit
@@ -2223,11 +2227,12 @@ def finish_kernel(
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
     at = locate_positions(start, rows, columns, POSITIONS)
+    scale = tl.load(mask_scale + start // (rows * padded(columns)))
     hidden = tl.arange(0, HIDDEN_SPAN)
     channels = hidden.to(tl.int64)[None, :]
     used = (hidden < HIDDEN)[None, :]
     product += plane_offsets(at, product_stride)[:, None]
-    z = tl.load(product + channels * product_channel_stride, used, 0.0)
+    z = load_past_l1(product + channels * product_channel_stride, used)
     if gate is None:
         x = rows_in_x(x, at, n, DIM)
         normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, BLOCK)
@@ -2239,7 +2244,6 @@ def finish_kernel(
         gate += plane_offsets(at, gate_stride)[:, None]
     if not GATE_LAST:
         gates = tl.load(gate + channels * gate_channel_stride, used, 0.0)
-    scale = tl.load(mask_scale + start // (rows * padded(columns)))
     z = normalise_product(z, scale, product_affine, eps, HIDDEN)
     if not GATE_LAST:
         z *= gates.to(tl.float32)
@@ -2251,8 +2255,10 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32))
-        update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
+        scales = output_row(output_affine, OUTPUT_SCALE, outputs, DIM)  # They arrive during the product.
+        update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32)) * scales
+        if gate_bias is not None:
+            update += output_row(output_affine, OUTPUT_BIAS, outputs, DIM)
         if gate is None and OUTPUTS >= DIM:
             update *= gates.to(tl.float32)
         elif gate is None:

@@ -27,7 +27,7 @@ from trimul.kernels.common import (
     rounded,
     rows_in_x,
 )
-from trimul.kernels.norms import normalise_product, normalise_x
+from trimul.kernels.norms import load_past_l1, normalise_product, normalise_x
 
 
 @triton.jit
@@ -49,14 +49,10 @@ def output_gate(logit: tl.tensor, bias: tl.tensor, outputs: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def unscale_update(
-    update: tl.tensor, affine: tl.tensor, outputs: tl.tensor, DIM: tl.constexpr, BIASED: tl.constexpr
-) -> tl.tensor:
+def output_row(affine: tl.tensor, ROW: tl.constexpr, outputs: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """[1, outputs], from a row of the output projection's table."""
     PADDED_DIM: tl.constexpr = (DIM + BLOCK - 1) // BLOCK * BLOCK
-    update *= tl.load(affine + OUTPUT_SCALE * PADDED_DIM + outputs)[None, :]
-    if BIASED:
-        update += tl.load(affine + OUTPUT_BIAS * PADDED_DIM + outputs)[None, :]
-    return update
+    return tl.load(affine + ROW * PADDED_DIM + outputs)[None, :]
 
 
 @triton.jit
@@ -143,11 +139,12 @@ def finish_kernel(
     PADDED_HIDDEN: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK * BLOCK
     start = tl.program_id(0) * POSITIONS
     at = locate_positions(start, rows, columns, POSITIONS)
+    scale = tl.load(mask_scale + start // (rows * padded(columns)))
     hidden = tl.arange(0, HIDDEN_SPAN)
     channels = hidden.to(tl.int64)[None, :]
     used = (hidden < HIDDEN)[None, :]
     product += plane_offsets(at, product_stride)[:, None]
-    z = tl.load(product + channels * product_channel_stride, used, 0.0)
+    z = load_past_l1(product + channels * product_channel_stride, used)
     if gate is None:
         x = rows_in_x(x, at, n, DIM)
         normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, BLOCK)
@@ -159,7 +156,6 @@ def finish_kernel(
         gate += plane_offsets(at, gate_stride)[:, None]
     if not GATE_LAST:
         gates = tl.load(gate + channels * gate_channel_stride, used, 0.0)
-    scale = tl.load(mask_scale + start // (rows * padded(columns)))
     z = normalise_product(z, scale, product_affine, eps, HIDDEN)
     if not GATE_LAST:
         z *= gates.to(tl.float32)
@@ -171,8 +167,10 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32))
-        update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
+        scales = output_row(output_affine, OUTPUT_SCALE, outputs, DIM)  # They arrive during the product.
+        update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32)) * scales
+        if gate_bias is not None:
+            update += output_row(output_affine, OUTPUT_BIAS, outputs, DIM)
         if gate is None and OUTPUTS >= DIM:
             update *= gates.to(tl.float32)
         elif gate is None:
@@ -261,7 +259,9 @@ def finish_tiled_kernel(
     for depth in range(0, max(PADDED_DIM, PADDED_HIDDEN), DEPTH):  # One loop fills its pipeline only once.
         logit = multiply_step(of_gate, depth, logit, PADDED_DIM, PRECISION)
         update = multiply_step(of_update, depth, update, PADDED_HIDDEN, PRECISION)
-    update = unscale_update(update, output_affine, outputs, DIM, BIASED=gate_bias is not None)
+    update *= output_row(output_affine, OUTPUT_SCALE, outputs, DIM)
+    if gate_bias is not None:
+        update += output_row(output_affine, OUTPUT_BIAS, outputs, DIM)
     update *= output_gate(logit, gate_bias, outputs)
 
     dropout_steps = dropout_batch_step, dropout_row_step, dropout_column_step

@@ -26,6 +26,12 @@ from trimul.kernels.common import (
 
 
 @triton.jit
+def load_past_l1(pointers: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """For a program's own tile, which would push the weights and tables that all programs read out of L1."""
+    return tl.load(pointers, wanted, 0.0, cache_modifier=".cg")
+
+
+@triton.jit
 def normalise_x(
     x: tl.tensor,
     real: tl.tensor,
@@ -45,7 +51,7 @@ def normalise_x(
     centred: tl.tuple = ()
     for first in tl.static_range(0, PADDED_DIM, DEPTH):
         used = columns < DIM - first
-        values = tl.load(x[:, None] + first + columns, real[:, None] & used, 0.0).to(tl.float32) - pivot
+        values = load_past_l1(x[:, None] + first + columns, real[:, None] & used).to(tl.float32) - pivot
         if first + DEPTH > DIM:
             values = tl.where(used, values, 0.0)
         centred = centred + (values,)
@@ -67,13 +73,14 @@ def normalise_product(
     hidden = tl.arange(0, z.shape[1])
     used = hidden < HIDDEN
     channel_scales = tl.load(affine + PRODUCT_SCALE * PADDED_HIDDEN + hidden, used, 0.0)
+    gamma = tl.load(affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)
+    beta = tl.load(affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)
     z = z.to(tl.float32) * (channel_scales * mask_scale * mask_scale)[None, :]
     z -= tl.sum(z, 1)[:, None] * (1.0 / HIDDEN)
     if z.shape[1] > HIDDEN:
         z = tl.where(used[None, :], z, 0.0)
     z *= tl.rsqrt(tl.sum(z * z, 1)[:, None] * (1.0 / HIDDEN) + eps)
-    z *= tl.load(affine + PRODUCT_GAMMA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
-    return z + tl.load(affine + PRODUCT_BETA * PADDED_HIDDEN + hidden, used, 0.0)[None, :]
+    return z * gamma[None, :] + beta[None, :]
 
 
 @triton.jit

@@ -102,18 +102,19 @@ def project_kernel(
     element = tl.program_id(0) // programs
     start = tl.program_id(0) % programs * POSITIONS
     at = locate_positions(element * tiles * BLOCK + start, rows, columns, POSITIONS, (element + 1) * tiles)
-    x = rows_in_x(x, at, n, DIM)
-    normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
-
     scale = find_mask_scale(mask_amax, mask_splits, element)
     tl.store(mask_scale + element, scale, start == 0)
     scaled_mask = load_mask(mask, at, n) * reciprocal(scale)
 
+    x = rows_in_x(x, at, n, DIM)
+    normed = normalise_x(x, at.real, input_affine, eps, weights.dtype.element_ty, DIM, DEPTH)
+
     offsets = plane_offsets(at, row_stride)
     for first in range(0, OPERANDS, CHANNELS):  # left, then right
         channels = first + tl.arange(0, CHANNELS)
-        value = project_rows(normed, weights, bias, packed_row(channels)) * scaled_mask[None, :]
-        value = gated(value, project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
+        # The gate goes first, so that its arithmetic hides the wait for the value's weights.
+        gate = gated(scaled_mask[None, :], project_rows(normed, weights, bias, packed_row(channels) + BLOCK))
+        value = project_rows(normed, weights, bias, packed_row(channels)) * gate
         start_of_planes = channel_zero(planes, right, first, channel_stride, OPERANDS)
         store_channels(start_of_planes + offsets, channel_stride, channels, at.live, value)
     for first in range(OPERANDS, OPERANDS + GATES, CHANNELS):  # the output gate
