@@ -1283,7 +1283,8 @@ if has_gluon():
             hopper.async_copy.wait_group(0)
         inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
         mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
-        WORKERS: gl.constexpr = WARPGROUPS + (2 if moments is None else 3)  # The last role may have no work.
+        # Without moments to store, the lists below are cut short of their last role.
+        WORKERS: gl.constexpr = WARPGROUPS + (2 if moments is None else 3)
         if WARPGROUPS == 2:
             gl.warp_specialize(
                 [
@@ -2255,7 +2256,7 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        scales = output_row(output_affine, OUTPUT_SCALE, outputs, DIM)  # They arrive during the product.
+        scales = output_row(output_affine, OUTPUT_SCALE, outputs, DIM)  # Early, to overlap the product.
         update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32)) * scales
         if gate_bias is not None:
             update += output_row(output_affine, OUTPUT_BIAS, outputs, DIM)

@@ -148,6 +148,18 @@ def test_a_mask_of_whole_numbers(device, fastest_family, dtype):
     call.check(dropout_mask=call.dropout.to(dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "dtype", "warpgroups"), [(128, F16, 2), (64, torch.int16, 1)])
+def test_a_mask_of_16_bits_keeps_its_channels_in_order(device, use_family, width, dtype, warpgroups):
+    """The Hopper finish loads such a mask in another layout, and shuffles it."""
+    use_family("hopper")
+    form = Form(width, width, BF16, False)
+    result = torch.promote_types(BF16, dtype)
+    assert_path(Outline(*form._replace(dtype=result), n=N), "hopper", finish_warpgroups=warpgroups)
+    call = Call(device, "B1NC", form)
+    call.check(dropout_mask=call.dropout.to(dtype))
+
+
 def test_a_new_mask_of_the_same_shape_is_read(device, fastest_family):
     call = Call(device, "BN11", batch=(1,))
     call.check()

@@ -56,7 +56,7 @@ CALLS = {
         BOLTZ._replace(dim=384, hidden=384),
         IEEE,
     ],
-    "sm_89": [OPENFOLD, OPENFOLD._replace(dim=256, hidden=256), Call(256, 256), Call(1024, 512)],
+    "sm_89": [BOLTZ, OPENFOLD, OPENFOLD._replace(dim=256, hidden=256), Call(256, 256), Call(1024, 512)],
     "sm_100": [LONG, IEEE._replace(dim=256, hidden=256)],
     "sm_120": [BOLTZ._replace(dim=64, hidden=64), EVERY_OPTION._replace(dim=512, hidden=512), Call(384)],
     "gfx942": [Call(256, 256, n=200, cublas=False), IEEE._replace(dim=320, hidden=24)],

@@ -167,7 +167,7 @@ def finish_kernel(
         outputs = first + tl.arange(0, OUTPUTS)
         offsets = outputs[None, :] * PADDED_HIDDEN + hidden[:, None]
         weight = tl.load(weights + offsets, (hidden < PADDED_HIDDEN)[:, None], 0.0)
-        scales = output_row(output_affine, OUTPUT_SCALE, outputs, DIM)  # They arrive during the product.
+        scales = output_row(output_affine, OUTPUT_SCALE, outputs, DIM)  # Early, to overlap the product.
         update = half_matmul(operand, weight, tl.zeros([POSITIONS, OUTPUTS], tl.float32)) * scales
         if gate_bias is not None:
             update += output_row(output_affine, OUTPUT_BIAS, outputs, DIM)

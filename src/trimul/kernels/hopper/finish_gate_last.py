@@ -36,7 +36,7 @@ from trimul.kernels.hopper.gate_last import (
     as_constants,
     consume_pairs,
     find_dropout,
-    from_runs_of_8,
+    from_vectors_of_8,
     join_quarters,
     load_dropout_block,
     row_totals,
@@ -79,7 +79,7 @@ class FinishShape(NamedTuple):
     output_stages: int
     residual: bool
     dropout_width: int  # 0 without a mask, 1 if a position's channels share it, and otherwise x's
-    dropout_run: int  # channels of the mask in a thread's load: 2 or 8
+    dropout_vector: int  # channels of the mask in a thread's load: 2 or 8
     biased: bool
     # As in GateLastFinish
     stages: int
@@ -159,7 +159,7 @@ def load_role(
 
 @gluon.jit
 def read_product(source: NormInput, BLOCK: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
-    """In its true size. The last block frees them all."""
+    """A block of the product, in its true size. The last block frees them all."""
     RELEASE: gl.constexpr = SHAPE.h_blocks if SHAPE.h_blocks == BLOCK + 1 else 0
     values = consume_block(source.ring, source.first + BLOCK, True, RELEASE)
     return values * (channel_row(source.affine, PRODUCT_SCALE * SHAPE.h_blocks + BLOCK) * source.scale)
@@ -167,14 +167,14 @@ def read_product(source: NormInput, BLOCK: gl.constexpr, SHAPE: gl.constexpr) ->
 
 @gluon.jit
 def read_x(source: NormInput, BLOCK: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
-    """The last block frees them all, unless they are the residual."""
+    """A block of x. The last block frees them all, unless they are the residual."""
     RELEASE: gl.constexpr = SHAPE.c_blocks if SHAPE.c_blocks == BLOCK + 1 and not SHAPE.residual else 0
     return consume_pairs(source.ring, source.first + BLOCK * SHAPE.x_stages, RELEASE)
 
 
 @gluon.jit
 def normalise_tile(source: NormInput, eps: gl.tensor, PRODUCT: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
-    """To operands. Each block is summed before the next is waited for."""
+    """Read a tile, and return its norm as operands. Each block is summed before the next is waited for."""
     BLOCKS: gl.constexpr = SHAPE.h_blocks if PRODUCT else SHAPE.c_blocks
     GAMMA: gl.constexpr = PRODUCT_GAMMA if PRODUCT else INPUT_GAMMA
     BETA: gl.constexpr = PRODUCT_BETA if PRODUCT else INPUT_BETA
@@ -239,7 +239,7 @@ def gate_last_role(
 
         if SHAPE.dropout_width:
             dropout_rows = find_dropout(
-                dropout, tile.line, tile.column, columns, SHAPE.dropout_width, SHAPE.dropout_run
+                dropout, tile.line, tile.column, columns, SHAPE.dropout_width, SHAPE.dropout_vector
             )
         if SHAPE.dropout_width == 1:
             factors = gl.load(dropout_rows)
@@ -248,7 +248,7 @@ def gate_last_role(
         result = gl.zeros([16 * gl.num_warps(), 64], out.staging.dtype, mma_layout(64, gl.num_warps()))
         for c_block in range(SHAPE.c_blocks):
             previous = PendingStore(out, stored, result, tile.line, tile.column, c_block * 64 - 64)
-            if SHAPE.dropout_width > 1:  # They arrive during the products.
+            if SHAPE.dropout_width > 1:  # The factors arrive during the products.
                 factors = load_dropout_block(dropout_rows, c_block * 64)
             gate_weights = WeightBlocks(rings.weights, weight_index, arriving)
             logit, previous = multiply_overlapped(x, gate_weights, True, store_previous, previous)
@@ -265,8 +265,8 @@ def gate_last_role(
                 update += channel_row(tables.output_affine, OUTPUT_BIAS * SHAPE.c_blocks + c_block)
             update *= join_quarters(gates)
 
-            if SHAPE.dropout_run == 8:
-                factors = from_runs_of_8(factors)
+            if SHAPE.dropout_vector == 8:
+                factors = from_vectors_of_8(factors)
             if SHAPE.dropout_width:
                 update *= factors.to(gl.float32)
             if SHAPE.residual:

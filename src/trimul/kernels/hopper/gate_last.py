@@ -93,11 +93,12 @@ def join_quarters(parts: gl.tuple) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def run_layout(run: int, warps: int) -> gl.NVMMADistributedLayout | gl.DistributedLinearLayout:
-    """An accumulator of 64 channels, but that a thread holds them in runs of 2, as usual, or of 4 or 8."""
-    if run == 2:
+def vector_layout(vector: int, warps: int) -> gl.NVMMADistributedLayout | gl.DistributedLinearLayout:
+    """An accumulator's layout, except that a thread may hold 4 or 8 neighbouring channels in place of 2."""
+    if vector == 2:
         return mma_layout(64, warps)
-    in_thread, in_quad = {4: ((1, 2, 16, 32), (8, 4)), 8: ((1, 2, 4, 32), (8, 16))}[run]
+    # The channel's bits that pick a register, and a lane. Between one size and the next, one pair swaps.
+    in_thread, in_quad = {4: ((1, 2, 16, 32), (8, 4)), 8: ((1, 2, 4, 32), (8, 16))}[vector]
     return gl.DistributedLinearLayout(
         reg_bases=[[0, channel] for channel in in_thread] + [[8, 0]],
         lane_bases=[[0, channel] for channel in in_quad] + [[1, 0], [2, 0], [4, 0]],
@@ -108,9 +109,9 @@ def run_layout(run: int, warps: int) -> gl.NVMMADistributedLayout | gl.Distribut
 
 
 @gluon.jit
-def from_runs_of_8(values: gl.tensor) -> gl.tensor:
-    """To an accumulator's layout, by two shuffles within each quad. One conversion would need scratch."""
-    values = materialise(gl.convert_layout(values, run_layout(4, gl.num_warps())))
+def from_vectors_of_8(values: gl.tensor) -> gl.tensor:
+    """Convert to an accumulator's layout by two shuffles in each quad. One conversion would need scratch."""
+    values = materialise(gl.convert_layout(values, vector_layout(4, gl.num_warps())))
     return gl.convert_layout(values, mma_layout(64, gl.num_warps()))
 
 
@@ -121,10 +122,10 @@ def find_dropout(
     column: gl.tensor,
     columns: gl.tensor,
     WIDTH: gl.constexpr,
-    RUN: gl.constexpr = 2,  # channels in a thread's load
+    VECTOR: gl.constexpr = 2,  # channels in a thread's load
 ) -> gl.tensor:
     """Pointers to a tile's mask, [positions, 1]. The padding gets the last column's."""
-    positions = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, run_layout(RUN, gl.num_warps())))
+    positions = gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, vector_layout(VECTOR, gl.num_warps())))
     return dropout_at(dropout, line, gl.minimum(column + positions, columns - 1), WIDTH)[:, None]
 
 

@@ -55,8 +55,8 @@ def shape_fields(config: GateLastFinish | WideFinish, problem: Problem) -> dict[
     )
 
 
-def dropout_run(problem: Problem) -> int:
-    """In an accumulator's runs of 2 channels, a quad would load only half a sector of a 16-bit mask."""
+def dropout_vector(problem: Problem) -> int:
+    """In an accumulator's vectors of 2 channels, a quad would load only half a sector of a 16-bit mask."""
     layout = problem.variant.dropout
     return 8 if layout and layout.by_channel and layout.dtype.itemsize == 2 else 2
 
@@ -67,7 +67,7 @@ def plan_gate_last(config: GateLastFinish, problem: Problem, planes: str) -> Ste
     shape = FinishShape(
         **shape_fields(config, problem),
         dropout_width=arguments.pop("DROPOUT_WIDTH"),
-        dropout_run=dropout_run(problem),
+        dropout_vector=dropout_vector(problem),
     )
     yield launch_finish(finish_gate_last_kernel, config, dict(arguments, FINISH_SHAPE=shape))
 

@@ -398,7 +398,8 @@ def project_hopper_kernel(
         hopper.async_copy.wait_group(0)
     inputs = MultiplyInputs(handover, ring, biases, tiling, steps)
     mask_tables = MaskTables(mask, mask_amax, mask_scale, mask_splits)
-    WORKERS: gl.constexpr = WARPGROUPS + (2 if moments is None else 3)  # The last role may have no work.
+    # Without moments to store, the lists below are cut short of their last role.
+    WORKERS: gl.constexpr = WARPGROUPS + (2 if moments is None else 3)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
