@@ -41,7 +41,7 @@ def backward_steps(context: Context, weights: Weights) -> Iterator[Step]:
     if isinstance(context.choice.layers, HopperWide):  # Its layers leave their last products for now.
         from trimul.backward.wide import first_norm_products
 
-        yield from first_norm_products(context, layers)
+        yield from first_norm_products(context, layers, context.choice.layers)
     # The folded layers' gradients -> the parameters'.
     yield from unfold(context)
 

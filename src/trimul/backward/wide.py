@@ -137,18 +137,22 @@ def wide_layer_steps(context: Context, layer: Layer, choice: HopperWide) -> Iter
         yield add_up(context, layer, partials, splits, size)
     if layer.result:
         rows = range(layer.row + layer.outputs, layer.row + 2 * layer.outputs)
-        yield from linear_products(context, context.out_norm, rows, [(layer, rows)])
+        yield from linear_products(context, context.out_norm, rows, [(layer, rows)], choice.dproduct)
 
 
-def first_norm_products(context: Context, layers: Sequence[Layer]) -> Iterator[Step]:
+def first_norm_products(context: Context, layers: Sequence[Layer], choice: HopperWide) -> Iterator[Step]:
     """For the layers that were differentiated, in the order of their rows."""
     end = context.first_rows["result"] + context.problem.dim
     parts = [(layer, range(layer.row, min(layer.row + 2 * layer.outputs, end))) for layer in layers]
-    return linear_products(context, context.norm, range(end), parts)
+    return linear_products(context, context.norm, range(end), parts, choice.dx)
 
 
 def linear_products(
-    context: Context, norm: Norm, rows: range, parts: Sequence[tuple[Layer, range]]
+    context: Context,
+    norm: Norm,
+    rows: range,
+    parts: Sequence[tuple[Layer, range]],
+    together: SourceGradient | None,
 ) -> Iterator[Step]:
     """The gradients of the weights of these folded rows, and of the norm that they follow."""
 
@@ -167,9 +171,6 @@ def linear_products(
         some = range(trained[0].start, trained[-1].stop)
         normed = dense(norm.normed, context.positions, norm.width)
         yield cublas_product(dlinear(some), normed, among_weights(context.dweights, some))
-    choice = context.choice.layers
-    assert isinstance(choice, HopperWide)
-    together = choice.dproduct if norm.product else choice.dx
     if norm.wanted and together:
         yield source_gradient_launch(context, norm, rows, together)
     elif norm.wanted:
